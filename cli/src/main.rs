@@ -1,0 +1,3 @@
+//! The `lanefuse` command.
+
+fn main() {}

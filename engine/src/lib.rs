@@ -1,0 +1,1 @@
+//! Fine-tunes and runs language models.
