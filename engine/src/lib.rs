@@ -1,1 +1,8 @@
 //! Fine-tunes and runs language models.
+
+pub mod data;
+mod error;
+pub mod formats;
+pub mod text;
+
+pub use error::{Error, Result};

@@ -1,0 +1,15 @@
+//! Datasets: from a file of rows to tokens, of which the assistant's are labelled. `docs/data.md` has the rules.
+
+mod dataset;
+mod example;
+mod json;
+mod labels;
+mod parquet;
+mod report;
+mod row;
+mod source;
+
+pub use dataset::Dataset;
+pub use example::Example;
+pub use report::Report;
+pub use source::Position;

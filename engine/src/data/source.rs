@@ -1,0 +1,71 @@
+//! Streams the rows of a dataset's file, whatever its format.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{Read, Seek};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::row::Row;
+use super::{json, parquet};
+use crate::{Error, Result};
+
+/// About four million tokens.
+pub(super) const MAX_ROW_BYTES: usize = 16 << 20;
+
+/// Where a row is in its file. Rows and lines count from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// Its number among the rows.
+    pub row: usize,
+    /// The line that it starts on, in a text file.
+    pub line: Option<usize>,
+}
+
+impl Position {
+    pub(super) fn error(self, path: &Path, problem: impl Into<String>) -> Error {
+        Error::Row { path: path.into(), position: self, problem: problem.into() }
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.line {
+            Some(line) if line == self.row => write!(f, "line {line}"),
+            Some(line) => write!(f, "row {} (line {line})", self.row),
+            None => write!(f, "row {}", self.row),
+        }
+    }
+}
+
+/// A row as its file has it.
+pub(super) struct Record {
+    pub(super) position: Position,
+    pub(super) value: Value,
+    /// Roughly how much text it holds.
+    pub(super) bytes: usize,
+}
+
+impl Record {
+    pub(super) fn parse(&self, path: &Path) -> Result<Row> {
+        Row::parse(&self.value).map_err(|problem| self.position.error(path, problem))
+    }
+}
+
+pub(super) fn too_long() -> String {
+    format!("the row is over the limit of {} MiB; split it", MAX_ROW_BYTES >> 20)
+}
+
+/// Calls `visit` with each row in turn, until the first error.
+pub(super) fn read(path: &Path, visit: &mut dyn FnMut(Record) -> Result<()>) -> Result<()> {
+    let failed = Error::io("read", path);
+    // A dataset may be read twice, which a pipe would not allow.
+    if !fs::metadata(path).map_err(&failed)?.is_file() {
+        return Err(Error::file(path, "is not a file; pass one file of JSON, JSON Lines or Parquet"));
+    }
+    let mut file = File::open(path).map_err(&failed)?;
+    let mut magic = Vec::new();
+    file.by_ref().take(4).read_to_end(&mut magic).and_then(|_| file.rewind()).map_err(&failed)?;
+    if magic == b"PAR1" { parquet::read(path, file, visit) } else { json::read(path, file, visit) }
+}

@@ -1,0 +1,62 @@
+//! The engine's error type. Each message stands alone: it names the place, the cause and, if there is one, the remedy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::data::Position;
+
+/// A result whose error is the engine's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why the engine could not do something.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message shows what its fields hold")]
+pub enum Error {
+    /// The operating system refused to read or write a file.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+
+    /// A file is damaged, or asks for something that is not supported.
+    #[error("{}: {problem}", path.display())]
+    File { path: PathBuf, problem: String },
+
+    /// A tensor is missing, damaged or not of the expected shape.
+    #[error("{}: tensor {name:?} {problem}", path.display())]
+    Tensor { path: PathBuf, name: String, problem: String },
+
+    /// A row of a dataset cannot be used.
+    #[error("{}, {position}: {problem}", path.display())]
+    Row { path: PathBuf, position: Position, problem: String },
+
+    /// A model cannot be found, or lacks a part.
+    #[error("model {model:?}: {problem}")]
+    Model { model: String, problem: String },
+
+    /// A setting is out of its range.
+    #[error("{0}")]
+    Setting(String),
+
+    /// The chat template is missing, is broken, or rejects a conversation.
+    #[error("{0}")]
+    Template(String),
+
+    /// The tokenizer failed on some text or some ids.
+    #[error("the tokenizer failed: {0}")]
+    Tokenizer(String),
+}
+
+impl Error {
+    /// For `map_err`: the error of failing to `action` (a verb, such as "read") the file at `path`.
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.into(), cause }
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
+        Self::File { path: path.into(), problem: problem.into() }
+    }
+
+    pub(crate) fn tensor(path: &Path, name: &str, problem: impl Into<String>) -> Self {
+        Self::Tensor { path: path.into(), name: name.into(), problem: problem.into() }
+    }
+}

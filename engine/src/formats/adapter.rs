@@ -1,0 +1,67 @@
+//! A LoRA adapter in peft's layout.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::{LoraConfig, ModelConfig, Projection, Tensor, Weights};
+use crate::{Error, Result};
+
+/// A saved adapter that is known to fit its model.
+pub struct Adapter {
+    config: LoraConfig,
+    weights: Weights,
+}
+
+/// The adapter of one projection, which adds `scale * b * a` to its weight.
+pub struct LoraWeights<'a> {
+    /// `rank` rows of the projection's input width.
+    pub a: Tensor<'a>,
+    /// A row of `rank` elements for each of the projection's outputs.
+    pub b: Tensor<'a>,
+    /// The inner size.
+    pub rank: usize,
+    /// What the product is multiplied by.
+    pub scale: f32,
+}
+
+impl Adapter {
+    /// The name of the weights' file in an adapter's folder.
+    pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+
+    /// The names that peft gives to the A and B matrices of `module`.
+    pub fn tensor_names(module: &str) -> [String; 2] {
+        ["A", "B"].map(|matrix| format!("base_model.model.{module}.lora_{matrix}.weight"))
+    }
+
+    /// Opens the adapter in `folder`, and checks that it has exactly the tensors that its config implies for `model`.
+    pub fn open(folder: &Path, model: &ModelConfig) -> Result<Self> {
+        let path = folder.join(Self::WEIGHTS_FILE);
+        let adapter = Self { config: LoraConfig::read(folder)?, weights: Weights::open(&path)? };
+        let mut used = HashSet::new();
+        for projection in (0..model.layers).flat_map(|layer| model.projections(layer)) {
+            if adapter.get(&projection)?.is_some() {
+                used.extend(Self::tensor_names(&projection.module));
+            }
+        }
+        if let Some(name) = adapter.weights.names().find(|&name| !used.contains(name)) {
+            let problem =
+                "is not LoRA on a projection in this model's layers; check the base model, or merge with peft";
+            return Err(Error::tensor(&path, name, problem));
+        }
+        Ok(adapter)
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &LoraConfig {
+        &self.config
+    }
+
+    /// The adapter of `projection`, if it has one.
+    pub fn get(&self, projection: &Projection) -> Result<Option<LoraWeights<'_>>> {
+        let Some((rank, scale)) = self.config.rank_and_scale(&projection.module) else { return Ok(None) };
+        let [a, b] = Self::tensor_names(&projection.module);
+        let a = self.weights.get(&a, &[rank, projection.inputs])?;
+        let b = self.weights.get(&b, &[projection.outputs, rank])?;
+        Ok(Some(LoraWeights { a, b, rank, scale }))
+    }
+}

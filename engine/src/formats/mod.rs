@@ -1,0 +1,22 @@
+//! The files that models and adapters are kept in.
+
+mod adapter;
+pub mod atomic;
+mod config;
+mod dtype;
+mod folder;
+mod hub;
+pub(crate) mod json;
+mod lora_config;
+mod rope;
+mod weights;
+mod weights_writer;
+
+pub use adapter::{Adapter, LoraWeights};
+pub use config::{Family, ModelConfig, Projection};
+pub use dtype::Dtype;
+pub use folder::ModelFolder;
+pub use lora_config::LoraConfig;
+pub use rope::RopeScaling;
+pub use weights::{Tensor, Weights};
+pub use weights_writer::{SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};

@@ -1,0 +1,84 @@
+//! The settings of rotary position embeddings.
+
+use std::f32::consts::TAU;
+
+use super::json::{Object, optional, required};
+
+/// How a model stretches its rotary frequencies to reach a longer context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum RopeScaling {
+    /// Not at all.
+    None,
+    /// Every frequency is slowed alike.
+    Linear {
+        /// What the frequencies are divided by.
+        factor: f32,
+    },
+    /// Slow frequencies are slowed further, fast ones are kept, and those between are blended.
+    Llama3 {
+        /// What the slow frequencies are divided by.
+        factor: f32,
+        /// A frequency is slow if it makes fewer turns than this in the original context.
+        low_frequency_factor: f32,
+        /// A frequency is fast if it makes more turns than this in the original context.
+        high_frequency_factor: f32,
+        /// The length of the original context.
+        original_positions: f32,
+    },
+}
+
+impl RopeScaling {
+    pub(super) fn apply(self, frequency: f32) -> f32 {
+        match self {
+            Self::None => frequency,
+            Self::Linear { factor } => frequency / factor,
+            Self::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, original_positions } => {
+                let turns = original_positions / (TAU / frequency);
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                (1.0 - kept) * frequency / factor + kept * frequency
+            }
+        }
+    }
+}
+
+/// The base and the scaling, from `rope_theta` with `rope_scaling`, or from `rope_parameters`.
+pub(super) fn parse(config: &Object, max_positions: usize) -> Result<(f32, RopeScaling), String> {
+    let older = optional::<Object>(config, "rope_scaling")?.filter(|rope| !rope.is_empty());
+    let rope = older.or(optional(config, "rope_parameters")?).unwrap_or_default();
+    let either = |key| Ok::<Option<f32>, String>(optional(&rope, key)?.or(optional(config, key)?));
+    let positive = |key: &str, value: f32| match value > 0.0 && value.is_finite() {
+        true => Ok(value),
+        false => Err(format!("`{key}` is {value}, but must be a positive number")),
+    };
+    let factor = |key| positive(key, required(&rope, key)?);
+
+    if rope.values().any(|value| value.is_object()) {
+        return Err("`rope_parameters` that differ by layer are not supported".into());
+    }
+    if either("partial_rotary_factor")?.is_some_and(|part| part != 1.0) {
+        return Err("a `partial_rotary_factor` other than 1 is not supported".into());
+    }
+    let kind: Option<String> = optional(&rope, "rope_type")?.or(optional(&rope, "type")?);
+    let scaling = match kind.as_deref() {
+        None | Some("default") => RopeScaling::None,
+        Some("linear") => RopeScaling::Linear { factor: factor("factor")? },
+        Some("llama3") => {
+            let (low, high) = (factor("low_freq_factor")?, factor("high_freq_factor")?);
+            if high <= low {
+                return Err(format!("`high_freq_factor` ({high}) must be above `low_freq_factor` ({low})"));
+            }
+            let key = "original_max_position_embeddings";
+            RopeScaling::Llama3 {
+                factor: factor("factor")?,
+                low_frequency_factor: low,
+                high_frequency_factor: high,
+                original_positions: positive(key, either(key)?.unwrap_or(max_positions as f32))?,
+            }
+        }
+        Some(other) => {
+            return Err(format!("RoPE scaling of type {other:?} is not supported, only default, linear and llama3"));
+        }
+    };
+    Ok((positive("rope_theta", either("rope_theta")?.unwrap_or(10_000.0))?, scaling))
+}

@@ -1,0 +1,103 @@
+//! Conversations, in the form that chat templates take.
+
+use serde_json::{Value, json};
+
+/// Who a message is from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Standing instructions.
+    System,
+    /// The person.
+    User,
+    /// The model.
+    Assistant,
+    /// The result of a tool call.
+    Tool,
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who it is from.
+    pub role: Role,
+    /// Its text, which may be empty beside tool calls.
+    pub content: String,
+    /// What the assistant thought before it replied.
+    pub reasoning_content: Option<String>,
+    /// The tools that the assistant calls.
+    pub tool_calls: Vec<ToolCall>,
+    /// In a tool's result, the [`ToolCall::id`] that it answers.
+    pub tool_call_id: Option<String>,
+    /// The name of the tool or the speaker.
+    pub name: Option<String>,
+}
+
+/// The assistant's call of a function.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolCall {
+    /// What the result refers to it by.
+    pub id: Option<String>,
+    /// The function's name.
+    pub name: String,
+    /// An object with a member for each argument.
+    pub arguments: Value,
+}
+
+/// Messages, and the tools that the assistant may call in them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    /// The turns, in order.
+    pub messages: Vec<Message>,
+    /// The JSON schema of each tool.
+    pub tools: Vec<Value>,
+}
+
+impl Message {
+    /// A message with nothing but text.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        let content = content.into();
+        Self { role, content, reasoning_content: None, tool_calls: Vec::new(), tool_call_id: None, name: None }
+    }
+
+    /// Templates test whether a member exists, so what is unused is left out.
+    pub(super) fn to_json(&self) -> Value {
+        let role = match self.role {
+            Role::System => "system",
+            Role::User => "user",
+            Role::Assistant => "assistant",
+            Role::Tool => "tool",
+        };
+        let mut message = json!({"role": role, "content": self.content});
+        let texts = [
+            ("reasoning_content", &self.reasoning_content),
+            ("tool_call_id", &self.tool_call_id),
+            ("name", &self.name),
+        ];
+        for (key, text) in texts {
+            if let Some(text) = text {
+                message[key] = json!(text);
+            }
+        }
+        if !self.tool_calls.is_empty() {
+            message["tool_calls"] = self.tool_calls.iter().map(ToolCall::to_json).collect();
+        }
+        message
+    }
+}
+
+impl ToolCall {
+    fn to_json(&self) -> Value {
+        let mut call = json!({"type": "function", "function": {"name": self.name, "arguments": self.arguments}});
+        if let Some(id) = &self.id {
+            call["id"] = json!(id);
+        }
+        call
+    }
+}
+
+impl From<Vec<Message>> for Conversation {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, tools: Vec::new() }
+    }
+}

@@ -1,0 +1,180 @@
+//! Text to token ids and back.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::turns::TurnMarks;
+use super::{ChatTemplate, Conversation};
+use crate::formats::json::{self, Object};
+use crate::{Error, Result};
+
+/// A model's tokenizer, with its special tokens and chat template.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// By the names that templates use, such as `bos_token`.
+    special_tokens: BTreeMap<String, String>,
+    template: Option<ChatTemplate>,
+    stop_tokens: Vec<u32>,
+    vocabulary: usize,
+}
+
+impl Tokenizer {
+    /// Reads a `tokenizer.json`. `settings` are those of `tokenizer_config.json`.
+    pub(crate) fn read(path: &Path, settings: &Object, eos_tokens: Vec<u32>) -> Result<Self> {
+        let damaged = |cause| Error::file(path, format!("is not a valid tokenizer ({cause}); download it again"));
+        let mut inner: tokenizers::Tokenizer = json::read_text(path)?.parse().map_err(damaged)?;
+        // A tokenizer that was saved after use remembers how that run cut and padded its rows.
+        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
+        let special_tokens = settings
+            .iter()
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
+            .collect();
+        let source = match settings.get("chat_template") {
+            Some(Value::Array(named)) => named.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
+            single => single,
+        };
+        let source = source.and_then(Value::as_str).filter(|source| !source.trim().is_empty());
+        let template = source.map(|source| ChatTemplate::new(source, &special_tokens));
+        let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+
+        let mut tokenizer = Self { inner, special_tokens, template, stop_tokens: eos_tokens, vocabulary };
+        let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
+        let end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
+        for id in [tokenizer.special_token("eos_token"), end_of_turn].into_iter().flatten() {
+            if !tokenizer.stop_tokens.contains(&id) {
+                tokenizer.stop_tokens.push(id);
+            }
+        }
+        Ok(tokenizer)
+    }
+
+    /// One more than the highest id.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// The ids that end a reply: those that the model lists, the tokenizer's end token, and the template's.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
+    /// The id of the token that is spelt exactly `token` in the vocabulary.
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// The id of a special token, by its name in `tokenizer_config.json`, such as `bos_token`.
+    pub fn special_token(&self, name: &str) -> Option<u32> {
+        self.token_id(self.special_tokens.get(name)?)
+    }
+
+    /// The model's chat template, or an error that says what to do without one.
+    pub fn template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().ok_or_else(|| {
+            Error::Template(
+                "the model has no chat template, which conversations need. Use its instruct version, put a \
+                 chat_template.jinja into its folder, or use plain text (in a dataset: `text` or `prompt`/`completion`)"
+                    .into(),
+            )
+        })
+    }
+
+    /// The ids of plain text, after the opening token if the model has one and the text does not start with it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.encode_plain(text)?.get_ids().to_vec())
+    }
+
+    /// The ids of text that a chat template wrote, to which nothing is added.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.encode_with_offsets(text, false)?.get_ids().to_vec())
+    }
+
+    /// The ids that ask the model for its next turn in `conversation`.
+    pub fn encode_prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        self.encode_rendered(&self.template()?.render_prompt(conversation)?)
+    }
+
+    /// The text of `ids`, special tokens included. An id that has no token gives no text.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(failed)
+    }
+
+    /// A decoder for ids that arrive one by one after `prompt`, on which the first one's leading space may depend.
+    pub fn stream(&self, prompt: &[u32]) -> StreamDecoder<'_> {
+        let mut stream = StreamDecoder { tokenizer: self, ids: Vec::new(), shown_ids: 0, shown: String::new() };
+        // A token that holds part of a character would spoil the bytes after it.
+        if let Some(&last) = prompt.last()
+            && let Ok(text) = self.decode(&[last])
+            && !text.contains(char::REPLACEMENT_CHARACTER)
+        {
+            (stream.ids, stream.shown_ids, stream.shown) = (vec![last], 1, text);
+        }
+        stream
+    }
+
+    pub(crate) fn encode_plain(&self, text: &str) -> Result<tokenizers::Encoding> {
+        let opened = self.special_tokens.get("bos_token").is_some_and(|bos| !bos.is_empty() && text.starts_with(bos));
+        self.encode_with_offsets(text, !opened)
+    }
+
+    /// Offsets are in bytes of `text`.
+    pub(crate) fn encode_with_offsets(&self, text: &str, add_special: bool) -> Result<tokenizers::Encoding> {
+        self.inner.encode(text, add_special).map_err(failed)
+    }
+
+    /// The tokens that are matched whole, before any other splitting, such as `<|im_end|>`.
+    pub(super) fn added_tokens(&self) -> impl Iterator<Item = &str> {
+        self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
+    }
+
+    pub(super) fn stop_texts(&self) -> impl Iterator<Item = String> {
+        let ids = self.stop_tokens.iter().copied().chain(self.special_token("eos_token"));
+        ids.filter_map(|id| self.inner.id_to_token(id)).filter(|text| self.added_tokens().any(|added| added == text))
+    }
+}
+
+/// Turns ids into text as they arrive, and holds back a character until all of its bytes have.
+pub struct StreamDecoder<'a> {
+    tokenizer: &'a Tokenizer,
+    /// The ids of the last piece given out, as context, and then those that are held back.
+    ids: Vec<u32>,
+    shown_ids: usize,
+    /// The text of the first `shown_ids`.
+    shown: String,
+}
+
+impl StreamDecoder<'_> {
+    /// The text that `id` completes, which may be none.
+    pub fn push(&mut self, id: u32) -> Result<String> {
+        self.ids.push(id);
+        let text = self.tokenizer.decode(&self.ids)?;
+        if text.len() <= self.shown.len() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        let piece = self.unshown(&text)?;
+        self.ids.drain(..self.shown_ids);
+        self.shown_ids = self.ids.len();
+        self.shown = self.tokenizer.decode(&self.ids)?;
+        Ok(piece)
+    }
+
+    /// What is still held back, with U+FFFD for a character that was never completed.
+    pub fn finish(self) -> Result<String> {
+        self.unshown(&self.tokenizer.decode(&self.ids)?)
+    }
+
+    fn unshown(&self, text: &str) -> Result<String> {
+        match text.strip_prefix(&self.shown) {
+            Some(piece) => Ok(piece.into()),
+            // SentencePiece turns a whole run of byte tokens into U+FFFD when a later one is invalid.
+            None => self.tokenizer.decode(&self.ids[self.shown_ids..]),
+        }
+    }
+}
+
+fn failed(cause: tokenizers::Error) -> Error {
+    Error::Tokenizer(cause.to_string())
+}
