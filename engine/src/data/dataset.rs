@@ -112,7 +112,7 @@ fn is_chat_without_reasoning(path: &Path, labeller: &Labeller) -> Result<bool> {
     source::read(path, &mut |record| {
         if let Some(chat) = labeller.chat_of(&record.parse(path)?) {
             any_chat = true;
-            any_reasoning |= chat.has_reasoning();
+            any_reasoning |= chat.replies().any(|reply| reply.reasoning().is_some());
         }
         Ok(())
     })?;

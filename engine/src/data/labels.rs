@@ -95,7 +95,7 @@ impl<'a> Labeller<'a> {
                     call.name
                 )));
             }
-            let left_out = reply.reasoning_content.as_ref().is_some_and(|thought| !written.contains(thought.trim()));
+            let left_out = reply.reasoning().is_some_and(|thought| !written.contains(thought));
             reasoning_left_out += usize::from(left_out);
             // A token that straddles the edge holds some of the reply, so it counts.
             let first = offsets.partition_point(|&(_, end)| end <= span.start);

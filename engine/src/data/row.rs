@@ -78,14 +78,6 @@ impl Row {
 }
 
 impl Chat {
-    /// Whether the assistant reasons anywhere, in a member of its own or in a think block in its text.
-    pub(super) fn has_reasoning(&self) -> bool {
-        self.replies().any(|reply| {
-            let thought = reply.content.split_once("</think>").map(|(thought, _)| thought.trim());
-            reply.reasoning_content.is_some() || thought.is_some_and(|thought| !["", "<think>"].contains(&thought))
-        })
-    }
-
     pub(super) fn replies(&self) -> impl Iterator<Item = &Message> {
         self.conversation.messages.iter().filter(|message| message.role == Role::Assistant)
     }

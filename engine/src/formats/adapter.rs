@@ -1,13 +1,14 @@
 //! A LoRA adapter in peft's layout.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{LoraConfig, ModelConfig, Projection, Tensor, Weights};
 use crate::{Error, Result};
 
 /// A saved adapter that is known to fit its model.
 pub struct Adapter {
+    folder: PathBuf,
     config: LoraConfig,
     weights: Weights,
 }
@@ -36,7 +37,7 @@ impl Adapter {
     /// Opens the adapter in `folder`, and checks that it has exactly the tensors that its config implies for `model`.
     pub fn open(folder: &Path, model: &ModelConfig) -> Result<Self> {
         let path = folder.join(Self::WEIGHTS_FILE);
-        let adapter = Self { config: LoraConfig::read(folder)?, weights: Weights::open(&path)? };
+        let adapter = Self { folder: folder.into(), config: LoraConfig::read(folder)?, weights: Weights::open(&path)? };
         let mut used = HashSet::new();
         for projection in (0..model.layers).flat_map(|layer| model.projections(layer)) {
             if adapter.get(&projection)?.is_some() {
@@ -49,6 +50,10 @@ impl Adapter {
             return Err(Error::tensor(&path, name, problem));
         }
         Ok(adapter)
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// Its settings.

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::hub::HubModel;
 use super::json::{self, Object};
 use super::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
-use super::{Dtype, ModelConfig, Weights, atomic};
+use super::{Adapter, Dtype, ModelConfig, Weights, atomic};
 use crate::text::{ChatTemplate, Tokenizer};
 use crate::{Error, Result};
 
@@ -86,6 +86,11 @@ impl ModelFolder {
         Ok(self.file(WEIGHTS_FILE)?.is_some() || self.file(INDEX_FILE)?.is_some())
     }
 
+    /// Whether it has a tokenizer.
+    pub fn has_tokenizer(&self) -> Result<bool> {
+        Ok(self.file(TOKENIZER)?.is_some())
+    }
+
     /// Maps the weights, and checks that every tensor of [`ModelConfig::tensors`] is there in its shape.
     pub fn weights(&self) -> Result<Weights> {
         let weights = if let Some(path) = self.file(WEIGHTS_FILE)? {
@@ -112,9 +117,15 @@ impl ModelFolder {
 
     /// Loads the tokenizer, with the chat template and the tokens that end a reply.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
+        self.adapted_tokenizer(None)
+    }
+
+    /// As [`tokenizer`](Self::tokenizer), with the chat template that `adapter` was saved with, if there is one.
+    pub fn adapted_tokenizer(&self, adapter: Option<&Adapter>) -> Result<Tokenizer> {
         let mut settings = self.object(SPECIAL_TOKENS)?;
         settings.extend(self.object(TOKENIZER_CONFIG)?);
-        if let Some(path) = self.file(TEMPLATE)? {
+        let adapted = adapter.map(|adapter| adapter.folder().join(TEMPLATE)).filter(|path| path.exists());
+        if let Some(path) = adapted.or(self.file(TEMPLATE)?) {
             settings.insert("chat_template".into(), json::read_text(&path)?.into());
         }
         let path = self.required_file(TOKENIZER)?;
@@ -148,7 +159,7 @@ impl ModelFolder {
             *older_spelling = dtype.torch_name().into();
         }
         let mut generation = self.object(GENERATION_CONFIG)?;
-        if self.file(TOKENIZER)?.is_some() {
+        if self.has_tokenizer()? {
             self.write_tokenizer(folder, template)?;
             // A base model learns to end its replies with the template's token, which its own settings do not list.
             match self.tokenizer()?.stop_tokens() {
@@ -176,6 +187,8 @@ impl ModelFolder {
             atomic::write_bytes(&folder.join("tokenizer.model"), &bytes)?;
         }
         let mut settings = self.object(TOKENIZER_CONFIG)?;
+        // A model's own class makes transformers rebuild the splitting rules, not always as tokenizer.json has them.
+        settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
         let tokenizer = self.tokenizer()?;
         if let Some(template) = template.or(tokenizer.template().ok()) {
             // Readers differ in which of the two places they look at.
@@ -198,7 +211,7 @@ impl ModelFolder {
         self.file(name)?.map_or(Ok(Object::new()), |path| json::read_object(&path))
     }
 
-    fn error(&self, problem: String) -> Error {
+    pub(crate) fn error(&self, problem: String) -> Error {
         Error::Model { model: self.name.clone(), problem }
     }
 }

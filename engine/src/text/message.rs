@@ -60,6 +60,13 @@ impl Message {
         Self { role, content, reasoning_content: None, tool_calls: Vec::new(), tool_call_id: None, name: None }
     }
 
+    /// What it thought, from `reasoning_content` or from a think block in its text, unless that is blank.
+    pub(crate) fn reasoning(&self) -> Option<&str> {
+        let inline = || self.content.split_once("</think>").map(|(thought, _)| thought.trim_start());
+        let thought = self.reasoning_content.as_deref().or_else(inline)?;
+        Some(thought.trim_start_matches("<think>").trim()).filter(|thought| !thought.is_empty())
+    }
+
     /// Templates test whether a member exists, so what is unused is left out.
     pub(super) fn to_json(&self) -> Value {
         let role = match self.role {

@@ -15,6 +15,10 @@ pub(super) fn environment() -> Environment<'static> {
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    environment.add_filter("string", |value: &Value| match f64::try_from(value.clone()) {
+        Ok(number) if value.is_number() && !value.is_integer() => float(number),
+        _ => value.to_string(),
+    });
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     // minijinja can iterate over none, and templates guard `tools | length` with this test.

@@ -17,6 +17,7 @@ pub struct Tokenizer {
     special_tokens: BTreeMap<String, String>,
     template: Option<ChatTemplate>,
     stop_tokens: Vec<u32>,
+    end_of_turn: Option<u32>,
     vocabulary: usize,
 }
 
@@ -40,10 +41,11 @@ impl Tokenizer {
         let template = source.map(|source| ChatTemplate::new(source, &special_tokens));
         let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
 
-        let mut tokenizer = Self { inner, special_tokens, template, stop_tokens: eos_tokens, vocabulary };
+        let mut tokenizer =
+            Self { inner, special_tokens, template, stop_tokens: eos_tokens, end_of_turn: None, vocabulary };
         let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
-        let end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
-        for id in [tokenizer.special_token("eos_token"), end_of_turn].into_iter().flatten() {
+        tokenizer.end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
+        for id in [tokenizer.special_token("eos_token"), tokenizer.end_of_turn].into_iter().flatten() {
             if !tokenizer.stop_tokens.contains(&id) {
                 tokenizer.stop_tokens.push(id);
             }
@@ -113,6 +115,16 @@ impl Tokenizer {
             (stream.ids, stream.shown_ids, stream.shown) = (vec![last], 1, text);
         }
         stream
+    }
+
+    /// The token that the template ends a reply with.
+    pub(crate) fn end_of_turn(&self) -> Option<u32> {
+        self.end_of_turn
+    }
+
+    /// What `tokenizer.json` holds, in today's spelling whatever the file's age.
+    pub(crate) fn definition(&self) -> Result<Value> {
+        serde_json::to_value(&self.inner).map_err(|cause| failed(cause.into()))
     }
 
     pub(crate) fn encode_plain(&self, text: &str) -> Result<tokenizers::Encoding> {

@@ -26,6 +26,8 @@ pub(crate) struct TurnMarks {
     ends: Vec<String>,
     /// For a template with no end token: what leads from a reply to the user's next turn.
     separator: Option<String>,
+    /// Whether no known end comes between a tool call and its result, which would then be taken for part of the reply.
+    calls_run_on: bool,
 }
 
 impl TurnMarks {
@@ -46,7 +48,8 @@ impl TurnMarks {
             return Err(unclear());
         }
         let mut headers = vec![header.to_string()];
-        headers.extend(lead_after_tool(template, tokenizer).filter(|lead| !lead.contains(header)));
+        let (tool_use, lead_after_tool) = probe_tool_use(template, tokenizer).unwrap_or_default();
+        headers.extend(Some(lead_after_tool).filter(|lead| !lead.trim().is_empty() && !lead.contains(header)));
 
         let (after_reply, after_last) = (gap(&whole, 1)?, gap(&whole, 3)?);
         let mut ends = Vec::from_iter([after_reply, after_last].into_iter().filter_map(|text| {
@@ -65,13 +68,16 @@ impl TurnMarks {
             // A tool call may end in a token of its own.
             ends.extend(tokenizer.stop_texts());
         }
-        Ok(Self {
+        let mut marks = Self {
             prefill: gap(&prompt, 0)?[lead.len()..].into(),
             last_reply_opening: gap(&whole, 2)?.split_once(header).map_or("", |(_, opening)| opening).into(),
             headers,
             ends,
             separator,
-        })
+            calls_run_on: false,
+        };
+        marks.calls_run_on = marks.replies(&tool_use).into_iter().any(|reply| tool_use[reply].contains(PROBES[2]));
+        Ok(marks)
     }
 
     pub(crate) fn header(&self) -> &str {
@@ -112,6 +118,10 @@ impl TurnMarks {
         template: &ChatTemplate,
         conversation: &Conversation,
     ) -> Result<(String, Vec<Range<usize>>)> {
+        if self.calls_run_on && conversation.messages.iter().any(|message| message.role == Role::Tool) {
+            let problem = "the model's chat template ends a tool call with no token that `eos_token_id` lists; add it";
+            return Err(Error::Template(problem.into()));
+        }
         let text = template.render(conversation)?;
         // A message may quote the marks. They are then looked for in a second text, in which the quotes are blanked.
         let blanked = self.blank_quoted_marks(conversation);
@@ -188,8 +198,8 @@ fn after_probe(text: &str, turn: usize) -> Option<&str> {
     Some(PROBES.get(turn + 1).and_then(|next| rest.split_once(next)).map_or(rest, |(gap, _)| gap))
 }
 
-/// What leads from a tool's result to the next reply, if the template takes tools.
-fn lead_after_tool(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<String> {
+/// If the template takes tools: the text of a probe that uses one, and what leads from the result to the next reply.
+fn probe_tool_use(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<(String, String)> {
     let (id, name) = (Some("call00001".to_string()), "probe".to_string());
     let tool_calls = vec![ToolCall { id: id.clone(), name: name.clone(), arguments: json!({}) }];
     let mut conversation = Conversation::from(vec![
@@ -200,8 +210,8 @@ fn lead_after_tool(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Str
     let prompt = template.render_prompt(&conversation).ok()?;
     conversation.messages.push(Message::new(Role::Assistant, PROBES[3]));
     let whole = template.render(&conversation).ok()?;
-    let lead = common_prefix(after_probe(&prompt, 2)?, after_probe(&whole, 2)?, tokenizer);
-    (!lead.trim().is_empty()).then(|| lead.into())
+    let lead = common_prefix(after_probe(&prompt, 2)?, after_probe(&whole, 2)?, tokenizer).into();
+    Some((whole, lead))
 }
 
 /// The start that `a` and `b` share, short of any added token that they share only a part of.

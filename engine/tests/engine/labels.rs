@@ -109,6 +109,10 @@ fn reasoning_is_learnt_where_the_template_writes_it() {
     assert_eq!(learnt(&tokenizer, &dataset), ["Red<|im_end|>", "<think>\nCool\n</think>\n\nBlue<|im_end|>"]);
     assert_eq!(dataset.report.reasoning_left_out, 1);
     assert_eq!(dataset.template.unwrap().source(), THINKING);
+
+    let forgetful = crate::fixtures::tokenizer(&CHATML.replace("m.content", "m.content.split('</think>')[-1]"));
+    let inline = chat(&[("user", "One?"), ("assistant", "<think>Warm</think>Red")]);
+    assert_eq!(load(&forgetful, &[inline]).unwrap().report.reasoning_left_out, 1);
 }
 
 pub fn tool_use() -> Value {
@@ -129,6 +133,15 @@ fn tool_calls_are_learnt_and_their_results_are_not() {
     let call = r#"<call>{"name": "add", "arguments": {"b": 1, "a": 2}}</call><|im_end|>"#;
     assert_eq!(learnt_from(CHATML, &[tool_use()]), [call, "3<|im_end|>"]);
     assert_refused(load(&tokenizer(LLAMA), &[tool_use()]), &["line 1", "does not write the call of the tool \"add\""]);
+}
+
+#[test]
+fn a_tool_result_inside_the_assistants_turn_is_never_learnt() {
+    let inline = CHATML
+        .replace("</call>{% endfor %}<|im_end|>", "{% endfor %}{{ '<|eom_id|>' if m.tool_calls else '<|im_end|>' }}");
+    assert_refused(load(&tokenizer(&inline), &[tool_use()]), &["eos_token_id"]);
+    let listed = tokenizer_with(json!({"chat_template": inline, "eos_token": "<|eom_id|>"}));
+    assert!(learnt(&listed, &load(&listed, &[tool_use()]).unwrap())[0].ends_with("}<|eom_id|>"));
 }
 
 #[test]
