@@ -1,1 +1,29 @@
-//! Kernels for AMD GPUs.
+//! GPU kernels for training and running language models on AMD cards, behind a safe API.
+//!
+//! The kernels are compiled ahead of time and embedded, so a program that uses this crate needs the GPU's driver and
+//! its HIP runtime but no SDK, and starts on any machine. Open a [`Device`], put data in [`Tensor`]s, and run an op.
+
+mod catalog;
+mod device;
+mod dispatch;
+mod driver;
+mod dtype;
+mod error;
+mod ops;
+mod params;
+mod random;
+#[cfg_attr(not(simulator), expect(dead_code, reason = "the build script uses the rest"))]
+mod targets;
+mod tensor;
+mod verify;
+
+#[doc(hidden)]
+pub mod internal;
+
+pub use device::{Device, MemoryUse};
+pub use dispatch::KernelPath;
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use ops::matmul::Matmul;
+pub use tensor::Tensor;

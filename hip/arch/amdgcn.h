@@ -1,0 +1,93 @@
+// The primitives of RDNA (wave32) and CDNA (wave64). The simulator compiles this file too.
+#pragma once
+
+#ifndef LANEFUSE_SIM
+#define MANIFEST __attribute__((device))
+#define TARGET_ENTRY_POINT(name, K)                                                                                    \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(K::threads, K::threads))) void name(K::Params p) {     \
+    __attribute__((shared)) K::Shared shared;                                                                          \
+    K::run(p, shared);                                                                                                 \
+  }
+
+// Neither emits an instruction. Left alone, the compiler sinks matrix instructions past branches, away from their
+// operands' loads, and prefetches down to their first use: the one spills, and the other exposes the latency.
+template <class T> DEVICE void settle(T &value) { asm volatile("" : "+v"(value)); }
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+#endif
+
+#ifdef LANEFUSE_CDNA
+constexpr int wave_size = 64;
+#else
+constexpr int wave_size = 32;
+#endif
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+// In a scalar register, along with every address and branch that is derived from it.
+DEVICE int wave_index() { return __builtin_amdgcn_readfirstlane(u32(thread_index()) / wave_size); }
+DEVICE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+DEVICE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+
+// Orders LDS only, so global loads stay in flight across it. Threads of a block never talk through global memory.
+DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront", "local");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront", "local");
+}
+
+#ifdef LANEFUSE_CDNA
+template <int mask> DEVICE u32 shuffle_xor_bits(u32 bits) {
+  if constexpr (mask < 32) return __builtin_amdgcn_ds_swizzle(bits, mask << 10 | 0x1f);
+  return __builtin_amdgcn_ds_bpermute((thread_index() % wave_size ^ mask) * 4, bits);
+}
+DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+#else
+template <int mask> DEVICE u32 shuffle_xor_bits(u32 bits) {
+  constexpr int row_xmask = 0x160;
+  if constexpr (mask < 16) return __builtin_amdgcn_update_dpp(0u, bits, row_xmask | mask, 0xf, 0xf, true);
+  return __builtin_amdgcn_permlanex16(0u, bits, 0x76543210, 0xfedcba98, false, true);
+}
+DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w32(condition) != 0; }
+#endif
+
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
+DEVICE float fast_rcp(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
+
+DEVICE u32 low_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x05040100); }
+DEVICE u32 high_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x07060302); }
+
+// Rounds to the nearest. bf16 has no conversion instruction, and sending its ties away from zero instead of to even
+// takes 3 instructions a pair instead of 11.
+template <class T> DEVICE u32 pack_pair(float first, float second) {
+  if constexpr (same<T, f16>) return bits_as<u32>(Vec<f16, 2>{f16(first), f16(second)});
+  return high_halves(bits_as<u32>(first) + 0x8000, bits_as<u32>(second) + 0x8000);
+}
+
+#if LANEFUSE_RDNA >= 3
+template <class T> constexpr bool has_dot2 = same<T, f16> || same<T, bf16>;
+#else
+template <class T> constexpr bool has_dot2 = same<T, f16>;
+#endif
+
+template <class T> DEVICE float dot2(u32 a, u32 b, float sum) {
+#if LANEFUSE_RDNA >= 3
+  if constexpr (same<T, bf16>)
+    return __builtin_amdgcn_fdot2_f32_bf16(bits_as<Vec<short, 2>>(a), bits_as<Vec<short, 2>>(b), sum, false);
+#endif
+  return __builtin_amdgcn_fdot2(bits_as<Vec<f16, 2>>(a), bits_as<Vec<f16, 2>>(b), sum, false);
+}
+
+// Tiles reach LDS through registers.
+constexpr bool has_async_copy = false;
+template <class T> DEVICE void copy_async(T *shared, const void *global, bool present) = delete;
+DEVICE void commit_copies() {}
+template <int pending> DEVICE void wait_for_copies() {}

@@ -1,0 +1,42 @@
+// What happens to a product's sums on their way out: out = scale * sums + bias + addend.
+#pragma once
+#include "arch/arch.h"
+#include "params/matmul.h"
+
+// Writes one batch from `first_row` on. The bias is a row of `T`, and the output is `T` or f32.
+template <class T> class Output {
+  const Epilogue &epilogue;
+  i64 out_start, addend_start;
+
+  template <class Out, int count> DEVICE void write_as(int row, int column, Vec<float, count> values) const {
+    if (epilogue.addend)
+      values += load_floats<count>(static_cast<const Out *>(epilogue.addend) + addend_start +
+                                   u32(row * epilogue.addend_stride + column));
+    store_floats<count>(static_cast<Out *>(epilogue.out) + out_start + u32(row * epilogue.out_stride + column), values);
+  }
+
+public:
+  DEVICE Output(const Epilogue &epilogue, int batch, int first_row)
+      : epilogue(epilogue), out_start(batch * epilogue.out_batch_stride + i64(first_row) * epilogue.out_stride),
+        addend_start(batch * epilogue.addend_batch_stride + i64(first_row) * epilogue.addend_stride) {}
+
+  template <int count> DEVICE void write(int row, int column, Vec<float, count> sums) const {
+    sums *= epilogue.scale;
+    if (epilogue.bias) sums += load_floats<count>(static_cast<const T *>(epilogue.bias) + u32(column));
+    if (same<T, float> || epilogue.out_is_f32)
+      write_as<float>(row, column, sums);
+    else
+      write_as<T>(row, column, sums);
+  }
+
+  // Writes those of eight neighbours that lie before column `end`.
+  DEVICE void write_eight(int row, int column, int end, Vec<float, 8> sums) const {
+    if (epilogue.aligned) {
+      if (column < end) write(row, column, sums);
+      return;
+    }
+    // Rotating, since an index into registers would go through scratch memory.
+    ROLLED
+    for (end = min(end, column + 8); column < end; column++, sums = sums.s12345670) write<1>(row, column, sums[0]);
+  }
+};

@@ -1,0 +1,38 @@
+// One interface to everything that multiplies 16 x 16 fragments: `MatrixUnit<T>` is the MMA path, `VectorUnit<T>` the
+// tile path. A wave computes
+//
+//   sums[row][column] += sum over k < depth of left[row][k] * right[column][k]
+//
+// A unit supplies:
+//   Input, Stored        the element's type in global memory and in LDS
+//   Sums                 a lane's lane_rows x lane_columns part of the f32 result, row by row
+//   row(i), column(j)    where that part lies; columns come in aligned runs of `run` neighbours
+//   Left, Right          operands, from load_left() and load_right() on LDS
+//   loads_transposed     whether those can also read a tile that is stored as [k][row]
+//   multiply()
+//   reduce_row()         combines the lanes that share a row
+//   chains, to_left()    whether, and how, sums become the next product's left operand without leaving registers
+//   operand_registers    the size of Left, from which kernels work out what fits
+#pragma once
+#include "../arch/arch.h"
+
+constexpr int fragment = 16;
+
+#include "vector.h"
+
+#if defined(LANEFUSE_NVIDIA)
+#include "nvidia.h"
+#elif defined(LANEFUSE_CDNA)
+#include "cdna.h"
+#elif LANEFUSE_RDNA == 4
+#include "rdna4.h"
+#elif LANEFUSE_RDNA == 3
+#include "rdna3.h"
+#endif
+
+// A kernel on the MMA path, which RDNA 2 does without.
+#if LANEFUSE_RDNA == 2
+#define MMA_KERNEL(...)
+#else
+#define MMA_KERNEL KERNEL
+#endif

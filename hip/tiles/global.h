@@ -1,0 +1,21 @@
+// A matrix in global memory, as seen from one tile's corner.
+#pragma once
+#include "../arch/arch.h"
+
+// The host guarantees that every row starts on a multiple of 16 bytes and is a whole number of 16 bytes long, and that
+// an offset within a tile fits in 32 bits. The same for the whole block, so all of it lives in scalar registers.
+template <class T> struct GlobalView {
+  const T *corner;
+  int stride;
+  // How much of the matrix lies below and to the right of the corner; may be negative.
+  int rows, columns;
+
+  DEVICE bool empty() const { return rows <= 0 || columns <= 0; }
+
+  // An empty view keeps the corner that it came from, so 16 bytes at the corner can always be read.
+  DEVICE GlobalView at(int row, int column) const {
+    GlobalView view{corner, stride, rows - row, columns - column};
+    if (!view.empty()) view.corner += i64(row) * stride + column;
+    return view;
+  }
+};

@@ -1,0 +1,152 @@
+// An operand's tile in LDS, and the copy that fills it.
+#pragma once
+#include "../mma/mma.h"
+#include "global.h"
+
+// Which way an operand lies in global memory: as [line][k], or as [k][line]. A line is a row of `left` or of `right`.
+enum class Order { line_major, depth_major };
+
+template <class Unit, int lines, int depth, Order order = Order::line_major> struct SharedTile {
+  using Input = typename Unit::Input;
+  using Stored = typename Unit::Stored;
+  static constexpr int source_rows = order == Order::line_major ? lines : depth;
+  static constexpr int source_columns = lines * depth / source_rows;
+  // A depth-major source is transposed by the unit's loads if they can do it, and otherwise by the copy.
+  static constexpr bool transposed_by_load = order == Order::depth_major && Unit::loads_transposed;
+  static constexpr bool transposed_by_copy = order == Order::depth_major && !Unit::loads_transposed;
+  // An odd number of 16-byte units a row spreads eight rows over all banks. Unlike a swizzle, padding leaves every
+  // address a constant away from the lane's first, which on RDNA saves instructions that would stall the matrix unit.
+  static constexpr int pitch = (transposed_by_load ? lines : depth) + 16 / sizeof(Stored);
+
+  alignas(16) Stored data[(transposed_by_load ? depth : lines) * pitch];
+
+  DEVICE typename Unit::Left left(int line, int k) const {
+    if constexpr (transposed_by_load)
+      return Unit::template load_left<pitch, true>(data + k * pitch + line);
+    else
+      return Unit::template load_left<pitch>(data + line * pitch + k);
+  }
+  DEVICE typename Unit::Right right(int line, int k) const {
+    if constexpr (transposed_by_load)
+      return Unit::template load_right<pitch, true>(data + k * pitch + line);
+    else
+      return Unit::template load_right<pitch>(data + line * pitch + k);
+  }
+};
+
+// A tile on its way from global memory to LDS, with zeros past the matrix's edge. The constructor starts the loads and
+// `land` stores them, so that the work placed between the two hides their latency. The tile may be read after
+// commit_copies(), wait_for_copies() and a barrier; nobody may be reading it when the copy starts.
+template <class Tile, int threads> class TileCopy {
+  using Input = typename Tile::Input;
+  using Stored = typename Tile::Stored;
+  static constexpr bool transposes = Tile::transposed_by_copy, widens = !same<Input, Stored>;
+  static constexpr bool asynchronous = has_async_copy && !transposes && !widens;
+
+  // Each thread moves patches: 16 bytes of a row, or a block that it transposes in registers.
+  static constexpr int per_thread = Tile::source_rows * Tile::source_columns / threads;
+  static constexpr int patch_rows = !transposes ? 1 : sizeof(Stored) == 2 && per_thread >= 32 ? 8 : 4;
+  static constexpr int patch_columns = transposes ? 4 : 16 / sizeof(Input);
+  static constexpr int words = patch_columns * sizeof(Input) / 4;
+  static constexpr int patches_across = Tile::source_columns / patch_columns;
+  static constexpr int patches = Tile::source_rows / patch_rows * patches_across;
+  static constexpr int passes = ceil_div(patches, threads);
+  static_assert(threads % patches_across == 0 && (patches < threads || patches % threads == 0));
+  static constexpr int rows_per_pass = min(threads, patches) / patches_across * patch_rows;
+  // When transposing, neighbouring lanes go down the source until they fill 64 bytes of an LDS row, half of the banks.
+  // The next four columns are four padded rows further on, in the other half.
+  static constexpr int lanes_down = transposes ? min<int>(64 / sizeof(Stored), rows_per_pass) / patch_rows : 1;
+
+  Tile &tile;
+  GlobalView<Input> source;
+  Vec<u32, words> held[passes][patch_rows];
+
+  static DEVICE bool takes_part() { return patches >= threads || thread_index() < patches; }
+  static DEVICE u32 first_row() {
+    u32 thread = thread_index();
+    return (thread / (lanes_down * patches_across) * lanes_down + thread % lanes_down) * patch_rows;
+  }
+  static DEVICE u32 first_column() { return u32(thread_index()) / lanes_down % patches_across * patch_columns; }
+  DEVICE Stored *untransposed(int pass) const {
+    return tile.data + (first_row() + pass * rows_per_pass) * Tile::pitch + first_column();
+  }
+
+  // How many of the source's rows this thread has, counting from its first.
+  DEVICE int rows_present() const { return int(first_column()) < source.columns ? source.rows - int(first_row()) : 0; }
+
+  DEVICE Vec<float, patch_columns> floats(int pass, int i) const {
+    return convert<float>(bits_as<Vec<Input, patch_columns>>(held[pass][i]));
+  }
+
+  DEVICE void land_column(int pass, int column) {
+    constexpr int count = patch_rows * sizeof(Stored) / 4;
+    Vec<u32, count> line;
+    UNROLL
+    for (int i = 0; i < count; i++) {
+      if constexpr (sizeof(Stored) == 4) {
+        line[i] = bits_as<u32>(float(floats(pass, i)[column]));
+      } else {
+        u32 upper = held[pass][2 * i][column / 2], lower = held[pass][2 * i + 1][column / 2];
+        line[i] = column % 2 ? high_halves(upper, lower) : low_halves(upper, lower);
+      }
+    }
+    store_words<count>(tile.data + (first_column() + column) * Tile::pitch + first_row() + pass * rows_per_pass, line);
+  }
+
+public:
+  // No load is behind a branch, where the compiler would wait for one before it starts the next. Past the edge a lane
+  // reads the last patch again, and `land` discards it. A scalar base plus a lane's 32-bit offset is an addressing
+  // mode, so a load costs one vector instruction.
+  DEVICE TileCopy(Tile &tile, GlobalView<Input> source) : tile(tile), source(source) {
+    u32 row_bytes = source.stride * sizeof(Input), offset = first_row() * row_bytes + first_column() * sizeof(Input);
+    u32 last = source.empty() ? 0
+                              : (min(source.rows, Tile::source_rows) - 1) * row_bytes +
+                                    (min(source.columns, Tile::source_columns) - patch_columns) * u32(sizeof(Input));
+    const char *corner = reinterpret_cast<const char *>(source.corner);
+    UNROLL
+    for (int pass = 0; pass < passes; pass++) {
+      UNROLL
+      for (int i = 0; i < patch_rows; i++) {
+        int row = pass * rows_per_pass + i;
+        if constexpr (asynchronous) {
+          if (takes_part()) copy_async(untransposed(pass), corner + offset + row * row_bytes, row < rows_present());
+        } else {
+          u32 base = min(row * row_bytes, last);
+          held[pass][i] = load_words<words>(corner + base + min(offset, last - base));
+        }
+      }
+    }
+    keep_order();
+  }
+
+  DEVICE void land() {
+    if (asynchronous || !takes_part()) return;
+    if (source.rows < Tile::source_rows || source.columns < Tile::source_columns) {
+      keep_branch();
+      UNROLL
+      for (int pass = 0; pass < passes; pass++) {
+        UNROLL
+        for (int i = 0; i < patch_rows; i++)
+          held[pass][i] = pass * rows_per_pass + i < rows_present() ? held[pass][i] : 0;
+      }
+    }
+    UNROLL
+    for (int pass = 0; pass < passes; pass++) {
+      if constexpr (transposes) {
+        UNROLL
+        for (int column = 0; column < patch_columns; column++) land_column(pass, column);
+      } else if constexpr (widens) {
+        store<patch_columns>(untransposed(pass), floats(pass, 0));
+      } else {
+        store_words<words>(untransposed(pass), held[pass][0]);
+      }
+    }
+  }
+};
+
+// Two copies that travel together.
+template <class First, class Second> struct CopyPair {
+  First first;
+  Second second;
+  DEVICE void land() { first.land(), second.land(); }
+};

@@ -1,0 +1,214 @@
+//! A device: its memory, its one stream, and the runner that puts an op on it.
+
+mod executor;
+mod gpu;
+mod open;
+mod pool;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use executor::{Executor, take_turn};
+pub(crate) use gpu::Gpu;
+pub use pool::MemoryUse;
+use pool::Pool;
+
+use crate::ops::host::Host;
+use crate::ops::plan::{Plan, Step};
+use crate::ops::{Op, check::Checker};
+use crate::{Error, KernelPath, Result, Tensor};
+
+/// A GPU or the CPU, with one stream of work and a caching allocator. A clone is another handle to the same device.
+///
+/// On a GPU an operation returns once it is queued; reading a tensor waits for it.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    gpu: Option<Gpu>,
+    executor: Executor,
+    pool: Mutex<Pool>,
+}
+
+impl Device {
+    fn new(name: String, gpu: Option<Gpu>, executor: Executor, pool: Pool) -> Self {
+        Self(Arc::new(Inner { name, gpu, executor, pool: Mutex::new(pool) }))
+    }
+
+    /// The name that opens this very device, such as `hip:0` or `cpu`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The kernels' target, such as `gfx1151`; `None` for the CPU.
+    pub fn target(&self) -> Option<&'static str> {
+        self.gpu().map(|gpu| gpu.build.target)
+    }
+
+    /// Forces matmul and attention onto one path, or gives the choice back to the dispatch tables. An operation that
+    /// the forced path cannot run then fails. The CPU has neither path, and ignores this.
+    pub fn set_path(&self, path: KernelPath) {
+        if let Some(gpu) = self.gpu() {
+            gpu.dispatcher.lock().unwrap().overrides.path = path;
+        }
+    }
+
+    /// Waits for all queued work, and reports a fault in any of it.
+    pub fn synchronize(&self) -> Result<()> {
+        if let Executor::Gpu(driver) = &self.0.executor { driver.synchronize() } else { Ok(()) }
+    }
+
+    /// How long the device takes for the work that `queue` queues, by its own clock. A simulator has none, and gives zero.
+    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        if let Executor::Gpu(driver) = &self.0.executor {
+            return driver.time(queue);
+        }
+        let start = Instant::now();
+        queue().map(|()| start.elapsed())
+    }
+
+    /// How much memory this device holds, and has held.
+    pub fn memory_use(&self) -> MemoryUse {
+        self.0.pool.lock().unwrap().usage
+    }
+
+    /// Makes any allocation fail that would take [`MemoryUse::reserved`] past `bytes`.
+    pub fn set_memory_limit(&self, bytes: usize) {
+        self.0.pool.lock().unwrap().limit = bytes;
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Gpu> {
+        self.0.gpu.as_ref()
+    }
+
+    /// A twin that makes the same choices and allocations, but has no memory and runs nothing.
+    pub(crate) fn dry_twin(&self) -> Self {
+        let caching = self.0.pool.lock().unwrap().is_caching();
+        Self::new(self.0.name.clone(), self.0.gpu.clone(), Executor::dry(), Pool::new(usize::MAX, caching))
+    }
+
+    /// What the GPU has free, beyond what this device holds; `None` for the CPU.
+    pub(crate) fn free_memory(&self) -> Result<Option<usize>> {
+        if let Executor::Gpu(driver) = &self.0.executor { driver.free_memory().map(Some) } else { Ok(None) }
+    }
+
+    pub(crate) fn stop_caching(&self) {
+        self.0.pool.lock().unwrap().stop_caching(&self.0.executor);
+    }
+
+    pub(crate) fn launched_kernels(&self) -> Vec<&'static str> {
+        if let Executor::Gpu(driver) = &self.0.executor { driver.launched() } else { Vec::new() }
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let mut pool = self.0.pool.lock().unwrap();
+        let (address, owned) = pool.take(&self.0.executor, bytes)?.ok_or_else(|| {
+            let limit = pool.limit.min(self.gpu().map_or(usize::MAX, |gpu| gpu.properties.memory));
+            let limit = (limit < usize::MAX).then_some(limit);
+            Error::OutOfMemory { device: self.to_string(), requested: bytes, in_use: pool.usage.in_use, limit }
+        })?;
+        Ok(Buffer { device: self.clone(), address, owned: Some(owned) })
+    }
+
+    pub(crate) fn upload(&self, to: &Tensor, bytes: &[u8]) -> Result<()> {
+        self.0.executor.upload(to, bytes)
+    }
+
+    pub(crate) fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.0.executor.download(from, bytes)
+    }
+
+    pub(crate) fn clear(&self, tensor: &Tensor) -> Result<()> {
+        self.0.executor.clear(tensor)
+    }
+
+    /// Checks an op and runs it. Its whole plan is made first, so an op that fails has launched nothing.
+    pub(crate) fn run<O: Op>(&self, op: &O) -> Result<()> {
+        let checker = Checker(O::NAME);
+        checker.operands(self, &op.operands())?;
+        op.check(checker)?;
+        let Some(gpu) = self.gpu() else {
+            let Executor::Cpu(stream) = &self.0.executor else { return Ok(()) };
+            return op.cpu(&Host::new(&take_turn(stream)));
+        };
+        let mut plan = Plan::new(self, gpu, checker);
+        op.plan(&mut plan)?;
+        let Executor::Gpu(driver) = &self.0.executor else { return Ok(()) };
+        plan.steps().iter().try_for_each(|step| match step {
+            Step::Clear(tensor) => self.clear(tensor),
+            // SAFETY: the plan has checked the argument's size, and the op's checks keep the kernel within its tensors.
+            // Those and the plan's scratch are live now, and the stream orders any later use of their memory after this.
+            Step::Launch { module, kernel, grid, params } => unsafe {
+                driver.launch(module, kernel, *grid, std::ptr::from_ref(params.as_ref()).cast())
+            },
+        })
+    }
+}
+
+impl Drop for Inner {
+    /// Each buffer holds the device, so by now every segment is free.
+    fn drop(&mut self) {
+        self.pool.get_mut().unwrap().trim(&self.executor);
+    }
+}
+
+/// Handles are equal if they are clones of one another.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+/// The name and what it stands for, such as `hip:0 (AMD Radeon RX 9070 XT, gfx1201, 15.9 GiB)`.
+impl fmt::Display for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.gpu().map(|gpu| &gpu.properties) {
+            Some(gpu) => {
+                let gibibytes = gpu.memory as f64 / f64::from(1 << 30);
+                write!(formatter, "{} ({}, {}, {gibibytes:.1} GiB)", self.name(), gpu.name, gpu.target)
+            }
+            None => write!(formatter, "cpu ({} threads)", rayon::current_num_threads()),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
+
+/// Memory on a device, which goes back to the pool unless it is another library's.
+pub(crate) struct Buffer {
+    device: Device,
+    address: usize,
+    owned: Option<usize>,
+}
+
+impl Buffer {
+    pub fn foreign(device: &Device, address: usize) -> Self {
+        Self { device: device.clone(), address, owned: None }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(bytes) = self.owned {
+            let Inner { pool, executor, .. } = &*self.device.0;
+            // SAFETY: the block came from this pool, and its last view is gone.
+            unsafe { pool.lock().unwrap().release(executor, self.address, bytes) };
+        }
+    }
+}

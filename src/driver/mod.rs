@@ -1,0 +1,335 @@
+//! Allocates, copies, loads and launches. HIP, CUDA's driver API and the simulator all fit one table of functions.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod hip;
+#[cfg(simulator)]
+pub mod sim;
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use crate::catalog::{Kernel, Module};
+use crate::{Error, Result};
+
+/// Zero, or an error. Runtimes add codes, so this is no enum.
+pub type Status = c_int;
+/// An opaque pointer of the runtime's, or a device address. Neither is ever read on the host.
+pub type Handle = usize;
+
+const OUT_OF_MEMORY: Status = 2;
+
+/// Declares a struct of C functions, and a `load` that looks each up under the name given for the runtime.
+macro_rules! function_table {
+    ($name:ident { $($field:ident: fn($($argument:ty),*) $(-> $result:ty)? = $symbols:expr;)* }) => {
+        #[derive(Clone, Copy)]
+        pub struct $name {
+            $($field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl $name {
+            /// # Safety
+            ///
+            /// What `find` returns must be the function of that name, and stay loaded.
+            pub unsafe fn load(find: $crate::driver::Find, runtime: usize) -> Result<Self, String> {
+                Ok(Self {$($field: {
+                    let name = $symbols[runtime];
+                    let address = find(name).ok_or_else(|| format!("it has no function {name}"))?;
+                    type Function = unsafe extern "C" fn($($argument),*) $(-> $result)?;
+                    // SAFETY: the caller vouches for the address, and the signature is the one in the runtime's header.
+                    unsafe { std::mem::transmute::<*const std::ffi::c_void, Function>(address) }
+                },)*})
+            }
+        }
+    };
+}
+pub(crate) use function_table;
+
+/// Looks up a symbol.
+pub type Find<'a> = &'a dyn Fn(&str) -> Option<*const c_void>;
+
+function_table!(Api {
+    allocate: fn(*mut Handle, usize) -> Status = ["hipMalloc", "cuMemAlloc_v2"];
+    free: fn(Handle) -> Status = ["hipFree", "cuMemFree_v2"];
+    memory_info: fn(*mut usize, *mut usize) -> Status = ["hipMemGetInfo", "cuMemGetInfo_v2"];
+    upload: fn(Handle, *const u8, usize, Handle) -> Status = ["hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2"];
+    download: fn(*mut u8, Handle, usize, Handle) -> Status = ["hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2"];
+    fill: fn(Handle, u8, usize, Handle) -> Status = ["hipMemsetD8Async", "cuMemsetD8Async"];
+    load_module: fn(*mut Handle, *const u8) -> Status = ["hipModuleLoadData", "cuModuleLoadData"];
+    unload_module: fn(Handle) -> Status = ["hipModuleUnload", "cuModuleUnload"];
+    function: fn(*mut Handle, Handle, *const c_char) -> Status = ["hipModuleGetFunction", "cuModuleGetFunction"];
+    launch: fn(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *const c_void, *mut c_void)
+        -> Status = ["hipModuleLaunchKernel", "cuLaunchKernel"];
+    create_stream: fn(*mut Handle, c_uint) -> Status = ["hipStreamCreateWithFlags", "cuStreamCreate"];
+    destroy_stream: fn(Handle) -> Status = ["hipStreamDestroy", "cuStreamDestroy_v2"];
+    synchronize: fn(Handle) -> Status = ["hipStreamSynchronize", "cuStreamSynchronize"];
+    create_event: fn(*mut Handle, c_uint) -> Status = ["hipEventCreateWithFlags", "cuEventCreate"];
+    destroy_event: fn(Handle) -> Status = ["hipEventDestroy", "cuEventDestroy_v2"];
+    record_event: fn(Handle, Handle) -> Status = ["hipEventRecord", "cuEventRecord"];
+    elapsed: fn(*mut f32, Handle, Handle) -> Status = ["hipEventElapsedTime", "cuEventElapsedTime"];
+});
+
+/// Opens a library for the rest of the process: GPU runtimes leave threads behind, and crash when unloaded.
+///
+/// # Safety
+///
+/// Loading runs the library's initialisers.
+unsafe fn open_library(path: &std::path::Path) -> Result<impl Fn(&str) -> Option<*const c_void> + use<>, String> {
+    // SAFETY: passed on to the caller.
+    let library = Box::leak(Box::new(unsafe { libloading::Library::new(path) }.map_err(|error| error.to_string())?));
+    // SAFETY: only the symbol's address is read.
+    Ok(|name: &str| unsafe { library.get::<*const c_void>(name.as_bytes()) }.ok().map(|symbol| *symbol))
+}
+
+/// What differs between the runtimes once a device is open.
+pub trait Runtime: Send + Sync {
+    /// The current device is a property of the thread.
+    fn make_current(&self) -> Status;
+    fn describe(&self, status: Status) -> String;
+    /// Readies a function for launching, and returns the dynamic LDS to launch it with.
+    fn prepare(&self, _function: Handle, _kernel: &Kernel) -> Result<c_uint, Status> {
+        Ok(0)
+    }
+}
+
+/// # Safety
+///
+/// `text` must be null or end in a zero byte.
+unsafe fn from_c_string(text: *const c_char) -> String {
+    // SAFETY: passed on to the caller.
+    if text.is_null() { "unknown error".into() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into() }
+}
+
+#[derive(Clone, Debug)]
+pub struct Properties {
+    pub ordinal: usize,
+    pub name: String,
+    /// A gfx name, or `nvidia`.
+    pub target: String,
+    pub memory: usize,
+    /// As the runtime counts them: on RDNA these are workgroup processors.
+    pub compute_units: usize,
+    pub integrated: bool,
+}
+
+/// A device that was found and can be opened.
+pub struct Found {
+    pub api: Api,
+    pub runtime: Box<dyn Runtime>,
+    pub properties: Properties,
+}
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<&'static str, Handle>,
+    functions: HashMap<&'static str, (Handle, c_uint)>,
+}
+
+/// One device and one stream on it.
+pub struct Driver {
+    api: Api,
+    runtime: Box<dyn Runtime>,
+    stream: Handle,
+    owns_stream: bool,
+    loaded: Mutex<Loaded>,
+}
+
+impl Driver {
+    /// # Safety
+    ///
+    /// `stream`, if given, must be a stream of this device that outlives the driver.
+    pub unsafe fn new(api: Api, runtime: Box<dyn Runtime>, stream: Option<Handle>) -> Result<Self> {
+        let mut driver =
+            Self { api, runtime, stream: stream.unwrap_or(0), owns_stream: false, loaded: Mutex::default() };
+        if stream.is_none() {
+            const NON_BLOCKING: c_uint = 1;
+            let mut created = 0;
+            // SAFETY: the pointer is to a local.
+            driver.call("creating a stream", || unsafe { (api.create_stream)(&mut created, NON_BLOCKING) })?;
+            (driver.stream, driver.owns_stream) = (created, true);
+        }
+        Ok(driver)
+    }
+
+    fn call(&self, what: &str, function: impl FnOnce() -> Status) -> Result<()> {
+        let status = match self.runtime.make_current() {
+            0 => function(),
+            failed => failed,
+        };
+        if status == 0 { Ok(()) } else { Err(self.error(what, status)) }
+    }
+
+    fn error(&self, what: &str, code: Status) -> Error {
+        Error::Driver { call: what.into(), code, description: self.runtime.describe(code) }
+    }
+
+    /// `None` if the device has too little memory.
+    pub fn allocate(&self, bytes: usize) -> Result<Option<Handle>> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        match self.call("allocating memory", || unsafe { (self.api.allocate)(&mut address, bytes) }) {
+            Err(Error::Driver { code: OUT_OF_MEMORY, .. }) => Ok(None),
+            result => result.map(|()| Some(address)),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `address` must come from `allocate`, and no later work may use it.
+    pub unsafe fn free(&self, address: Handle) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the earlier work has finished, and the caller vouches for the rest.
+        self.call("freeing memory", || unsafe { (self.api.free)(address) })
+    }
+
+    pub fn free_memory(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        self.call("asking for the free memory", || unsafe { (self.api.memory_info)(&mut free, &mut total) })?;
+        Ok(credible_free_memory(free, total))
+    }
+
+    /// # Safety
+    ///
+    /// `bytes.len()` bytes from `address` must be device memory.
+    pub unsafe fn upload(&self, address: Handle, bytes: &[u8]) -> Result<()> {
+        // SAFETY: both runtimes have read pageable memory by the time that they return.
+        self.call("copying to the device", || unsafe {
+            (self.api.upload)(address, bytes.as_ptr(), bytes.len(), self.stream)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for `upload`.
+    pub unsafe fn download(&self, address: Handle, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: `bytes` stays borrowed until the stream has been synchronised.
+        self.call("copying from the device", || unsafe {
+            (self.api.download)(bytes.as_mut_ptr(), address, bytes.len(), self.stream)
+        })?;
+        self.synchronize()
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` bytes from `address` must be device memory.
+    pub unsafe fn clear(&self, address: Handle, bytes: usize) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.call("clearing memory", || unsafe { (self.api.fill)(address, 0, bytes, self.stream) })
+    }
+
+    /// # Safety
+    ///
+    /// `params` must point to the kernel's argument struct, and with it and `grid` the kernel must stay within memory
+    /// that is live until it has run.
+    pub unsafe fn launch(&self, module: &Module, kernel: &Kernel, grid: [u32; 3], params: *const c_void) -> Result<()> {
+        let (function, lds) = self.function(module, kernel)?;
+        let ([x, y, z], threads, mut arguments) = (grid, kernel.threads as c_uint, [params]);
+        // SAFETY: the kernel has one argument, which the runtime copies before it returns.
+        self.call(kernel.name, || unsafe {
+            (self.api.launch)(function, x, y, z, threads, 1, 1, lds, self.stream, arguments.as_mut_ptr(), null_mut())
+        })
+    }
+
+    /// Modules are loaded on first use, so that a short command pays only for the kernels that it runs.
+    fn function(&self, module: &Module, kernel: &Kernel) -> Result<(Handle, c_uint)> {
+        let mut loaded = self.loaded.lock().unwrap();
+        if let Some(&function) = loaded.functions.get(kernel.name) {
+            return Ok(function);
+        }
+        let what = format!("loading the kernel {}", kernel.name);
+        if !loaded.modules.contains_key(module.name) {
+            let mut handle = 0;
+            // SAFETY: the image is static and aligned, and the build made it for this runtime.
+            self.call(&what, || unsafe { (self.api.load_module)(&mut handle, module.image.as_ptr()) })?;
+            loaded.modules.insert(module.name, handle);
+        }
+        let (mut function, name) = (0, CString::new(kernel.name).expect("a symbol holds no zero byte"));
+        // SAFETY: the module is loaded, and the name ends in a zero byte.
+        self.call(&what, || unsafe { (self.api.function)(&mut function, loaded.modules[module.name], name.as_ptr()) })?;
+        let lds = self.runtime.prepare(function, kernel).map_err(|status| self.error(&what, status))?;
+        loaded.functions.insert(kernel.name, (function, lds));
+        Ok((function, lds))
+    }
+
+    /// The kernels that have been launched so far.
+    pub fn launched(&self) -> Vec<&'static str> {
+        self.loaded.lock().unwrap().functions.keys().copied().collect()
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        self.call("waiting for the device", || unsafe { (self.api.synchronize)(self.stream) })
+    }
+
+    /// The device's own time for the work that `queue` queues.
+    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let start = Event::record(self)?;
+        queue()?;
+        let end = Event::record(self)?;
+        self.synchronize()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are live and have happened.
+        self.call("reading a timer", || unsafe { (self.api.elapsed)(&mut milliseconds, start.handle, end.handle) })?;
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+}
+
+impl Drop for Driver {
+    /// Errors are dropped: they mean that the device is lost, and these resources with it.
+    fn drop(&mut self) {
+        let _ = self.synchronize();
+        for &module in self.loaded.lock().unwrap().modules.values() {
+            // SAFETY: nothing is running, and nothing can be launched any more.
+            let _ = self.call("unloading a module", || unsafe { (self.api.unload_module)(module) });
+        }
+        if self.owns_stream {
+            // SAFETY: the stream is ours and idle.
+            let _ = self.call("destroying a stream", || unsafe { (self.api.destroy_stream)(self.stream) });
+        }
+    }
+}
+
+struct Event<'a> {
+    driver: &'a Driver,
+    handle: Handle,
+}
+
+impl<'a> Event<'a> {
+    fn record(driver: &'a Driver) -> Result<Self> {
+        let mut handle = 0;
+        // SAFETY: the pointer is to a local.
+        driver.call("creating a timer", || unsafe { (driver.api.create_event)(&mut handle, 0) })?;
+        let event = Self { driver, handle };
+        // SAFETY: the event and the stream are live.
+        driver.call("starting a timer", || unsafe { (driver.api.record_event)(handle, driver.stream) })?;
+        Ok(event)
+    }
+}
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and both runtimes allow destroying one that is pending.
+        let _ = self.driver.call("destroying a timer", || unsafe { (self.driver.api.destroy_event)(self.handle) });
+    }
+}
+
+/// With unified memory, HIP has reported more free than there is.
+fn credible_free_memory(free: usize, total: usize) -> usize {
+    if free > total {
+        tracing::warn!("the runtime reports {free} bytes free of {total}; counting on the total alone");
+    }
+    free.min(total)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn more_free_than_total_counts_as_the_total() {
+        assert_eq!(super::credible_free_memory(110 << 30, 60 << 30), 60 << 30);
+        assert_eq!(super::credible_free_memory(10 << 30, 60 << 30), 10 << 30);
+    }
+}

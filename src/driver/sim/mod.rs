@@ -1,0 +1,187 @@
+//! A HIP runtime whose devices are simulated, one for each family. The HIP driver calls it as it would the real one.
+
+mod launch;
+mod memory;
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use super::hip::{PROPERTY_OFFSETS, devices_of};
+use super::{Found, Handle, OUT_OF_MEMORY, Status};
+use crate::catalog::{Build, Kernel};
+use crate::targets::{Family, ONE_OF_EACH_FAMILY, family_of};
+
+const MEMORY: usize = 16 << 30;
+/// Few, so that small tests fill the device, yet enough for thin shapes to be split.
+const COMPUTE_UNITS: u32 = 4;
+
+const INVALID_VALUE: Status = 1;
+const NO_CODE_FOR_GPU: Status = 209;
+const NOT_FOUND: Status = 500;
+const LAUNCH_FAILED: Status = 719;
+
+thread_local! {
+    static CURRENT: Cell<&'static str> = const { Cell::new(ONE_OF_EACH_FAMILY[0]) };
+    static FAULT: Cell<&'static CStr> = const { Cell::new(c"") };
+}
+
+/// The device, or the cause and the remedy.
+pub fn device(gfx: &str) -> Result<Found, String> {
+    if !(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")) {
+        return Err("the simulator needs a processor with AVX2".into());
+    }
+    // SAFETY: each function that `symbol` gives has the signature of its namesake in HIP.
+    let devices = unsafe { devices_of(&symbol)? };
+    let unknown = || format!("the simulated targets are {}", ONE_OF_EACH_FAMILY.join(", "));
+    devices.into_iter().find(|found| found.properties.target == gfx).ok_or_else(unknown)
+}
+
+fn symbol(name: &str) -> Option<*const c_void> {
+    Some(match name {
+        "hipInit" => init as _,
+        "hipGetDeviceCount" => device_count as _,
+        "hipSetDevice" => set_device as _,
+        "hipGetDevicePropertiesR0600" => properties as _,
+        "hipGetErrorString" => error_string as _,
+        "hipMalloc" => allocate as _,
+        "hipFree" => free as _,
+        "hipMemGetInfo" => memory_info as _,
+        "hipMemcpyHtoDAsync" => upload as _,
+        "hipMemcpyDtoHAsync" => download as _,
+        "hipMemsetD8Async" => fill as _,
+        "hipModuleLoadData" => load_module as _,
+        "hipModuleGetFunction" => function as _,
+        "hipModuleLaunchKernel" => launch_kernel as _,
+        // Every call is synchronous, and no time is modelled.
+        "hipStreamCreateWithFlags" | "hipEventCreateWithFlags" => create as _,
+        "hipModuleUnload" | "hipStreamDestroy" | "hipStreamSynchronize" | "hipEventDestroy" => nothing_to_do as _,
+        "hipEventRecord" => record_event as _,
+        "hipEventElapsedTime" => elapsed as _,
+        _ => return None,
+    })
+}
+
+extern "C" fn init(_flags: c_uint) -> Status {
+    0
+}
+
+extern "C" fn device_count(count: &mut c_int) -> Status {
+    *count = ONE_OF_EACH_FAMILY.len() as c_int;
+    0
+}
+
+extern "C" fn set_device(ordinal: c_int) -> Status {
+    CURRENT.set(ONE_OF_EACH_FAMILY[ordinal as usize]);
+    0
+}
+
+extern "C" fn properties(out: &mut [u8; 1472], ordinal: c_int) -> Status {
+    let [memory, compute_units, _, gfx] = PROPERTY_OFFSETS[0];
+    let mut put = |at: usize, bytes: &[u8]| out[at..at + bytes.len()].copy_from_slice(bytes);
+    put(0, b"simulated on the CPU\0");
+    put(memory, &MEMORY.to_le_bytes());
+    put(compute_units, &COMPUTE_UNITS.to_le_bytes());
+    put(gfx, format!("{}:xnack-\0", ONE_OF_EACH_FAMILY[ordinal as usize]).as_bytes());
+    0
+}
+
+extern "C" fn error_string(status: Status) -> *const c_char {
+    match status {
+        INVALID_VALUE => c"invalid argument",
+        NO_CODE_FOR_GPU => c"no kernel image is available",
+        NOT_FOUND => c"named symbol not found",
+        _ => FAULT.get(),
+    }
+    .as_ptr()
+}
+
+extern "C" fn allocate(address: &mut Handle, bytes: usize) -> Status {
+    (bytes <= MEMORY).then(|| memory::allocate(bytes)).flatten().map_or(OUT_OF_MEMORY, |found| {
+        *address = found;
+        0
+    })
+}
+
+extern "C" fn free(address: Handle) -> Status {
+    if memory::free(address) { 0 } else { INVALID_VALUE }
+}
+
+extern "C" fn memory_info(free: &mut usize, total: &mut usize) -> Status {
+    (*free, *total) = (MEMORY, MEMORY);
+    0
+}
+
+fn within_allocation(address: *const u8, bytes: usize, access: impl FnOnce()) -> Status {
+    memory::holds(address.addr(), bytes).then(access).map_or(INVALID_VALUE, |()| 0)
+}
+
+unsafe extern "C" fn upload(to: *mut u8, from: *const u8, bytes: usize, _stream: Handle) -> Status {
+    // SAFETY: the device's side is checked, and the host's is the caller's to get right, as in HIP.
+    within_allocation(to, bytes, || unsafe { to.copy_from(from, bytes) })
+}
+
+unsafe extern "C" fn download(to: *mut u8, from: *const u8, bytes: usize, _stream: Handle) -> Status {
+    // SAFETY: as in `upload`.
+    within_allocation(from, bytes, || unsafe { to.copy_from(from, bytes) })
+}
+
+extern "C" fn fill(to: *mut u8, value: u8, bytes: usize, _stream: Handle) -> Status {
+    // SAFETY: the range lies within an allocation.
+    within_allocation(to, bytes, || unsafe { to.write_bytes(value, bytes) })
+}
+
+/// A simulated build's image is its target's name.
+unsafe extern "C" fn load_module(module: &mut Option<&'static Build>, image: *const c_char) -> Status {
+    // SAFETY: the build script ends the name with a zero byte.
+    let target = unsafe { CStr::from_ptr(image) }.to_string_lossy();
+    *module = Build::find(&target, true).filter(|build| build.target == CURRENT.get());
+    if module.is_some() { 0 } else { NO_CODE_FOR_GPU }
+}
+
+unsafe extern "C" fn function(function: &mut Option<&'static Kernel>, module: &Build, name: *const c_char) -> Status {
+    // SAFETY: HIP takes a C string here.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    *function = module.kernels().map(|(_, kernel)| kernel).find(|kernel| kernel.name == name);
+    if function.is_some() { 0 } else { NOT_FOUND }
+}
+
+unsafe extern "C" fn launch_kernel(
+    kernel: &Kernel,
+    x: c_uint,
+    y: c_uint,
+    z: c_uint,
+    threads: c_uint,
+    _threads_y: c_uint,
+    _threads_z: c_uint,
+    dynamic_lds: c_uint,
+    _stream: Handle,
+    arguments: &*const c_void,
+    _extra: *mut c_void,
+) -> Status {
+    let fits = x.checked_mul(threads).is_some() && y.max(z) <= 65_535 && x.min(y).min(z) > 0;
+    if !fits || threads as usize != kernel.threads || dynamic_lds != 0 {
+        return INVALID_VALUE;
+    }
+    let wave_size = if family_of(CURRENT.get()) == Some(Family::Cdna) { 64 } else { 32 };
+    // SAFETY: as in HIP, the caller vouches for what the kernel does with its arguments.
+    let result = unsafe { launch::run(kernel, [x, y, z], wave_size, *arguments) };
+    result.map_err(|fault| FAULT.set(fault)).map_or(LAUNCH_FAILED, |()| 0)
+}
+
+extern "C" fn create(handle: &mut Handle, _flags: c_uint) -> Status {
+    *handle = 1;
+    0
+}
+
+extern "C" fn nothing_to_do(_handle: Handle) -> Status {
+    0
+}
+
+extern "C" fn record_event(_event: Handle, _stream: Handle) -> Status {
+    0
+}
+
+extern "C" fn elapsed(milliseconds: &mut f32, _start: Handle, _end: Handle) -> Status {
+    *milliseconds = 0.0;
+    0
+}

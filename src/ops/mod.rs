@@ -1,0 +1,39 @@
+//! The operations. Each folder has the arguments and their checks, the launch plan, the CPU's version, an f64 reference,
+//! and the cases that hold the one against the other.
+
+pub(crate) mod check;
+pub(crate) mod host;
+pub(crate) mod plan;
+
+pub(crate) mod copy;
+pub(crate) mod matmul;
+
+use check::{Checker, Operands};
+use host::Host;
+use plan::Plan;
+
+use crate::Result;
+
+/// An operation's arguments. `Device::run` calls `plan` or `cpu` only once the operands and `check` have passed.
+pub(crate) trait Op {
+    const NAME: &'static str;
+
+    /// Every tensor that the op touches. The runner sees to it that they are on its device, and that what is written
+    /// overlaps nothing else.
+    fn operands(&self) -> Operands<'_>;
+
+    /// Refuses every shape, type and stride with which `plan` or `cpu` could leave the tensors.
+    fn check(&self, check: Checker) -> Result<()>;
+
+    fn plan(&self, plan: &mut Plan) -> Result<()>;
+
+    fn cpu(&self, host: &Host) -> Result<()>;
+}
+
+/// The variants that a dispatch table may name for an op.
+pub(crate) fn variants_of(op: &str) -> &'static [&'static str] {
+    match op {
+        "matmul" => &matmul::VARIANTS,
+        _ => &[],
+    }
+}

@@ -1,0 +1,4 @@
+//! The kernels' argument structs. `ci/bindings` generates this folder from `hip/params/`.
+
+pub mod copy;
+pub mod matmul;

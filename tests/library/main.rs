@@ -1,0 +1,36 @@
+//! The library's tests, in one binary.
+
+mod matmul;
+mod references;
+
+use lanefuse::{DType, Device, KernelPath, Tensor};
+
+const SIMULATED: [&str; 4] = ["sim:gfx1031", "sim:gfx1151", "sim:gfx1201", "sim:gfx942"];
+
+/// The CPU and each simulated family.
+fn devices() -> impl Iterator<Item = Device> {
+    ["cpu"].into_iter().chain(SIMULATED).map(|name| Device::open(name).unwrap())
+}
+
+/// The same, and the families with a matrix unit once more, on the tile path.
+fn devices_on_each_path() -> impl Iterator<Item = Device> {
+    devices().chain(devices().skip(2).inspect(|device| device.set_path(KernelPath::Tile)))
+}
+
+fn tensor(device: &Device, dtype: DType, shape: &[usize], values: &[f32]) -> Tensor {
+    Tensor::from_slice(device, shape, values).unwrap().to_dtype(dtype).unwrap()
+}
+
+fn filled(device: &Device, dtype: DType, shape: &[usize], value: f32) -> Tensor {
+    tensor(device, dtype, shape, &vec![value; shape.iter().product()])
+}
+
+fn floats(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_dtype(DType::F32).unwrap().to_vec().unwrap()
+}
+
+#[track_caller]
+fn assert_error<T>(result: lanefuse::Result<T>, wanted: &str) {
+    let message = result.err().expect("it should have failed").to_string();
+    assert!(message.contains(wanted), "`{message}` does not say `{wanted}`");
+}
