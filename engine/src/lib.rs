@@ -2,6 +2,7 @@
 
 pub mod data;
 mod error;
+pub mod export;
 pub mod formats;
 pub mod text;
 

@@ -6,6 +6,9 @@ use super::json::{self, Object, optional, present, required};
 use super::rope::{self, RopeScaling};
 use crate::{Error, Result};
 
+pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(super) const HEAD: &str = "lm_head.weight";
+
 /// A supported architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -176,7 +179,7 @@ impl ModelConfig {
 
     /// The name and shape of every tensor in a checkpoint of this model.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let mut tensors = vec![("model.embed_tokens.weight".into(), vec![self.vocabulary, self.hidden])];
+        let mut tensors = vec![(EMBEDDING.into(), vec![self.vocabulary, self.hidden])];
         for layer in 0..self.layers {
             let norm = |name, size| (format!("model.layers.{layer}.{name}.weight"), vec![size]);
             tensors.extend(["input_layernorm", "post_attention_layernorm"].map(|name| norm(name, self.hidden)));
@@ -189,7 +192,7 @@ impl ModelConfig {
             }
         }
         tensors.push(("model.norm.weight".into(), vec![self.hidden]));
-        tensors.extend((!self.tied).then(|| ("lm_head.weight".into(), vec![self.vocabulary, self.hidden])));
+        tensors.extend((!self.tied).then(|| (HEAD.into(), vec![self.vocabulary, self.hidden])));
         tensors
     }
 

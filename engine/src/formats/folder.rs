@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use super::config::{EMBEDDING, HEAD};
 use super::hub::HubModel;
 use super::json::{self, Object};
 use super::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
@@ -107,8 +108,15 @@ impl ModelFolder {
         for (name, shape) in &expected {
             weights.get(name, shape)?;
         }
+        if let Some(shape) = weights.shape(HEAD).filter(|_| self.config.tied)
+            && weights.get(HEAD, shape)?.bytes() != weights.get(EMBEDDING, shape)?.bytes()
+        {
+            return Err(
+                self.error(format!("{HEAD} is not the embedding; set `tie_word_embeddings` to false in {CONFIG}"))
+            );
+        }
         // Old checkpoints store RoPE's frequencies, and some tied ones a copy of the embedding.
-        let redundant = |name: &str| name.ends_with(".inv_freq") || name == "lm_head.weight";
+        let redundant = |name: &str| name.ends_with(".inv_freq") || name == HEAD;
         if let Some(name) = weights.names().find(|&name| !expected.contains_key(name) && !redundant(name)) {
             return Err(self.error(format!("{CONFIG} has no place for the tensor {name:?}; are both of one model?")));
         }

@@ -5,6 +5,7 @@ pub mod atomic;
 mod config;
 mod dtype;
 mod folder;
+pub(crate) mod gguf;
 mod hub;
 pub(crate) mod json;
 mod lora_config;

@@ -3,6 +3,7 @@
 mod adapters;
 mod atomic;
 mod config;
+mod export;
 mod fixtures;
 mod labels;
 mod layouts;

@@ -49,6 +49,7 @@ fn damage_is_named() {
             json!({"intermediate_size": 48}),
             "down_proj.weight\" has the shape [16, 32], but the config implies [16, 48]",
         ),
+        (json!({"tie_word_embeddings": true}), "lm_head.weight is not the embedding"),
         (json!({"num_hidden_layers": 3}), "model.layers.2.input_layernorm.weight\" is missing"),
         (json!({"num_hidden_layers": 1}), "no place for the tensor \"model.layers.1."),
     ];

@@ -1,0 +1,16 @@
+//! GGUF, llama.cpp's file format: metadata, a table of tensors, and then their data.
+
+pub(crate) mod decoder;
+mod file_type;
+mod quantise;
+mod types;
+pub(crate) mod vocabulary;
+pub(crate) mod writer;
+
+pub use file_type::FileType;
+pub(crate) use types::{Metadata, TensorInfo, TensorType, Value};
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const VERSION: u32 = 3;
+/// Where each tensor's data starts, unless `general.alignment` says otherwise.
+const ALIGNMENT: usize = 32;
