@@ -2,6 +2,7 @@
 //! and the cases that hold the one against the other.
 
 pub(crate) mod check;
+pub(crate) mod counter_random;
 pub(crate) mod host;
 pub(crate) mod plan;
 
