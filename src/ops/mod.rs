@@ -7,6 +7,8 @@ pub(crate) mod host;
 pub(crate) mod plan;
 
 pub(crate) mod copy;
+pub(crate) mod decode_attention;
+pub(crate) mod kv_cache;
 pub(crate) mod matmul;
 
 use check::{Checker, Operands};

@@ -1,4 +1,5 @@
 //! The kernels' argument structs. `ci/bindings` generates this folder from `hip/params/`.
 
 pub mod copy;
+pub mod kv_cache;
 pub mod matmul;

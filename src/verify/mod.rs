@@ -21,7 +21,12 @@ pub enum Suite {
 impl Suite {
     /// The cases of every op.
     pub fn cases(self) -> Vec<Case> {
-        let ops = [ops::copy::cases::cases, ops::matmul::cases::cases];
+        let ops = [
+            ops::copy::cases::cases,
+            ops::decode_attention::cases::cases,
+            ops::kv_cache::cases::cases,
+            ops::matmul::cases::cases,
+        ];
         ops.into_iter().flat_map(|cases| cases(self)).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! The library's tests, in one binary.
 
+mod decode_attention;
 mod matmul;
 mod references;
 

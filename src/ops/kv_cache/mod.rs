@@ -1,0 +1,153 @@
+//! One layer's keys and values, in pages. `hip/kv_cache.h` has the layout on a GPU.
+
+pub mod cases;
+pub mod cpu;
+mod format;
+mod reference;
+mod transfer;
+
+pub use format::CacheType;
+
+use super::check::{Checker, Operands, ensure};
+use crate::params::kv_cache::{self as params, CachePlane, CacheView, HeadsView};
+use crate::{DType, Device, Result, Tensor};
+
+/// The slots of a page. Token `i` of a sequence lies in slot `pages[i / PAGE_TOKENS] * PAGE_TOKENS + i % PAGE_TOKENS`.
+pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
+/// The elements that share a scale in the quantised types.
+const BLOCK: usize = params::QUANT_BLOCK as usize;
+/// The elements that kernels move at a time.
+const PIECE: usize = 8;
+/// Kernels count tokens and slots in 31 bits, with room for sums of two.
+pub const MAX_TOKENS: usize = 1 << 29;
+const MAX_HEADS: usize = 4096;
+
+/// One layer's paged cache. Which pages belong to which sequence is the caller's business.
+#[derive(Debug)]
+pub struct KvCache {
+    pub(super) keys: Plane,
+    pub(super) values: Plane,
+    pub(super) heads: usize,
+    pub(super) head: usize,
+    slots: usize,
+}
+
+/// The keys or the values. Each tensor has a row for each tile, which is one head of one page.
+#[derive(Debug)]
+pub(super) struct Plane {
+    format: CacheType,
+    data: Tensor,
+    scales: Option<Tensor>,
+}
+
+impl KvCache {
+    /// A cache for `slots` tokens, rounded up to whole pages in memory, whose contents are unspecified until written.
+    /// `head` is a multiple of 16 up to 512, and of 32 with a quantised type.
+    pub fn new(
+        device: &Device,
+        slots: usize,
+        kv_heads: usize,
+        head: usize,
+        key_type: CacheType,
+        value_type: CacheType,
+    ) -> Result<Self> {
+        let check = Checker("kv_cache");
+        ensure!(check, slots > 0 && kv_heads > 0, "it needs a slot and a head, but has {slots} and {kv_heads}");
+        ensure!(check, head > 0 && head.is_multiple_of(16), "the head size must be a multiple of 16, but is {head}");
+        check.at_most("the head size", head, params::MAX_HEAD as usize)?;
+        check.at_most("the number of slots", slots, MAX_TOKENS)?;
+        check.at_most("the number of heads", kv_heads, MAX_HEADS)?;
+        for format in [key_type, value_type] {
+            ensure!(
+                check,
+                format.float().is_some() || head.is_multiple_of(BLOCK),
+                "a {format} cache needs a head size that is a multiple of {BLOCK}, but it is {head}; use f16"
+            );
+        }
+        let tiles = slots.div_ceil(PAGE_TOKENS) * kv_heads;
+        let plane = |format: CacheType| -> Result<Plane> {
+            let tensor = |dtype, per_token: usize| Tensor::empty(device, dtype, &[tiles, PAGE_TOKENS * per_token]);
+            let (data, scales) = match format.float() {
+                Some(dtype) => (tensor(dtype, head)?, None),
+                None => (tensor(DType::U8, head * format.bits() / 8)?, Some(tensor(DType::F16, head / BLOCK)?)),
+            };
+            Ok(Plane { format, data, scales })
+        };
+        Ok(Self { keys: plane(key_type)?, values: plane(value_type)?, heads: kv_heads, head, slots })
+    }
+
+    /// The number of pages.
+    pub fn pages(&self) -> usize {
+        self.slots.div_ceil(PAGE_TOKENS)
+    }
+
+    /// The memory that the cache takes.
+    pub fn bytes(&self) -> usize {
+        self.tensors().map(Tensor::bytes).sum()
+    }
+
+    /// Stores `keys` and `values`, both `[tokens, kv_heads, head]` of any float type, in `slots`, `[tokens]` of u32.
+    /// A token whose slot lies past the end is skipped. A slot that is named twice gets unspecified contents.
+    pub fn write(&self, keys: &Tensor, values: &Tensor, slots: &Tensor) -> Result<()> {
+        self.device().run(&transfer::Write { cache: self, keys, values, slots })
+    }
+
+    /// Fills `keys` and `values`, both `[tokens, kv_heads, head]` of any float type, with the tokens from `first_token`
+    /// on of the sequence whose page table is `pages`, `[n]` of u32. A page past the end counts as the last.
+    pub fn read(&self, pages: &Tensor, first_token: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
+        self.device().run(&transfer::Read { cache: self, pages, first_token, keys, values })
+    }
+
+    fn device(&self) -> &Device {
+        self.keys.data.device()
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.keys, &self.values].into_iter().flat_map(|plane| std::iter::once(&plane.data).chain(&plane.scales))
+    }
+
+    /// The operands of an op that reads the cache.
+    pub(super) fn as_input(&self) -> Operands<'_> {
+        self.tensors().fold(Operands::default(), |operands, tensor| operands.reads("the cache", tensor))
+    }
+
+    pub(super) fn view(&self) -> CacheView {
+        let plane = |plane: &Plane, token_stride: usize, piece_stride: usize| CachePlane {
+            data: plane.data.pointer(),
+            scales: Tensor::pointer_or_null(plane.scales.as_ref()),
+            stored_type: plane.format.code(),
+            token_stride: token_stride as i32,
+            piece_stride: piece_stride as i32,
+        };
+        CacheView {
+            planes: [plane(&self.keys, 1, PAGE_TOKENS), plane(&self.values, self.head / PIECE, 1)],
+            slots: self.slots as u32,
+            pages: self.pages() as u32,
+            heads: self.heads as i32,
+            head: self.head as i32,
+        }
+    }
+}
+
+/// Checks what `heads_view` relies on.
+pub(super) fn check_heads(check: Checker, name: &str, tensor: &Tensor, shape: [usize; 3]) -> Result<()> {
+    check.dtype(name, tensor, &DType::FLOATS)?;
+    check.is(name, tensor, tensor.dtype(), &shape)?;
+    check.dense_rows(name, tensor)
+}
+
+pub(super) fn check_indices(check: Checker, name: &str, tensor: &Tensor, count: usize) -> Result<()> {
+    check.is(name, tensor, DType::U32, &[count])?;
+    check.contiguous(name, tensor)
+}
+
+pub(super) fn heads_view(tensor: &Tensor) -> HeadsView {
+    let format = CacheType::ALL.into_iter().find(|format| format.float() == Some(tensor.dtype()));
+    HeadsView {
+        data: tensor.pointer(),
+        token_stride: tensor.strides()[0] as i64,
+        head_stride: tensor.strides()[1] as i64,
+        stored_type: format.expect("the check let only floats pass").code(),
+        aligned: tensor.has_rows_aligned_to(16).into(),
+    }
+}

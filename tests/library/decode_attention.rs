@@ -1,0 +1,252 @@
+use lanefuse::internal::CacheType::{self, BF16, F16, F32, Q4_0, Q8_0};
+use lanefuse::internal::{DecodeAttention, KvCache, Random};
+use lanefuse::{DType, Device, Tensor};
+
+use crate::{assert_error, devices, filled, floats, tensor};
+
+fn indices(device: &Device, values: impl IntoIterator<Item = usize>) -> Tensor {
+    let values: Vec<_> = values.into_iter().map(|value| value as u32).collect();
+    Tensor::from_slice(device, &[values.len()], &values).unwrap()
+}
+
+/// One sequence with one cache head, whose pages are in order, and queries that see all of it.
+struct Sequence {
+    cache: KvCache,
+    queries: Tensor,
+    page_tables: Tensor,
+    sequences: Tensor,
+    positions: Tensor,
+    length: usize,
+}
+
+impl Sequence {
+    fn new(formats: [CacheType; 2], queries: Tensor, keys: &[f32], values: &[f32]) -> Self {
+        let (device, tokens, head) = (queries.device(), queries.shape()[0], queries.shape()[2]);
+        let length = keys.len() / head;
+        let slots = length.next_multiple_of(64);
+        let cache = KvCache::new(device, slots, 1, head, formats[0], formats[1]).unwrap();
+        let nans = filled(device, DType::F32, &[slots, 1, head], f32::NAN);
+        cache.write(&nans, &nans, &indices(device, 0..slots)).unwrap();
+        let [keys, values] = [keys, values].map(|values| tensor(device, DType::F32, &[length, 1, head], values));
+        cache.write(&keys, &values, &indices(device, 0..length)).unwrap();
+        Self {
+            page_tables: indices(device, 0..cache.pages()).reshape(&[1, cache.pages()]).unwrap(),
+            sequences: indices(device, vec![0; tokens]),
+            positions: indices(device, vec![length - 1; tokens]),
+            cache,
+            queries,
+            length,
+        }
+    }
+
+    fn attention(&self) -> DecodeAttention<'_> {
+        let Self { cache, queries, page_tables, sequences, positions, length } = self;
+        let (longest, scale) = (*length, 1.0);
+        DecodeAttention {
+            queries,
+            cache,
+            page_tables,
+            sequences,
+            positions,
+            longest,
+            scale,
+            window: None,
+            soft_cap: None,
+        }
+    }
+
+    /// The keys and the values that the cache gives back.
+    fn stored(&self) -> [Vec<f32>; 2] {
+        let shape = [self.length, 1, self.queries.shape()[2]];
+        let out = [(); 2].map(|()| Tensor::empty(self.queries.device(), DType::F32, &shape).unwrap());
+        self.cache.read(&self.page_tables.select(0, 0).unwrap(), 0, &out[0], &out[1]).unwrap();
+        out.each_ref().map(floats)
+    }
+
+    #[track_caller]
+    fn assert_matches_the_definition(&self) {
+        let ([keys, values], head) = (self.stored(), self.queries.shape()[2]);
+        for (query, found) in floats(&self.queries).chunks(head).zip(run(self.attention()).chunks(head)) {
+            let dot = |key: &[f32]| key.iter().zip(query).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+            let weights: Vec<_> = keys.chunks(head).map(|key| dot(key).exp()).collect();
+            for (column, &found) in found.iter().enumerate() {
+                let sum: f64 = weights.iter().zip(values.chunks(head)).map(|(w, row)| w * f64::from(row[column])).sum();
+                let expected = sum / weights.iter().sum::<f64>();
+                assert!((f64::from(found) - expected).abs() < 1e-5, "{found} is not {expected}: {:?}", self.queries);
+            }
+        }
+    }
+}
+
+fn run(attention: DecodeAttention) -> Vec<f32> {
+    let out = attention.queries.to_dtype(attention.queries.dtype()).unwrap();
+    attention.run(&out).unwrap();
+    floats(&out)
+}
+
+fn normal(count: usize, deviation: f64) -> Vec<f32> {
+    let mut random = Random::new(count as u64 ^ deviation.to_bits());
+    (0..count).map(|_| (random.normal() * deviation) as f32).collect()
+}
+
+/// Rows that each repeat one value.
+fn rows(head: usize, values: &[f32]) -> Vec<f32> {
+    values.iter().flat_map(|&value| vec![value; head]).collect()
+}
+
+#[test]
+fn every_head_size_works_with_sixteen_heads_to_a_group() {
+    for device in devices() {
+        for head in [32, 64, 80, 96, 128, 256, 512] {
+            let queries = tensor(&device, DType::F32, &[3, 16, head], &normal(48 * head, 0.1));
+            Sequence::new([F16, F16], queries, &normal(70 * head, 0.9), &normal(70 * head, 1.0))
+                .assert_matches_the_definition();
+        }
+    }
+}
+
+#[test]
+fn scores_past_the_range_of_f16_do_not_overflow() {
+    for device in devices() {
+        let queries = filled(&device, DType::F16, &[1, 1, 128], 32.0);
+        let sequence = Sequence::new([F16, F16], queries, &[32.0; 256], &rows(128, &[1.0, 3.0]));
+        assert_eq!(run(sequence.attention()), [2.0; 128], "{device}");
+    }
+}
+
+#[test]
+fn sums_past_the_range_of_f16_do_not_overflow() {
+    for device in devices() {
+        let queries = filled(&device, DType::F16, &[1, 1, 32], 1.0);
+        let sequence = Sequence::new([F16, F16], queries, &vec![1.0; 4096 * 32], &vec![100.0; 4096 * 32]);
+        assert_eq!(run(sequence.attention()), [100.0; 32], "{device}");
+    }
+}
+
+#[test]
+fn a_huge_score_gives_its_value() {
+    for device in devices() {
+        for key in [30_000.0, -30_000.0] {
+            let queries = filled(&device, DType::BF16, &[1, 1, 128], 50_000.0);
+            let sequence = Sequence::new([BF16, BF16], queries, &[key; 128], &[1.5; 128]);
+            assert_eq!(
+                run(DecodeAttention { scale: 128f32.powf(-0.5), ..sequence.attention() }),
+                [1.5; 128],
+                "{device}"
+            );
+        }
+    }
+}
+
+#[test]
+fn nans_in_tokens_that_are_not_seen_do_not_leak() {
+    for device in devices() {
+        let queries = filled(&device, DType::F16, &[1, 2, 32], 1.0);
+        let values = [1.0, 2.0, 3.0, 4.0, 5.0];
+        let sequence = Sequence::new([F16, F16], queries.clone(), &[0.5; 160], &rows(32, &values));
+        assert_eq!(run(DecodeAttention { longest: 64, ..sequence.attention() }), [3.0; 64], "{device}");
+        let before_the_window = rows(32, &[f32::NAN, 2.0, 2.0]);
+        let sequence = Sequence::new([F16, F16], queries, &before_the_window, &before_the_window);
+        assert_eq!(run(DecodeAttention { window: Some(2), ..sequence.attention() }), [2.0; 64], "{device}");
+    }
+}
+
+#[test]
+fn keys_and_values_have_types_of_their_own() {
+    let mut keys = normal(33 * 64, 0.9);
+    keys[96..128].fill(0.0);
+    for device in devices() {
+        let queries = tensor(&device, DType::F32, &[1, 4, 64], &normal(256, 0.2));
+        let sequence = Sequence::new([Q8_0, F16], queries, &keys, &normal(33 * 64, 1.0));
+        assert_eq!(sequence.stored()[0][96..128], [0.0; 32]);
+        sequence.assert_matches_the_definition();
+    }
+}
+
+/// Each value picks out one key's weight, whose logarithm gives the capped score.
+#[test]
+fn the_soft_cap_saturates() {
+    let values: Vec<_> = (0..48).map(|at| f32::from(at / 16 == at % 16)).collect();
+    for device in devices() {
+        let queries = filled(&device, DType::F32, &[1, 1, 16], 1.0 / 16.0);
+        let sequence = Sequence::new([F32, F32], queries, &rows(16, &[-9000.0, 0.0, 9000.0]), &values);
+        let weights = run(DecodeAttention { soft_cap: Some(30.0), ..sequence.attention() });
+        for (weight, expected) in weights.iter().zip([-30.0, 0.0, 30.0]) {
+            assert!(((weight / weights[1]).ln() - expected).abs() < 1e-4, "{device}: {weights:?}");
+        }
+    }
+}
+
+/// q8_0 sends ties away from zero. q4_0 gives -8 to the first element of the largest magnitude, and stops at 7.
+#[test]
+fn quants_are_rounded_as_ggml_rounds_them() {
+    let block = |start: [f32; 5]| [&start[..], &[0.0; 27]].concat();
+    for device in devices() {
+        let queries = filled(&device, DType::F32, &[1, 1, 32], 0.0);
+        let (keys, values) = (block([127.0, 0.5, -0.5, 2.5, -1.4]), block([8.0, -8.0, 0.5, -0.5, 2.6]));
+        let expected = [block([127.0, 1.0, -1.0, 3.0, -1.0]), block([8.0, -7.0, 0.0, -1.0, 3.0])];
+        assert_eq!(Sequence::new([Q8_0, Q4_0], queries, &keys, &values).stored(), expected, "{device}");
+    }
+}
+
+#[test]
+fn indices_past_the_end_stay_within_the_cache() {
+    for device in devices() {
+        let queries = filled(&device, DType::F16, &[1, 1, 16], 0.0);
+        let sequence = Sequence::new([F16, F16], queries, &[0.0; 1024], &rows(512, &[1.0, 2.0]));
+        let nans = filled(&device, DType::F16, &[2, 1, 16], f32::NAN);
+        sequence.cache.write(&nans, &nans, &indices(&device, [64, usize::MAX])).unwrap();
+        assert_eq!(run(sequence.attention()), [1.5; 16], "{device}");
+        let far = &indices(&device, [usize::MAX]);
+        let (page_tables, longest) = (&far.reshape(&[1, 1]).unwrap(), usize::MAX);
+        let attention =
+            DecodeAttention { page_tables, sequences: far, positions: far, longest, ..sequence.attention() };
+        assert_eq!(run(attention), [2.0; 16], "{device}");
+    }
+}
+
+#[test]
+fn no_tokens_are_no_work() {
+    for device in devices() {
+        let none = Tensor::empty(&device, DType::F16, &[0, 1, 16]).unwrap();
+        let sequence = Sequence::new([F16, F16], none.clone(), &[1.0; 16], &[2.0; 16]);
+        sequence.cache.write(&none, &none, &sequence.positions).unwrap();
+        sequence.cache.read(&sequence.positions, 0, &none, &none).unwrap();
+        DecodeAttention { longest: 0, ..sequence.attention() }.run(&none).unwrap();
+        assert_eq!(sequence.stored(), [[1.0; 16], [2.0; 16]]);
+    }
+}
+
+#[test]
+fn cache_types_have_llama_cpps_names_and_sizes() {
+    for (name, block_bytes) in [("f32", 128), ("f16", 64), ("bf16", 64), ("q8_0", 34), ("q4_0", 18)] {
+        let format: CacheType = name.parse().unwrap();
+        assert_eq!(format.to_string(), name);
+        assert_eq!(KvCache::new(&Device::cpu(), 64, 1, 32, format, format).unwrap().bytes(), 128 * block_bytes);
+    }
+    assert_error("q5_1".parse::<CacheType>(), "`q5_1` is not a supported cache type; use one of f32, f16");
+}
+
+#[test]
+fn wrong_arguments_are_named() {
+    let device = Device::cpu();
+    assert_error(
+        KvCache::new(&device, 32, 1, 80, F16, Q8_0),
+        "a q8_0 cache needs a head size that is a multiple of 32",
+    );
+    assert_error(KvCache::new(&device, 32, 1, 72, F16, F16), "must be a multiple of 16, but is 72");
+    assert_error(KvCache::new(&device, 32, 1, 576, F16, F16), "the limit is 512");
+    assert_error(KvCache::new(&device, 0, 1, 64, F16, F16), "it needs a slot");
+
+    let [queries, out, other] = [(); 3].map(|()| filled(&device, DType::F16, &[1, 1, 16], 0.0));
+    let sequence = Sequence::new([F16, F16], queries, &[0.0; 16], &[0.0; 16]);
+    let (attention, two) = (sequence.attention(), indices(&device, 0..2));
+    assert_error(sequence.cache.write(&out, &out, &two), "slots must have shape [1]");
+    assert_error(sequence.cache.read(&two, 64, &out, &other), "1 tokens from 64 pass the end of 2 pages");
+    assert_error(DecodeAttention { positions: &two, ..attention }.run(&out), "positions must have shape [1]");
+    assert_error(DecodeAttention { window: Some(0), ..attention }.run(&out), "window must count");
+    assert_error(DecodeAttention { longest: 0, ..attention }.run(&out), "longest must count");
+    assert_error(DecodeAttention { soft_cap: Some(0.0), ..attention }.run(&out), "soft_cap must be positive");
+    let cache = &KvCache::new(&device, 32, 2, 16, F16, F16).unwrap();
+    assert_error(DecodeAttention { cache, ..attention }.run(&out), "1 query heads cannot share the cache's 2");
+}
