@@ -7,6 +7,22 @@ pub use crate::random::Random;
 pub use crate::verify::{Case, Outcome, Suite};
 use crate::{Device, Result};
 
+/// A decoder's other ops.
+///
+/// Activations are `[rows, width]` views of one float type, with dense rows and any stride between them. Except for
+/// logits, a width is a multiple of 8 and each row starts on a multiple of 16 bytes. The gradients of weights have the
+/// activations' type, and are added to.
+pub mod ops {
+    pub use crate::ops::column_sum::column_sum;
+    pub use crate::ops::cross_entropy::cross_entropy;
+    pub use crate::ops::dropout::dropout;
+    pub use crate::ops::embedding::{gather_rows, scatter_add_rows};
+    pub use crate::ops::fill_normal::fill_normal;
+    pub use crate::ops::gated_activation::{Activation, gated_activation, gated_activation_backward};
+    pub use crate::ops::rms_norm::{rms_norm, rms_norm_backward};
+    pub use crate::ops::rope::Rope;
+}
+
 /// A device that makes the same choices and allocations as `device`, but has no memory and runs nothing. Its peak
 /// memory is what the same calls would take for real.
 pub fn dry_twin(device: &Device) -> Device {

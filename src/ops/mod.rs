@@ -4,12 +4,22 @@
 pub(crate) mod check;
 pub(crate) mod counter_random;
 pub(crate) mod host;
+pub(crate) mod maths;
 pub(crate) mod plan;
+pub(crate) mod rowwise;
 
+pub(crate) mod column_sum;
 pub(crate) mod copy;
+pub(crate) mod cross_entropy;
 pub(crate) mod decode_attention;
+pub(crate) mod dropout;
+pub(crate) mod embedding;
+pub(crate) mod fill_normal;
+pub(crate) mod gated_activation;
 pub(crate) mod kv_cache;
 pub(crate) mod matmul;
+pub(crate) mod rms_norm;
+pub(crate) mod rope;
 
 use check::{Checker, Operands};
 use host::Host;

@@ -1,9 +1,12 @@
 //! Holds every kernel against its f64 reference. The tests, `selftest` and `autotune` all run these cases.
 
+mod rows;
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use half::{bf16, f16};
 
+pub(crate) use self::rows::added;
 pub(crate) use crate::random::Random;
 use crate::{DType, Device, Error, Result, Tensor, ops};
 
@@ -22,10 +25,18 @@ impl Suite {
     /// The cases of every op.
     pub fn cases(self) -> Vec<Case> {
         let ops = [
+            ops::column_sum::cases::cases,
             ops::copy::cases::cases,
+            ops::cross_entropy::cases::cases,
             ops::decode_attention::cases::cases,
+            ops::dropout::cases::cases,
+            ops::embedding::cases::cases,
+            ops::fill_normal::cases::cases,
+            ops::gated_activation::cases::cases,
             ops::kv_cache::cases::cases,
             ops::matmul::cases::cases,
+            ops::rms_norm::cases::cases,
+            ops::rope::cases::cases,
         ];
         ops.into_iter().flat_map(|cases| cases(self)).collect()
     }

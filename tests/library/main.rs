@@ -1,6 +1,8 @@
 //! The library's tests, in one binary.
 
+mod cross_entropy;
 mod decode_attention;
+mod decoder;
 mod matmul;
 mod references;
 

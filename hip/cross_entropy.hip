@@ -1,0 +1,70 @@
+// loss = log(sum(exp(z))) - z[target], where z is the logits or cap * tanh(logits / cap), and in the logits' place
+// scale * (softmax(z) - onehot(target)) * dz / dlogits.
+//
+// A block takes a row: one pass with a running maximum for the loss, and one for the gradient. A row may start
+// anywhere, so the few logits before and after its aligned chunks go one to a thread. LDS holds one float for each
+// wave.
+#include "rowwise.h"
+
+template <class T> struct CrossEntropy : Kernel {
+  using Params = CrossEntropyParams;
+  static constexpr int threads = 512;
+  using Shared = BlockReduction<threads>;
+  template <int count> using Logits = Vec<float, count>;
+
+  // Calls `visit(logits, column)` for this thread's part of the row, which is the same in both passes.
+  template <class Visit> static DEVICE void for_my_logits(const T *row, int vocabulary, Visit visit) {
+    int begin = min<int>(vocabulary, -u64(row) % 16 / sizeof(T)), end = vocabulary - (vocabulary - begin) % chunk;
+    UNROLL_BY(2)
+    for (int column = begin + thread_index() * chunk; column < end; column += threads * chunk)
+      visit(load_floats<chunk>(row + column), column);
+    int column = thread_index() < begin ? thread_index() : end + thread_index() - begin;
+    if (column < vocabulary) visit(load_floats<1>(row + column), column);
+  }
+
+  template <int count> static DEVICE Logits<count> capped(Logits<count> logits, float cap) {
+    if (cap == 0) return logits;
+    UNROLL
+    for (int i = 0; i < count; i++) logits[i] = cap * fast_tanh(logits[i] * fast_rcp(cap));
+    return logits;
+  }
+
+  static DEVICE void run(const Params &p, Shared &reduce) {
+    T *row = element<T>(p.logits, block_x());
+    u32 target = p.targets[block_x()];
+    if (target >= u32(p.vocabulary)) {
+      if (thread_index() == 0) p.losses[block_x()] = 0;
+      if (p.writes_gradient)
+        for_my_logits(row, p.vocabulary,
+                      [&]<int count>(Logits<count>, int column) INLINE { store_floats<count>(row + column, 0); });
+      return;
+    }
+
+    // `fault` stays zero unless a logit is not finite, which the cap or the exponential could hide.
+    float highest = -__FLT_MAX__, sum = 0, fault = 0;
+    for_my_logits(row, p.vocabulary, [&]<int count>(Logits<count> logits, int) INLINE {
+      Logits<count> z = capped<count>(logits, p.soft_cap);
+      float before = highest;
+      UNROLL
+      for (int i = 0; i < count; i++) highest = max(highest, z[i]), fault += 0 * logits[i];
+      sum *= fast_exp(before - highest);
+      UNROLL
+      for (int i = 0; i < count; i++) sum += fast_exp(z[i] - highest);
+    });
+    // Passing through a reduction, the target's logit is surely read before another thread overwrites it.
+    float of_target = reduce(thread_index() == 0 ? capped<1>(load_floats<1>(row + target), p.soft_cap)[0] : 0, Sum{});
+    float peak = reduce(highest, Max{}), total = reduce(sum * fast_exp(highest - peak) + fault, Sum{});
+    if (thread_index() == 0) p.losses[block_x()] = peak - of_target + fast_log(total);
+    if (!p.writes_gradient) return;
+
+    float share = fast_rcp(total), inverse_cap = p.soft_cap == 0 ? 0 : fast_rcp(p.soft_cap);
+    for_my_logits(row, p.vocabulary, [&]<int count>(Logits<count> logits, int column) INLINE {
+      Logits<count> z = capped<count>(logits, p.soft_cap), tanh = z * inverse_cap, error;
+      UNROLL
+      for (int i = 0; i < count; i++) error[i] = fast_exp(z[i] - peak) * share - (u32(column + i) == target);
+      store_floats<count>(row + column, error * (1 - tanh * tanh) * p.gradient_scale);
+    });
+  }
+};
+
+KERNEL_FOR_FLOATS(cross_entropy, CrossEntropy)

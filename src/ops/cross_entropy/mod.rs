@@ -1,0 +1,83 @@
+//! The language model's loss, and its gradient in the logits' place.
+
+pub mod cases;
+mod cpu;
+mod reference;
+
+use super::check::{Checker, Operands, ensure};
+use super::rowwise::MAX_ROWS;
+use super::{Host, Op, Plan};
+use crate::params::decoder::{CrossEntropyParams, Matrix};
+use crate::{DType, Result, Tensor};
+
+/// The kernel counts columns in an `int`.
+const MAX_VOCABULARY: usize = 1 << 30;
+
+/// Sets the f32 `losses` to each row's `-log(softmax(logits)[target])`, after `cap * tanh(logits / cap)` if there is a
+/// soft cap. With a `gradient_scale`, it overwrites the logits with that multiple of the loss's gradient.
+///
+/// The vocabulary may have any size. A row whose `u32` target lies past it has loss and gradient zero, whatever its
+/// logits; in any other row, a logit that is not finite makes the loss NaN.
+pub fn cross_entropy(
+    logits: &Tensor,
+    targets: &Tensor,
+    soft_cap: Option<f32>,
+    gradient_scale: Option<f32>,
+    losses: &Tensor,
+) -> Result<()> {
+    logits.device().run(&CrossEntropy { logits, targets, soft_cap, gradient_scale, losses })
+}
+
+struct CrossEntropy<'a> {
+    logits: &'a Tensor,
+    targets: &'a Tensor,
+    soft_cap: Option<f32>,
+    gradient_scale: Option<f32>,
+    losses: &'a Tensor,
+}
+
+impl Op for CrossEntropy<'_> {
+    const NAME: &'static str = "cross_entropy";
+
+    fn operands(&self) -> Operands<'_> {
+        let operands = Operands::default().reads("targets", self.targets).writes("losses", self.losses);
+        match self.gradient_scale {
+            Some(_) => operands.writes("logits", self.logits),
+            None => operands.reads("logits", self.logits),
+        }
+    }
+
+    fn check(&self, check: Checker) -> Result<()> {
+        let [rows, vocabulary] = check.rank("logits", self.logits)?;
+        check.dtype("logits", self.logits, &DType::FLOATS)?;
+        check.dense_rows("logits", self.logits)?;
+        check.one_per_row("targets", self.targets, DType::U32, rows)?;
+        check.one_per_row("losses", self.losses, DType::F32, rows)?;
+        if let Some(cap) = self.soft_cap {
+            ensure!(check, cap.is_normal() && cap > 0.0, "soft_cap must be finite and positive, but is {cap}");
+        }
+        if let Some(scale) = self.gradient_scale {
+            ensure!(check, scale.is_finite(), "gradient_scale must be finite, but is {scale}");
+        }
+        check.at_most("the number of rows", rows, MAX_ROWS)?;
+        check.at_most("the vocabulary", vocabulary, MAX_VOCABULARY)
+    }
+
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        let params = CrossEntropyParams {
+            logits: Matrix::of(self.logits),
+            targets: self.targets.pointer(),
+            losses: self.losses.pointer(),
+            vocabulary: self.logits.shape()[1] as i32,
+            soft_cap: self.soft_cap.unwrap_or(0.0),
+            gradient_scale: self.gradient_scale.unwrap_or(0.0),
+            writes_gradient: self.gradient_scale.is_some().into(),
+        };
+        plan.launch(plan.kernel_for(Self::NAME, self.logits.dtype())?, [self.losses.len(), 1, 1], params)
+    }
+
+    fn cpu(&self, host: &Host) -> Result<()> {
+        cpu::run(self, host);
+        Ok(())
+    }
+}

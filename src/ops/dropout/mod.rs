@@ -1,0 +1,84 @@
+//! Dropout with a mask that is recomputed, not stored.
+
+pub mod cases;
+mod reference;
+
+use super::check::{Checker, Operands, ensure};
+use super::counter_random::random_bits;
+use super::host::vectorised;
+use super::{Host, Op, Plan};
+use crate::params::decoder::{Chunks, DropoutParams, Matrix};
+use crate::{Result, Tensor};
+
+/// Sets `out` to `x * keep / (1 - probability)`, or adds that to it. `out` may be the same view as `x`.
+///
+/// The mask depends on `seed`, `first_row + row` and the column alone, and is the same on every device, so the backward
+/// pass is the same call. Its rate is the multiple of 1/65,536 nearest to `probability`.
+pub fn dropout(x: &Tensor, probability: f32, seed: u64, first_row: u64, accumulate: bool, out: &Tensor) -> Result<()> {
+    out.device().run(&Dropout { x, probability, seed, first_row, accumulate, out })
+}
+
+struct Dropout<'a> {
+    x: &'a Tensor,
+    probability: f32,
+    seed: u64,
+    first_row: u64,
+    accumulate: bool,
+    out: &'a Tensor,
+}
+
+impl Dropout<'_> {
+    /// An element is kept, and multiplied by the scale, if its 16 random bits reach the threshold.
+    fn threshold_and_scale(&self) -> (u32, f32) {
+        ((self.probability * 65_536.0).round() as u32, 1.0 / (1.0 - self.probability))
+    }
+}
+
+impl Op for Dropout<'_> {
+    const NAME: &'static str = "dropout";
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().reads_or_is("x", self.x, self.out).writes("out", self.out)
+    }
+
+    fn check(&self, check: Checker) -> Result<()> {
+        let probability = self.probability;
+        ensure!(
+            check,
+            (0.0..1.0).contains(&probability),
+            "probability must be at least 0 and below 1, but is {probability}"
+        );
+        check.chunked_as("out", self.out, self.x.dtype(), check.chunked::<2>("x", self.x)?)
+    }
+
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        let (kernel, chunks) = (plan.kernel_for(Self::NAME, self.x.dtype())?, Chunks::of(self.x));
+        let (&Self { seed, first_row, .. }, (threshold, scale)) = (self, self.threshold_and_scale());
+        let (x, out, accumulate) = (Matrix::of(self.x), Matrix::of(self.out), self.accumulate.into());
+        let params = DropoutParams { x, out, seed, first_row, chunks, threshold, scale, accumulate };
+        plan.launch(kernel, chunks.blocks(kernel), params)
+    }
+
+    fn cpu(&self, host: &Host) -> Result<()> {
+        let (x, before) = (host.rows(self.x), host.rows(self.out));
+        let (seed, (threshold, scale)) = (self.seed, self.threshold_and_scale());
+        host.write_rows(self.out, |row, values| {
+            x.read(row, values);
+            let (pairs, first) = (values.as_chunks_mut::<2>().0, self.first_row.wrapping_add(row as u64) << 24);
+            vectorised(
+                #[inline(always)]
+                move || {
+                    for (index, [low, high]) in pairs.iter_mut().enumerate() {
+                        let bits = random_bits(seed, first | u64::from(index as u32));
+                        *low = if bits & 0xffff < threshold { 0.0 } else { *low * scale };
+                        *high = if bits >> 16 < threshold { 0.0 } else { *high * scale };
+                    }
+                },
+            );
+            if self.accumulate {
+                values.iter_mut().zip(before.get(row)).for_each(|(value, before)| *value += before);
+            }
+        });
+        Ok(())
+    }
+}

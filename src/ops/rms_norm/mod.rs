@@ -1,0 +1,129 @@
+//! RMSNorm and its backward pass.
+
+pub mod cases;
+pub(super) mod cpu;
+pub(super) mod reference;
+
+use super::check::{Checker, Operands};
+use super::{Host, Op, Plan, column_sum};
+use crate::params::decoder::{Matrix, RmsNormBackwardParams, RmsNormParams};
+use crate::{DType, Result, Tensor};
+
+/// `out = x / sqrt(mean(x²) + eps) * weight` along each row. `out` may be the same view as `x`.
+pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32, out: &Tensor) -> Result<()> {
+    out.device().run(&Forward { norm: Norm { x, weight, eps }, out })
+}
+
+/// Sets `x_gradient`, and adds to `weight_gradient`. `addend`, the residual stream's gradient, is added to `x_gradient`
+/// and may be the same view.
+pub fn rms_norm_backward(
+    x: &Tensor,
+    weight: &Tensor,
+    eps: f32,
+    out_gradient: &Tensor,
+    addend: Option<&Tensor>,
+    x_gradient: &Tensor,
+    weight_gradient: Option<&Tensor>,
+) -> Result<()> {
+    x.device().run(&Backward { norm: Norm { x, weight, eps }, out_gradient, addend, x_gradient, weight_gradient })
+}
+
+#[derive(Clone, Copy)]
+struct Norm<'a> {
+    x: &'a Tensor,
+    weight: &'a Tensor,
+    eps: f32,
+}
+
+impl Norm<'_> {
+    fn check(self, check: Checker) -> Result<(DType, [usize; 2])> {
+        let (dtype, [rows, width]) = (self.x.dtype(), check.chunked("x", self.x)?);
+        check.chunked_as("weight", self.weight, dtype, [width])?;
+        check.not_negative("eps", self.eps)?;
+        Ok((dtype, [rows, width]))
+    }
+}
+
+struct Forward<'a> {
+    norm: Norm<'a>,
+    out: &'a Tensor,
+}
+
+impl Op for Forward<'_> {
+    const NAME: &'static str = "rms_norm";
+
+    fn operands(&self) -> Operands<'_> {
+        let Norm { x, weight, .. } = self.norm;
+        Operands::default().reads_or_is("x", x, self.out).reads("weight", weight).writes("out", self.out)
+    }
+
+    fn check(&self, check: Checker) -> Result<()> {
+        let (dtype, shape) = self.norm.check(check)?;
+        check.chunked_as("out", self.out, dtype, shape)
+    }
+
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        let Norm { x, weight, eps } = self.norm;
+        let (out, width) = (Matrix::of(self.out), weight.len() as i32);
+        let params = RmsNormParams { x: Matrix::of(x), out, weight: weight.pointer(), width, eps };
+        plan.launch(plan.kernel_for(Self::NAME, x.dtype())?, [x.shape()[0], 1, 1], params)
+    }
+
+    fn cpu(&self, host: &Host) -> Result<()> {
+        cpu::forward(self, host);
+        Ok(())
+    }
+}
+
+struct Backward<'a> {
+    norm: Norm<'a>,
+    out_gradient: &'a Tensor,
+    addend: Option<&'a Tensor>,
+    x_gradient: &'a Tensor,
+    weight_gradient: Option<&'a Tensor>,
+}
+
+impl Op for Backward<'_> {
+    const NAME: &'static str = "rms_norm_backward";
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .reads("x", self.norm.x)
+            .reads("weight", self.norm.weight)
+            .reads("out_gradient", self.out_gradient)
+            .reads_or_is("addend", self.addend, self.x_gradient)
+            .writes("x_gradient", self.x_gradient)
+            .writes("weight_gradient", self.weight_gradient)
+    }
+
+    fn check(&self, check: Checker) -> Result<()> {
+        let (dtype, shape) = self.norm.check(check)?;
+        check.chunked_as("out_gradient", self.out_gradient, dtype, shape)?;
+        check.chunked_as("addend", self.addend, dtype, shape)?;
+        check.chunked_as("x_gradient", self.x_gradient, dtype, shape)?;
+        check.chunked_as("weight_gradient", self.weight_gradient, dtype, [shape[1]])
+    }
+
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        let (Norm { x, weight, eps }, rows) = (self.norm, self.norm.x.shape()[0]);
+        let row_scales = self.weight_gradient.map(|_| plan.scratch(DType::F32, &[rows])).transpose()?;
+        let params = RmsNormBackwardParams {
+            x: Matrix::of(x),
+            out_gradient: Matrix::of(self.out_gradient),
+            addend: Matrix::of(self.addend),
+            x_gradient: Matrix::of(self.x_gradient),
+            weight: weight.pointer(),
+            row_scales: Tensor::pointer_or_null(row_scales.as_ref()),
+            width: weight.len() as i32,
+            eps,
+        };
+        plan.launch(plan.kernel_for(Self::NAME, x.dtype())?, [rows, 1, 1], params)?;
+        let Some((sums, row_scales)) = self.weight_gradient.zip(row_scales) else { return Ok(()) };
+        column_sum::plan_sums(plan, x, Some((self.out_gradient, &row_scales)), sums)
+    }
+
+    fn cpu(&self, host: &Host) -> Result<()> {
+        cpu::backward(self, host);
+        Ok(())
+    }
+}
