@@ -26,4 +26,5 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ops::matmul::Matmul;
+pub use ops::optimizer::{Adafactor, AdamW, Algorithm, GradientNorm, Optimizer, Parameter};
 pub use tensor::Tensor;

@@ -20,6 +20,7 @@ pub(crate) mod kv_cache;
 pub(crate) mod matmul;
 pub(crate) mod rms_norm;
 pub(crate) mod rope;
+pub(crate) mod optimizer;
 
 use check::{Checker, Operands};
 use host::Host;

@@ -4,3 +4,4 @@ pub mod copy;
 pub mod decoder;
 pub mod kv_cache;
 pub mod matmul;
+pub mod optimizer;

@@ -37,6 +37,7 @@ impl Suite {
             ops::matmul::cases::cases,
             ops::rms_norm::cases::cases,
             ops::rope::cases::cases,
+            ops::optimizer::cases::cases,
         ];
         ops.into_iter().flat_map(|cases| cases(self)).collect()
     }

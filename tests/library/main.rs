@@ -4,6 +4,7 @@ mod cross_entropy;
 mod decode_attention;
 mod decoder;
 mod matmul;
+mod optimizer;
 mod references;
 
 use lanefuse::{DType, Device, KernelPath, Tensor};

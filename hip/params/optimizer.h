@@ -1,0 +1,79 @@
+#pragma once
+
+enum StateFormat {
+  // Each parameter's state starts at a multiple of this many elements. It is also the block of 8-bit state.
+  STATE_BLOCK = 64,
+  // An 8-bit moment keeps 3 bits of mantissa, which leaves it so many powers of two. The first also has a sign.
+  FIRST_MOMENT_OCTAVES = 16,
+  SECOND_MOMENT_OCTAVES = 32,
+};
+
+// The two kinds of entry are uploaded as bytes, so neither may have padding.
+struct ParameterEntry {
+  // In bytes from the table's first entry. Through a pointer that was itself loaded, every access would be a flat one.
+  long long weight, gradient;
+  long long count;
+  // The rounding's counter for the first element.
+  long long first_counter;
+  // Where its moments, or Adafactor's column means, start.
+  long long state;
+  float weight_decay;
+  unsigned short is_bf16, is_aligned;
+};
+
+// How Adafactor sees a parameter. A vector is cut into batches of one row, of which the last may be short.
+struct MatrixEntry {
+  long long batches;
+  // Where its row means start; negative for a vector, which has none.
+  long long row_state;
+  int rows, columns;
+};
+
+// The parameters of one launch, and the first block of each.
+struct Schedule {
+  const struct ParameterEntry *entries;
+  const unsigned *first_blocks;
+  unsigned parameters;
+};
+
+struct GradientNormParams {
+  struct Schedule schedule;
+  // A sum of squares for each block, padded with zeros to `quads` times four.
+  float *sums;
+  float *norm_and_clip;
+  unsigned quads;
+  float max_norm;
+};
+
+struct StepParams {
+  // What to multiply gradients by, or NaN to leave everything as it is. Null counts as 1.
+  const float *clip;
+  unsigned long long seed;
+  float learning_rate;
+};
+
+struct AdamWRates {
+  float beta1, beta2, epsilon;
+  // 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t)
+  float first_correction, second_correction;
+};
+
+struct AdamWParams {
+  struct Schedule schedule;
+  struct StepParams step;
+  // The moments of the f32 and of the bf16 parameters; or, with 8 bits, the codes and their blocks' exponents.
+  void *first[2], *second[2];
+  struct AdamWRates rates;
+};
+
+struct AdafactorParams {
+  struct Schedule schedule;
+  struct StepParams step;
+  const struct MatrixEntry *matrices;
+  float *row_means, *column_means;
+  // Two sums for each band of rows, and one factor for each parameter.
+  float *band_sums, *update_scales;
+  // The new gradient's part of the running means, 1 - beta2.
+  float share;
+  float epsilon;
+};

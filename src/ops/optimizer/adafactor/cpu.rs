@@ -1,0 +1,131 @@
+//! Adafactor on the CPU, in the kernels' passes: columns, rows, and the update.
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::super::Step;
+use super::super::rounding::{Float, Noise};
+use super::super::slices::{part_mut, whole};
+use super::super::table::{CHUNK, Entry};
+use super::{EPSILON, Matrices, Rule, share};
+use crate::ops::host::{Host, dot, vectorised};
+
+/// The columns of one task: enough for the processor to prefetch along a row.
+const STRIP: usize = 256;
+
+/// How a gradient enters the running means.
+#[derive(Clone, Copy)]
+struct Averaging {
+    clip: f32,
+    share: f32,
+}
+
+/// What the passes over one batch find. The update is the gradient times its row's and its column's scale.
+struct Factors {
+    row_scales: Vec<f32>,
+    column_scales: Vec<f32>,
+    update_squares: f64,
+}
+
+impl Rule {
+    pub(in super::super) fn cpu(&self, step: &Step, clip: f32, host: &Host) {
+        let averaging = Averaging { clip, share: share(step.number) };
+        self.table.entries.par_iter().zip(&self.matrices).for_each(|(entry, &shape)| {
+            let run = if entry.parameter.is_bf16() { Self::update::<bf16> } else { Self::update::<f32> };
+            run(self, host, step, averaging, entry, shape);
+        });
+    }
+
+    fn update<T: Float>(&self, host: &Host, step: &Step, averaging: Averaging, entry: &Entry, shape: Matrices) {
+        let (Entry { parameter, .. }, Matrices { rows, columns, .. }) = (entry, shape);
+        let count = parameter.weight.len();
+        // SAFETY: no weight overlaps a gradient, or a weight of another task.
+        let (weights, gradients) =
+            unsafe { (part_mut::<T>(host, &parameter.weight, 0, count), whole::<T>(host, &parameter.gradient)) };
+
+        let batches = gradients.par_chunks(rows * columns).enumerate().map(|(batch, gradients)| {
+            // SAFETY: each batch of each parameter has its own part of the state.
+            let (row_means, column_means) = unsafe {
+                (
+                    shape.row_state.map(|start| part_mut(host, &self.row_means, start + batch * rows, rows)),
+                    part_mut(host, &self.column_means, entry.state + batch * columns, gradients.len() / rows),
+                )
+            };
+            averaging.factor(gradients, row_means.unwrap_or(&mut [0.0]), column_means)
+        });
+        let factors: Vec<_> = batches.collect();
+        let mean_square = factors.iter().map(|batch| batch.update_squares).sum::<f64>() / count as f64;
+        let rate = step.learning_rate / if mean_square <= 1.0 { 1.0 } else { mean_square.sqrt() as f32 };
+        let (kept, seed) = (step.kept(parameter), step.seed);
+
+        let all_rows = weights.par_chunks_mut(columns).zip(gradients.par_chunks(columns)).enumerate();
+        all_rows.with_min_len(CHUNK.div_ceil(columns)).for_each(|(row, (weights, gradients))| {
+            let Factors { row_scales, column_scales, .. } = &factors[row / rows];
+            let (row_scale, first_counter) =
+                (rate * row_scales[row % rows], entry.first_counter + (row * columns) as u64);
+            let elements = weights.iter_mut().zip(gradients).zip(column_scales).enumerate();
+            vectorised(
+                #[inline(always)]
+                move || {
+                    for (at, ((weight, gradient), column_scale)) in elements {
+                        let noise = Noise::draw(seed, first_counter.wrapping_add(at as u64)).weight();
+                        let change = gradient.widen() * column_scale * row_scale;
+                        *weight = T::round_randomly(kept * weight.widen() - change, noise);
+                    }
+                },
+            );
+        });
+    }
+}
+
+impl Averaging {
+    #[inline(always)]
+    fn square(self, gradient: impl Float) -> f32 {
+        let clipped = gradient.widen() * self.clip;
+        clipped * clipped
+    }
+
+    fn update_mean(self, mean: &mut f32, squares: f64, count: usize) {
+        *mean = (1.0 - self.share) * *mean + self.share * ((squares / count as f64) as f32 + EPSILON);
+    }
+
+    /// Updates one batch's means. A lone row's mean cancels, so a vector may pass any.
+    fn factor<T: Float>(self, gradients: &[T], row_means: &mut [f32], column_means: &mut [f32]) -> Factors {
+        let (rows, columns) = (row_means.len(), column_means.len());
+        column_means.par_chunks_mut(STRIP).enumerate().for_each(|(strip, means)| {
+            let mut sums = [0.0; STRIP];
+            vectorised(
+                #[inline(always)]
+                || {
+                    for row in gradients.chunks(columns) {
+                        let pairs = sums.iter_mut().zip(&row[strip * STRIP..]);
+                        pairs.for_each(|(sum, &gradient)| *sum += f64::from(self.square(gradient)));
+                    }
+                },
+            );
+            means.iter_mut().zip(sums).for_each(|(mean, squares)| self.update_mean(mean, squares, rows));
+        });
+
+        let (ones, inverses) = (vec![1.0; columns], column_means.iter().map(|mean| mean.recip()).collect::<Vec<_>>());
+        let of_row = |squares: &mut Vec<f32>, (row, mean): (&[T], &mut f32)| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    squares.clear();
+                    squares.extend(row.iter().map(|&gradient| self.square(gradient)));
+                    self.update_mean(mean, dot(squares, &ones).into(), columns);
+                    f64::from(dot(squares, &inverses)) / f64::from(*mean)
+                },
+            )
+        };
+        let tasks = gradients.par_chunks(columns).zip(&mut *row_means).with_min_len(CHUNK.div_ceil(columns));
+        let scaled_squares: Vec<_> = tasks.map_init(Vec::new, of_row).collect();
+
+        let mean = row_means.iter().copied().map(f64::from).sum::<f64>() / rows as f64;
+        Factors {
+            row_scales: row_means.iter().map(|&row| (mean / f64::from(row)).sqrt() as f32).collect(),
+            column_scales: inverses.iter().map(|inverse| self.clip * inverse.sqrt()).collect(),
+            update_squares: mean * scaled_squares.iter().sum::<f64>(),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! AdamW, with moments in the weights' types or in 8 bits.
+
+mod cpu;
+
+use super::table::{BLOCK, CHUNK, Cursor, Grid, Table, with_tile};
+use super::{Parameter, Step};
+use crate::ops::Plan;
+use crate::ops::check::{Checker, ensure};
+use crate::params::optimizer::{AdamWParams, AdamWRates};
+use crate::{DType, Device, Result, Tensor};
+
+/// The options of Adam with decoupled weight decay, which computes what `torch.optim.AdamW` does.
+///
+/// The moments have their weight's type. The [state](crate::Optimizer::state) is `first_moment.f32` and
+/// `second_moment.f32` for the f32 parameters, and the same with `.bf16` for the others.
+///
+/// ```
+/// # use lanefuse::{AdamW, DType, Device, Optimizer, Parameter, Tensor};
+/// # let device = Device::cpu();
+/// # let weight = Tensor::zeros(&device, DType::BF16, &[100, 64])?;
+/// # let gradient = Tensor::zeros(&device, DType::BF16, &[100, 64])?;
+/// let options = AdamW::new().betas(0.9, 0.95).epsilon(1e-6).eight_bit(true);
+/// let optimizer = Optimizer::new(&[Parameter::new(&weight, &gradient)], options)?;
+/// let bytes: usize = optimizer.state().iter().map(|(_, tensor)| tensor.len()).sum();
+/// assert_eq!(bytes as f32 / weight.len() as f32, 2.03125);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct AdamW {
+    betas: [f32; 2],
+    epsilon: f32,
+    eight_bit: bool,
+}
+
+impl AdamW {
+    /// Betas of 0.9 and 0.999, and an epsilon of 1e-8.
+    pub fn new() -> Self {
+        Self { betas: [0.9, 0.999], epsilon: 1e-8, eight_bit: false }
+    }
+
+    /// How much of the first and of the second moment a step keeps: from 0 up to but excluding 1.
+    pub fn betas(self, first: f32, second: f32) -> Self {
+        Self { betas: [first, second], ..self }
+    }
+
+    /// What is added to the root of the second moment. It must be positive.
+    pub fn epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Keeps each moment in one byte, and one exponent for each 64 of them. The state is then `first_moment.codes`,
+    /// `first_moment.exponents`, and the same for `second_moment`.
+    pub fn eight_bit(self, eight_bit: bool) -> Self {
+        Self { eight_bit, ..self }
+    }
+
+    fn check(self, check: Checker) -> Result<()> {
+        let Self { betas, epsilon, .. } = self;
+        let are_valid = betas.iter().all(|beta| (0.0..1.0).contains(beta));
+        ensure!(check, are_valid, "the betas must be at least 0 and less than 1, but are {betas:?}");
+        // A GPU takes a subnormal for zero, and a weight without a gradient would then get 0 / 0.
+        ensure!(check, epsilon.is_normal() && epsilon > 0.0, "epsilon must be from 1.2e-38 up, but is {epsilon:e}");
+        Ok(())
+    }
+
+    fn rates(self, step: u64) -> AdamWRates {
+        let Self { betas: [beta1, beta2], epsilon, .. } = self;
+        let correction = |beta: f32| 1.0 / (1.0 - f64::from(beta).powf(step as f64));
+        let (first_correction, second_correction) = (correction(beta1) as f32, correction(beta2).sqrt() as f32);
+        AdamWRates { beta1, beta2, epsilon, first_correction, second_correction }
+    }
+}
+
+impl Default for AdamW {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+pub struct Rule {
+    options: AdamW,
+    table: Table,
+    grid: Grid,
+    /// For the f32 and for the bf16 parameters; or, with 8 bits, the codes and their blocks' exponents.
+    first: [Tensor; 2],
+    second: [Tensor; 2],
+}
+
+impl Rule {
+    pub fn new(check: Checker, device: &Device, parameters: &[Parameter], options: AdamW) -> Result<Self> {
+        options.check(check)?;
+        let mut cursors = [Cursor::default(); 2];
+        let table = Table::new(device, parameters, |parameter| {
+            cursors[usize::from(parameter.is_bf16() && !options.eight_bit)].take(parameter.weight.len())
+        })?;
+        let grid = table.grid_of_chunks(check)?;
+        let zeros = |dtype, count| Tensor::zeros(device, dtype, &[count]);
+        let moment = || -> Result<_> {
+            Ok(if options.eight_bit {
+                [zeros(DType::U8, cursors[0].0)?, zeros(DType::U8, cursors[0].0 / BLOCK)?]
+            } else {
+                [zeros(DType::F32, cursors[0].0)?, zeros(DType::BF16, cursors[1].0)?]
+            })
+        };
+        Ok(Self { options, table, grid, first: moment()?, second: moment()? })
+    }
+
+    pub fn state(&self) -> Vec<(String, Tensor)> {
+        let parts = if self.options.eight_bit { ["codes", "exponents"] } else { ["f32", "bf16"] };
+        let named =
+            |moment, tensors: &[Tensor; 2]| [0, 1].map(|at| (format!("{moment}.{}", parts[at]), tensors[at].clone()));
+        [named("first_moment", &self.first), named("second_moment", &self.second)].concat()
+    }
+
+    pub(super) fn plan(&self, step: &Step, plan: &mut Plan) -> Result<()> {
+        let kernel = plan.kernel(if self.options.eight_bit { "adamw_8bit" } else { "adamw" })?;
+        let params = AdamWParams {
+            schedule: self.grid.schedule(),
+            step: step.params(),
+            first: self.first.each_ref().map(Tensor::pointer),
+            second: self.second.each_ref().map(Tensor::pointer),
+            rates: self.options.rates(step.number),
+        };
+        plan.launch(with_tile(kernel, CHUNK), [self.grid.blocks, 1, 1], params)
+    }
+}
