@@ -18,9 +18,10 @@ pub(crate) mod fill_normal;
 pub(crate) mod gated_activation;
 pub(crate) mod kv_cache;
 pub(crate) mod matmul;
+pub(crate) mod optimizer;
 pub(crate) mod rms_norm;
 pub(crate) mod rope;
-pub(crate) mod optimizer;
+pub(crate) mod sample;
 
 use check::{Checker, Operands};
 use host::Host;

@@ -5,3 +5,4 @@ pub mod decoder;
 pub mod kv_cache;
 pub mod matmul;
 pub mod optimizer;
+pub mod sample;

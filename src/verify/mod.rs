@@ -35,6 +35,7 @@ impl Suite {
             ops::gated_activation::cases::cases,
             ops::kv_cache::cases::cases,
             ops::matmul::cases::cases,
+            ops::sample::cases::cases,
             ops::rms_norm::cases::cases,
             ops::rope::cases::cases,
             ops::optimizer::cases::cases,

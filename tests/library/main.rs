@@ -6,6 +6,7 @@ mod decoder;
 mod matmul;
 mod optimizer;
 mod references;
+mod sample;
 
 use lanefuse::{DType, Device, KernelPath, Tensor};
 
