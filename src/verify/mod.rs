@@ -35,10 +35,10 @@ impl Suite {
             ops::gated_activation::cases::cases,
             ops::kv_cache::cases::cases,
             ops::matmul::cases::cases,
+            ops::optimizer::cases::cases,
             ops::sample::cases::cases,
             ops::rms_norm::cases::cases,
             ops::rope::cases::cases,
-            ops::optimizer::cases::cases,
         ];
         ops.into_iter().flat_map(|cases| cases(self)).collect()
     }
