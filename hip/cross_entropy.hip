@@ -8,16 +8,26 @@
 
 template <class T> struct CrossEntropy : Kernel {
   using Params = CrossEntropyParams;
-  static constexpr int threads = 512;
+  static constexpr int threads = 512, resident_blocks = 2;
   using Shared = BlockReduction<threads>;
   template <int count> using Logits = Vec<float, count>;
 
   // Calls `visit(logits, column)` for this thread's part of the row, which is the same in both passes.
   template <class Visit> static DEVICE void for_my_logits(const T *row, int vocabulary, Visit visit) {
     int begin = min<int>(vocabulary, -u64(row) % 16 / sizeof(T)), end = vocabulary - (vocabulary - begin) % chunk;
-    UNROLL_BY(2)
-    for (int column = begin + thread_index() * chunk; column < end; column += threads * chunk)
-      visit(load_floats<chunk>(row + column), column);
+    constexpr int step = threads * chunk, in_flight = 64 / sizeof(Vec<T, chunk>);
+    for (int first = begin + thread_index() * chunk; first < end; first += in_flight * step) {
+      // All loads are issued before the first is used. Past the end, the first chunk is read again and dropped.
+      Vec<T, chunk> loaded[in_flight];
+      UNROLL
+      for (int i = 0; i < in_flight; i++)
+        loaded[i] = load<chunk>(row + (first + i * step < end ? first + i * step : first));
+      UNROLL
+      for (int i = 0; i < in_flight; i++) settle(loaded[i]);
+      UNROLL
+      for (int i = 0; i < in_flight; i++)
+        if (first + i * step < end) visit(convert<float>(loaded[i]), first + i * step);
+    }
     int column = thread_index() < begin ? thread_index() : end + thread_index() - begin;
     if (column < vocabulary) visit(load_floats<1>(row + column), column);
   }

@@ -1,4 +1,4 @@
-//! Functions of an f32 without branches or calls, so that a loop over them is vectorised.
+//! The CPU's f32 maths, without branches or calls, so that loops over it are vectorised.
 
 use std::f32::consts::LOG2_E;
 
@@ -26,6 +26,11 @@ pub fn tanh(x: f32) -> f32 {
     let near_zero = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0)));
     let elsewhere = 1.0 - 2.0 / (exp(2.0 * x) + 1.0);
     if square < 0.04 { near_zero } else { elsewhere }
+}
+
+#[inline(always)]
+pub fn add(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
 }
 
 /// Combines `term` of every value, in enough independent chains to fill the vector units. `start` must be neutral.

@@ -6,6 +6,7 @@ pub(super) mod reference;
 use rayon::prelude::*;
 
 use super::check::{Checker, Operands};
+use super::maths::add;
 use super::{Host, Op, Plan};
 use crate::params::decoder::{ColumnSumParams, Matrix};
 use crate::{DType, Result, Tensor};
@@ -68,7 +69,6 @@ pub(super) fn plan_sums(plan: &mut Plan, x: &Tensor, weights: Option<(&Tensor, &
 pub(super) fn add_on_cpu(host: &Host, rows: usize, sums: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) {
     const STRIPE: usize = 128;
     let width = sums.len();
-    let add = |sums: &mut [f32], terms: &[f32]| sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
     let sum_stripe = |first: usize| {
         let (mut sums, mut terms) = (vec![0.0; width], vec![0.0; width]);
         for row in first..rows.min(first + STRIPE) {

@@ -13,7 +13,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
     let small = [([3, 45], Some(5.0)), ([2, 3], None)];
     let large = [([64, 49_152], None), ([33, 50_257], None), ([32, 151_936], None), ([16, 262_144], Some(30.0))];
     let draw = |random: &mut Random| {
-        let most = random.pick(&[20, 600, 13_000]);
+        let most = random.pick(&[20, 600, 20_000]);
         ([random.range(1..7), random.range(2..most)], random.flip().then_some(8.0))
     };
     suite.float_cases("cross_entropy", &small, &large, draw, run)

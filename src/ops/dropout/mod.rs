@@ -68,10 +68,13 @@ impl Op for Dropout<'_> {
             vectorised(
                 #[inline(always)]
                 move || {
-                    for (index, [low, high]) in pairs.iter_mut().enumerate() {
-                        let bits = random_bits(seed, first | u64::from(index as u32));
-                        *low = if bits & 0xffff < threshold { 0.0 } else { *low * scale };
-                        *high = if bits >> 16 < threshold { 0.0 } else { *high * scale };
+                    // A mask, since a branch would keep the loop from being vectorised.
+                    let keep = |value: f32, bits| {
+                        f32::from_bits((value * scale).to_bits() & u32::from(bits >= threshold).wrapping_neg())
+                    };
+                    for (index, pair) in pairs.iter_mut().enumerate() {
+                        let bits = random_bits(seed, first | index as u64);
+                        *pair = [keep(pair[0], bits & 0xffff), keep(pair[1], bits >> 16)];
                     }
                 },
             );

@@ -6,6 +6,7 @@ mod reference;
 use rayon::prelude::*;
 
 use super::check::{Checker, Operands};
+use super::maths::add;
 use super::{Host, Op, Plan};
 use crate::params::decoder::{Chunks, GatherParams, Matrix, SCATTER_SEGMENT, ScatterParams, SortIndicesParams};
 use crate::{DType, Result, Tensor};
@@ -120,10 +121,16 @@ impl Op for ScatterAdd<'_> {
         let mut sorted: Vec<_> = indices.zip(0..).filter(|&(index, _)| index < table.count).collect();
         sorted.sort_unstable();
         sorted.par_chunk_by(|a, b| a.0 == b.0).for_each(|run| {
-            let (index, mut sums, mut values) = (run[0].0, vec![0.0; table.width], vec![0.0; table.width]);
-            for (source, row) in run.iter().map(|&(_, row)| (rows, row)).chain([(table, index)]) {
-                source.read(row, &mut values);
-                sums.iter_mut().zip(&values).for_each(|(sum, value)| *sum += value);
+            let (index, mut values) = (run[0].0, vec![0.0; table.width]);
+            let mut sums = table.get(index);
+            // By segments, as on a GPU: one long f32 sum would lose the low bits of a frequent index's rows.
+            for segment in run.chunks(SCATTER_SEGMENT as usize) {
+                let mut of_segment = rows.get(segment[0].1);
+                for &(_, row) in &segment[1..] {
+                    rows.read(row, &mut values);
+                    add(&mut of_segment, &values);
+                }
+                add(&mut sums, &of_segment);
             }
             // SAFETY: each index has one run, and each run goes to one task.
             unsafe { table.write(index, &sums) };
