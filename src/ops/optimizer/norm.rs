@@ -50,7 +50,7 @@ impl GradientNorm {
     /// A `max_norm` of infinity or of 0 measures the norm without clipping to it. Until the first update the norm is 0.
     pub fn new(parameters: &[Parameter], max_norm: f32) -> Result<Self> {
         let check = Checker(Update::NAME);
-        ensure!(check, max_norm >= 0.0, "max_norm must be 0 or more, but is {max_norm}");
+        ensure!(check, (0.0..).contains(&max_norm), "max_norm must be 0 or more, but is {max_norm}");
         let device = check_each(check, parameters)?;
         let table = Table::new(&device, parameters, |_| 0)?;
         let grid = table.grid_of_chunks(check)?;
