@@ -1,7 +1,7 @@
 // What happens to a product's sums on their way out: out = scale * sums + bias + addend.
 #pragma once
-#include "arch/arch.h"
 #include "params/matmul.h"
+#include "tiles/global.h"
 
 // Writes one batch from `first_row` on. The bias is a row of `T`, and the output is `T` or f32.
 template <class T> class Output {
@@ -12,7 +12,11 @@ template <class T> class Output {
     if (epilogue.addend)
       values += load_floats<count>(static_cast<const Out *>(epilogue.addend) + addend_start +
                                    u32(row * epilogue.addend_stride + column));
-    store_floats<count>(static_cast<Out *>(epilogue.out) + out_start + u32(row * epilogue.out_stride + column), values);
+    Out *to = static_cast<Out *>(epilogue.out) + out_start + u32(row * epilogue.out_stride + column);
+    if constexpr (count == 8)
+      store_result(to, values);
+    else
+      store_floats<count>(to, values);
   }
 
 public:

@@ -25,6 +25,7 @@ pub use dispatch::KernelPath;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use ops::attention::{Attention, Sequences};
 pub use ops::matmul::Matmul;
 pub use ops::optimizer::{Adafactor, AdamW, Algorithm, GradientNorm, Optimizer, Parameter};
 pub use tensor::Tensor;

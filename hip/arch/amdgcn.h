@@ -13,6 +13,13 @@
 // operands' loads, and prefetches down to their first use: the one spills, and the other exposes the latency.
 template <class T> DEVICE void settle(T &value) { asm volatile("" : "+v"(value)); }
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// The same value, which must be the whole wave's, as if it were new. What is derived from it is then computed here and
+// not before the loop, where it would hold a register throughout. Scalar instructions are all but free; registers not.
+template <class T> DEVICE T afresh(T value) {
+  asm volatile("" : "+s"(value));
+  return value;
+}
 #endif
 
 #ifdef LANEFUSE_CDNA

@@ -3,7 +3,7 @@
 // A target header supplies:
 //   wave_size, thread_index(), wave_index(), block_x(), block_y(), block_z()
 //   barrier(), wave_barrier(), shuffle_xor_bits<mask>(), any_lane()
-//   settle(value), keep_order(): the value is computed by here; no instruction is moved across here
+//   settle(), keep_order(), afresh(): hints on where to compute what, which change no result
 //   fast_exp2(), fast_log2(), fast_rcp(), fast_rsqrt(), fast_sqrt(): within 2 ulp, with denormals flushed
 //   has_dot2<T>, dot2<T>(), pack_pair<T>(), low_halves(), high_halves()
 //   has_async_copy, copy_async(), commit_copies(), wait_for_copies<pending>()

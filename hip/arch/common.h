@@ -24,7 +24,8 @@ DEVICE float fast_log(float x) { return fast_log2(x) * ln_2; }
 DEVICE float fast_tanh(float x) {
   float square = x * x;
   float near_zero = x + x * square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315)));
-  return square < 0.04f ? near_zero : 1 - 2 * fast_rcp(fast_exp2(2 * log2_e * x) + 1);
+  float elsewhere = 1 - 2 * fast_rcp(fast_exp2(2 * log2_e * x) + 1);
+  return square < 0.04f ? near_zero : elsewhere;
 }
 
 template <class To, class From, int count> DEVICE Vec<To, count> convert(Vec<From, count> values) {

@@ -9,6 +9,7 @@
 
 template <class T> void settle(T &) {}
 inline void keep_order() {}
+template <class T> T afresh(T value) { return value; }
 
 #define MANIFEST
 #define SIM_SYMBOL_(target, name) lanefuse_sim_##target##_##name

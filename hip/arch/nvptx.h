@@ -23,6 +23,7 @@ DEVICE int block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 // ptxas schedules well without help.
 template <class T> DEVICE void settle(T &) {}
 DEVICE void keep_order() {}
+template <class T> DEVICE T afresh(T value) { return value; }
 
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __nvvm_bar_warp_sync(all_lanes); }

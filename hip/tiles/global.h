@@ -19,3 +19,12 @@ template <class T> struct GlobalView {
     return view;
   }
 };
+
+// Stores eight results of a tiled kernel. Here rounding costs matrix time, so it takes pack_pair's short way.
+template <class T> DEVICE void store_result(T *to, Vec<float, 8> v) {
+  if constexpr (same<T, float>)
+    store<8>(to, v);
+  else
+    store_words<4>(to, Vec<u32, 4>{pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]),
+                                   pack_pair<T>(v[6], v[7])});
+}

@@ -44,17 +44,30 @@ template <class Unit, int rows, int columns> struct RegisterTile {
 
   // Adds the product of `depth` k. left_at(row, k) and right_at(column, k) give the operands' fragments.
   template <int depth, class LeftAt, class RightAt> DEVICE void add_product(LeftAt left_at, RightAt right_at) {
-    // One step of the tile path is already hundreds of instructions.
-    UNROLL_BY(Unit::chains ? depth : 1)
-    for (int k = 0; k < depth; k += Unit::depth) {
-      typename Unit::Left left[down];
+    // One step of the tile path is already hundreds of instructions, so its loop stays a loop.
+    constexpr int steps = Unit::chains ? depth / Unit::depth : 1, products = steps * across;
+    // Operands are loaded this many products early: enough to cover LDS's latency, and no more, since the compiler left
+    // to itself loads until the registers run out.
+    constexpr int lead = Unit::chains && down == 1 ? 2 : 1;
+    ROLLED
+    for (int first_k = 0; first_k < depth; first_k += steps * Unit::depth) {
+      typename Unit::Left left[steps][down];
+      typename Unit::Right right[products];
       UNROLL
-      for (int i = 0; i < down; i++) left[i] = left_at(i * fragment, k);
-      UNROLL
-      for (int j = 0; j < across; j++) {
-        typename Unit::Right right = right_at(j * fragment, k);
-        UNROLL
-        for (int i = 0; i < down; i++) Unit::multiply(fragments[i][j], left[i], right);
+      for (int loading = 0; loading < products + lead; loading++) {
+        if (loading < products) {
+          int step = loading / across, j = loading % across, k = first_k + step * Unit::depth;
+          UNROLL
+          for (int i = 0; i < down; i++)
+            if (j == 0) left[step][i] = left_at(i * fragment, k);
+          right[loading] = right_at(j * fragment, k);
+        }
+        if (int ready = loading - lead; ready >= 0) {
+          UNROLL
+          for (int i = 0; i < down; i++)
+            Unit::multiply(fragments[i][ready % across], left[ready / across][i], right[ready]);
+          keep_order();
+        }
       }
     }
     UNROLL

@@ -97,11 +97,13 @@ public:
   // No load is behind a branch, where the compiler would wait for one before it starts the next. Past the edge a lane
   // reads the last patch again, and `land` discards it. A scalar base plus a lane's 32-bit offset is an addressing
   // mode, so a load costs one vector instruction.
-  DEVICE TileCopy(Tile &tile, GlobalView<Input> source) : tile(tile), source(source) {
-    u32 row_bytes = source.stride * sizeof(Input), offset = first_row() * row_bytes + first_column() * sizeof(Input);
-    u32 last = source.empty() ? 0
-                              : (min(source.rows, Tile::source_rows) - 1) * row_bytes +
-                                    (min(source.columns, Tile::source_columns) - patch_columns) * u32(sizeof(Input));
+  DEVICE TileCopy(Tile &tile, GlobalView<Input> view) : tile(tile), source(view) {
+    u32 offset = (first_row() * source.stride + first_column()) * sizeof(Input);
+    u32 row_bytes = afresh(source.stride) * sizeof(Input), last = 0;
+    source.rows = afresh(source.rows), source.columns = afresh(source.columns);
+    if (!source.empty())
+      last = (min(source.rows, Tile::source_rows) - 1) * row_bytes +
+             (min(source.columns, Tile::source_columns) - patch_columns) * sizeof(Input);
     const char *corner = reinterpret_cast<const char *>(source.corner);
     UNROLL
     for (int pass = 0; pass < passes; pass++) {

@@ -8,6 +8,7 @@ pub(crate) mod maths;
 pub(crate) mod plan;
 pub(crate) mod rowwise;
 
+pub(crate) mod attention;
 pub(crate) mod column_sum;
 pub(crate) mod copy;
 pub(crate) mod cross_entropy;
@@ -48,6 +49,7 @@ pub(crate) trait Op {
 /// The variants that a dispatch table may name for an op.
 pub(crate) fn variants_of(op: &str) -> &'static [&'static str] {
     match op {
+        "attention" => &attention::VARIANTS,
         "matmul" => &matmul::VARIANTS,
         _ => &[],
     }

@@ -1,5 +1,6 @@
 //! The kernels' argument structs. `ci/bindings` generates this folder from `hip/params/`.
 
+pub mod attention;
 pub mod copy;
 pub mod decoder;
 pub mod kv_cache;

@@ -123,6 +123,11 @@ impl Tensor {
         tensor.map_or(std::ptr::null_mut(), Self::pointer)
     }
 
+    /// A stride for a kernel. It is zero along an axis of length one, so that any index there names the same elements.
+    pub(crate) fn step(&self, axis: usize) -> i64 {
+        if self.shape()[axis] > 1 { self.strides()[axis] as i64 } else { 0 }
+    }
+
     pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }

@@ -25,6 +25,7 @@ impl Suite {
     /// The cases of every op.
     pub fn cases(self) -> Vec<Case> {
         let ops = [
+            ops::attention::cases::cases,
             ops::column_sum::cases::cases,
             ops::copy::cases::cases,
             ops::cross_entropy::cases::cases,

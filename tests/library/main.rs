@@ -1,5 +1,6 @@
 //! The library's tests, in one binary.
 
+mod attention;
 mod cross_entropy;
 mod decode_attention;
 mod decoder;

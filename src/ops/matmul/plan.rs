@@ -46,14 +46,14 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         a: a.pointer(),
         b: b.pointer(),
         offsets: Tensor::pointer_or_null(offsets),
-        a_batch_stride: stride(&a, 0),
-        b_batch_stride: stride(&b, 0),
+        a_batch_stride: a.step(0),
+        b_batch_stride: b.step(0),
         a_rows: a.shape()[1] as i32,
         a_columns: a.shape()[2] as i32,
-        a_stride: stride(&a, 1) as i32,
+        a_stride: a.step(1) as i32,
         b_rows: b.shape()[1] as i32,
         b_columns: b.shape()[2] as i32,
-        b_stride: stride(&b, 1) as i32,
+        b_stride: b.step(1) as i32,
         m: m as i32,
         n: n as i32,
         k: k as i32,
@@ -79,11 +79,6 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     plan.launch(sum, [(m * n).div_ceil(sum.threads), batches, 1], params)
 }
 
-/// Zero along an axis of length one, so that all batches share it.
-fn stride(tensor: &Tensor, axis: usize) -> i64 {
-    if tensor.shape()[axis] > 1 { tensor.strides()[axis] as i64 } else { 0 }
-}
-
 fn epilogue(args: &Matmul, out: &Tensor) -> Result<Epilogue> {
     let in_eights =
         |tensor: &Tensor| tensor.has_rows_aligned_to(16) && tensor.shape().last().is_some_and(|n| n % 8 == 0);
@@ -93,10 +88,10 @@ fn epilogue(args: &Matmul, out: &Tensor) -> Result<Epilogue> {
         out: out.pointer(),
         bias: Tensor::pointer_or_null(args.bias),
         addend: Tensor::pointer_or_null(args.addend),
-        out_batch_stride: stride(&out, 0),
-        addend_batch_stride: stride(&addend, 0),
-        out_stride: stride(&out, 1) as i32,
-        addend_stride: stride(&addend, 1) as i32,
+        out_batch_stride: out.step(0),
+        addend_batch_stride: addend.step(0),
+        out_stride: out.step(1) as i32,
+        addend_stride: addend.step(1) as i32,
         scale: args.scale,
         out_is_f32: (out.dtype() == DType::F32).into(),
         aligned: aligned.into(),

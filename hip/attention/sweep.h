@@ -1,0 +1,241 @@
+// What every attention kernel does. A block owns some rows of one side, queries or keys, and sweeps the other side a
+// step at a time. In each step it takes products of two kinds:
+//
+//   scores(own, swept)            [own rows] x [step], summed over the head
+//   accumulate(weights, swept)    [own rows] x [head], summed over the step
+//
+// The swept tiles pass through a ring of two LDS slots, one slice of the head at a time. While a stage multiplies from
+// one slot, the next stage's tile is on its way into the other, so each product is told what comes after it.
+#pragma once
+#include "problem.h"
+#include "tiling.h"
+
+template <class Unit, int head, Tiling tiling> class Sweep {
+public:
+  using T = typename Unit::Input;
+  static constexpr int parts = tiling.parts, waves = tiling.waves_down * parts, threads = waves * wave_size;
+  static constexpr int wave_rows = tiling.wave_rows, rows = tiling.waves_down * wave_rows, step = tiling.step;
+
+private:
+  // A wave takes its part of every slice.
+  static constexpr int score_width = tiling.score_width, score_slices = head / score_width;
+  static constexpr int output_width = tiling.output_width, output_slices = head / output_width;
+  static constexpr int score_part = score_width / parts, output_part = output_width / parts;
+  // An operand on its way to registers passes through the ring's room, in pieces that hold every part.
+  static constexpr int passing_width = parts == 1 ? 64 : score_width;
+
+  template <class Type> struct Without {};
+  template <bool needed, class Type> using Optional = Choose<needed, Type, Without<Type>>;
+  using OwnSlice = SharedTile<Unit, rows, score_width>;
+  using ScoreSlice = SharedTile<Unit, step, score_width>;
+  using OutputSlice = SharedTile<Unit, output_width, step, Order::depth_major>;
+  using WeightTile = SharedTile<Unit, wave_rows, step>;
+  using PartialScores = typename Unit::Sums[wave_rows / fragment * step / fragment][wave_size];
+
+  union Slot {
+    struct {
+      ScoreSlice swept;
+      [[no_unique_address]] Optional<tiling.keeps(Home::streamed), OwnSlice> own;
+    } scores;
+    OutputSlice output;
+  };
+
+public:
+  using Scores = RegisterTile<Unit, wave_rows, step>;
+
+  struct Output {
+    RegisterTile<Unit, wave_rows, output_part> slices[output_slices];
+
+    DEVICE void scale_rows(const float (&factors)[Scores::lane_rows]) {
+      UNROLL
+      for (auto &slice : slices) slice.update([&](int i, int, float sum) INLINE { return sum * factors[i]; });
+    }
+  };
+
+  union Shared {
+    struct {
+      union {
+        struct {
+          Slot ring[2];
+          [[no_unique_address]] Optional<(parts > 1), PartialScores[waves]> partial_scores;
+          [[no_unique_address]] Optional<!Unit::chains, WeightTile[waves]> weights;
+        };
+        Optional<tiling.keeps(Home::registers), SharedTile<Unit, rows, passing_width>> bound_for_registers;
+      };
+      [[no_unique_address]] Optional<tiling.keeps(Home::lds), OwnSlice[max(tiling.count(Home::lds), 1)][score_slices]>
+          kept;
+    };
+    // After the sweep.
+    Drain<min(output_part, 64)> drains[waves];
+  };
+
+  // The block's rows of its first or second operand.
+  template <int index> struct Own {
+    static constexpr Home home = tiling.homes[index];
+    static constexpr int kept_index = index == 1 && tiling.homes[0] == Home::lds;
+    GlobalView<T> view;
+    Optional<home == Home::registers, typename Unit::Left[Scores::down][head / parts / fragment]> fragments;
+  };
+
+  DEVICE explicit Sweep(Shared &shared) : shared(shared) {}
+
+  // The first of the block's rows that this wave has. Waves with the same rows differ in their part.
+  DEVICE int wave_row() const { return wave / parts * wave_rows; }
+  DEVICE int part() const { return wave % parts; }
+
+  // Brings an operand to its home. All of this comes before `begin`.
+  template <int index> DEVICE Own<index> own(GlobalView<T> view) {
+    Own<index> own{view};
+    if constexpr (own.home == Home::lds) {
+      ROLLED
+      for (int slice = 0; slice < score_slices; slice++)
+        copy_of(shared.kept[own.kept_index][slice], view.at(0, slice * score_width)).land();
+    } else if constexpr (own.home == Home::registers) {
+      UNROLL
+      for (int first = 0; first < head; first += passing_width) {
+        copy_of(shared.bound_for_registers, view.at(0, first)).land();
+        commit_copies();
+        meet();
+        UNROLL
+        for (int i = 0; i < Scores::down; i++) {
+          UNROLL
+          for (int k = 0; k < passing_width / parts; k += fragment)
+            own.fragments[i][(first / parts + k) / fragment] =
+                shared.bound_for_registers.left(wave_row() + i * fragment, part() * score_part + k);
+        }
+        barrier();
+      }
+    }
+    return own;
+  }
+
+  // The two things that can come next. Each is a function that starts the copies of a stage into a slot.
+  template <int index> static DEVICE auto then_scores(const Own<index> &own, GlobalView<T> swept, int slice = 0) {
+    return [own_slice = own.view.at(0, slice * score_width), swept_slice = swept.at(0, slice * score_width)](Slot &slot)
+               INLINE {
+                 if constexpr (Own<index>::home == Home::streamed)
+                   return CopyPair{copy_of(slot.scores.swept, swept_slice), copy_of(slot.scores.own, own_slice)};
+                 else
+                   return (void)own_slice, copy_of(slot.scores.swept, swept_slice);
+               };
+  }
+  static DEVICE auto then_accumulate(GlobalView<T> swept, int slice = 0) {
+    return [=](Slot &slot) INLINE { return copy_of(slot.output, swept.at(0, slice * output_width)); };
+  }
+
+  template <class Next> DEVICE void begin(Next next) {
+    next(shared.ring[current]).land();
+    commit_copies();
+  }
+
+  template <int index, class Next> DEVICE Scores scores(const Own<index> &own, GlobalView<T> swept, Next next) {
+    constexpr Home home = Own<index>::home;
+    Scores scores;
+    auto multiply = [&](const Slot &slot, int slice) INLINE {
+      int first = part() * score_part;
+      auto left = [&](int i, int k) INLINE {
+        if constexpr (home == Home::registers) return own.fragments[i / fragment][(slice * score_part + k) / fragment];
+        if constexpr (home == Home::lds) return shared.kept[own.kept_index][slice].left(wave_row() + i, first + k);
+        if constexpr (home == Home::streamed) return slot.scores.own.left(wave_row() + i, first + k);
+      };
+      scores.template add_product<score_part>(left, [&](int j, int k)
+                                                        INLINE { return slot.scores.swept.right(j, first + k); });
+    };
+    UNROLL_BY(home == Home::registers ? score_slices : 1)
+    for (int slice = 0; slice < score_slices - 1; slice++)
+      stage(then_scores(own, swept, slice + 1), [&](const Slot &slot) INLINE { multiply(slot, slice); });
+    stage(next, [&](const Slot &slot) INLINE { multiply(slot, score_slices - 1); });
+    if constexpr (parts > 1) add_other_part(scores);
+    return scores;
+  }
+
+  template <class Next> DEVICE void accumulate(Output &output, const Scores &weights, GlobalView<T> swept, Next next) {
+    auto left = as_left(weights);
+    UNROLL
+    for (int slice = 0; slice < output_slices; slice++) {
+      auto multiply = [&](const Slot &slot) INLINE {
+        output.slices[slice].template add_product<step>(
+            left, [&](int j, int k) INLINE { return slot.output.right(part() * output_part + j, k); });
+      };
+      if (slice < output_slices - 1)
+        stage(then_accumulate(swept, slice + 1), multiply);
+      else
+        stage(next, multiply);
+    }
+  }
+
+  // The last stage has started a copy that nobody wants, into the LDS that `store` needs.
+  DEVICE void end() { meet(); }
+
+  DEVICE void store(const Output &output, GlobalView<T> to, float scale) {
+    to = to.at(wave_row(), 0);
+    UNROLL
+    for (int slice = 0; slice < output_slices; slice++) {
+      shared.drains[wave](output.slices[slice], [&](int row, int column, Vec<float, 8> values) INLINE {
+        column += slice * output_width + part() * output_part;
+        if (row < to.rows && column < to.columns)
+          store_result(const_cast<T *>(to.corner) + u32(row * to.stride + column), values * scale);
+      });
+    }
+  }
+
+private:
+  Shared &shared;
+  const u32 wave = wave_index();
+  int current = 0;
+
+  template <class Tile> static DEVICE TileCopy<Tile, threads> copy_of(Tile &tile, GlobalView<T> view) {
+    return {tile, view};
+  }
+
+  static DEVICE void meet() {
+    wait_for_copies<0>();
+    barrier();
+  }
+
+  // One barrier serves both ways: this slot has been filled, and everybody has finished with the other.
+  template <class Next, class Work> DEVICE void stage(Next next, Work work) {
+    meet();
+    auto copy = next(shared.ring[current ^ 1]);
+    commit_copies();
+    work(shared.ring[current]);
+    copy.land();
+    current ^= 1;
+  }
+
+  // Each of two waves has summed over half of the head. Addition commutes, so both end up with the same bits.
+  DEVICE void add_other_part(Scores &scores) {
+    static_assert(parts == 2);
+    constexpr int across = Scores::across;
+    UNROLL
+    for (int f = 0; f < Scores::down * across; f++)
+      shared.partial_scores[wave][f][lane_index()] = scores.fragments[f / across][f % across];
+    barrier();
+    UNROLL
+    for (int f = 0; f < Scores::down * across; f++)
+      scores.fragments[f / across][f % across] += shared.partial_scores[wave ^ 1][f][lane_index()];
+  }
+
+  // A matrix unit takes the weights from registers. On the tile path each lane needs whole rows, so they go through the
+  // wave's own corner of LDS; a stage's barrier comes between this and the first read.
+  DEVICE auto as_left(const Scores &weights) {
+    if constexpr (Unit::chains) {
+      struct {
+        typename Unit::Left fragments[Scores::down][Scores::across];
+        DEVICE auto operator()(int i, int k) const { return fragments[i / fragment][k / fragment]; }
+      } left;
+      UNROLL
+      for (int f = 0; f < Scores::down * Scores::across; f++)
+        left.fragments[f / Scores::across][f % Scores::across] =
+            Unit::to_left(weights.fragments[f / Scores::across][f % Scores::across]);
+      return left;
+    } else {
+      WeightTile &tile = shared.weights[wave];
+      wave_barrier(); // Other lanes may still be reading the last weights.
+      UNROLL
+      for (int i = 0; i < wave_rows; i += fragment)
+        weights.template store_strip<step, WeightTile::pitch>(tile.data + i * WeightTile::pitch, i, 0);
+      return [&tile](int i, int k) INLINE { return tile.left(i, k); };
+    }
+  }
+};

@@ -1,0 +1,28 @@
+#pragma once
+
+// [batch][token][head][size], with strides in elements.
+struct HeadsView {
+  void *data;
+  long long batch_stride, head_stride;
+  int token_stride;
+};
+
+struct AttentionParams {
+  struct HeadsView queries, keys, values, out;
+  // Only the backward kernels use these.
+  struct HeadsView out_gradient, query_gradient, key_gradient, value_gradient;
+  // Both [batch][head][query]. The first is log2 of the softmax's denominator, and may be null in the forward kernel.
+  // The second is out . out_gradient, which the query gradient's kernel writes for the keys'.
+  float *log_sums, *deltas;
+  // For packed sequences, where each one's queries and keys start, as pairs; one more pair gives the end. Otherwise
+  // null, and each batch is a sequence.
+  const int *starts;
+  int query_count, key_count;
+  int query_heads, group_size, head_size;
+  // How many blocks cover the rows that one head of the longest sequence has.
+  int row_blocks;
+  // A query sees this many keys before its own position, and this many after. The last query stands at the last key.
+  int reach_back, reach_forward;
+  // `soft_cap` is zero for none.
+  float scale, soft_cap;
+};

@@ -1,0 +1,248 @@
+//! Attention on the CPU: one task for each sequence and key head, in blocks of queries, with `gemm` for the products.
+
+use std::f32::consts::{LN_2, LOG2_E};
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{Backward, Pass, Sizes};
+use crate::ops::host::{Host, Rows, dot, vectorised};
+use crate::ops::maths::{exp, tanh};
+use crate::{Result, Tensor};
+
+/// The queries whose scores are held at once.
+const BLOCK: usize = 64;
+
+pub fn run(pass: &Pass, sizes: Sizes, host: &Host) -> Result<()> {
+    let sequences = pass.args.sequences.map_or(sizes.batches, |packed| packed.count());
+    let task = |index: usize| {
+        let (batch, [queries, keys]) = match pass.args.sequences {
+            Some(packed) => (0, packed.ranges(index / sizes.key_heads)),
+            None => (index / sizes.key_heads, [0..sizes.queries, 0..sizes.keys]),
+        };
+        Task { pass, sizes, host, batch, key_head: index % sizes.key_heads, queries, keys }.run()
+    };
+    (0..sequences * sizes.key_heads).into_par_iter().try_for_each(task)
+}
+
+/// No two tasks have the same row of any tensor that is written.
+struct Task<'a> {
+    pass: &'a Pass<'a>,
+    sizes: Sizes,
+    host: &'a Host<'a>,
+    batch: usize,
+    key_head: usize,
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+/// Some queries of one head, and the keys that any of them sees; both counted within the sequence.
+struct Block {
+    head: usize,
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+impl Task<'_> {
+    fn run(&self) -> Result<()> {
+        let (all_keys, size) = (0..self.keys.len(), self.sizes.head_size);
+        let read = |tensor| self.read(tensor, self.key_head, self.keys.start, &all_keys);
+        let (keys, values) = (read(self.pass.args.inputs[1])?, read(self.pass.args.inputs[2])?);
+        let gradient_length = if self.pass.backward.is_some() { keys.len() } else { 0 };
+        let mut gradients = [vec![0.0; gradient_length], vec![0.0; gradient_length]];
+        let group = self.sizes.heads / self.sizes.key_heads;
+        for head in self.key_head * group..(self.key_head + 1) * group {
+            for first in (0..self.queries.len()).step_by(BLOCK) {
+                let queries = first..self.queries.len().min(first + BLOCK);
+                let seen = self.visible(first).start..self.visible(queries.end - 1).end;
+                let part = seen.start * size..seen.end * size;
+                let (block, inputs) =
+                    (Block { head, queries, keys: seen }, [&keys[part.clone()], &values[part.clone()]]);
+                match self.pass.backward {
+                    None => self.forward(&block, inputs)?,
+                    Some(backward) => {
+                        self.backward(
+                            &block,
+                            inputs,
+                            backward,
+                            gradients.each_mut().map(|all| &mut all[part.clone()]),
+                        )?;
+                    }
+                }
+            }
+        }
+        let outputs = self.pass.backward.iter().flat_map(|backward| &backward.gradients[1..]);
+        outputs
+            .zip(gradients)
+            .try_for_each(|(to, values)| self.write(to, self.key_head, self.keys.start, &all_keys, &values))
+    }
+
+    fn forward(&self, block: &Block, [keys, values]: [&[f32]; 2]) -> Result<()> {
+        let (size, width) = (self.sizes.head_size, block.keys.len());
+        let queries = self.read(self.pass.args.inputs[0], block.head, self.queries.start, &block.queries)?;
+        let mut weights = self.scores(block, &queries, keys);
+        let mut log_sums = vec![f32::NEG_INFINITY; block.queries.len()];
+        for (row, log_sum) in weights.chunks_mut(width.max(1)).zip(&mut log_sums) {
+            let top = row.iter().copied().fold(f32::MIN, f32::max);
+            exponentiate(row, top);
+            let sum: f32 = row.iter().sum();
+            row.iter_mut().for_each(|weight| *weight *= if sum == 0.0 { 0.0 } else { 1.0 / sum });
+            *log_sum = top + sum.log2();
+        }
+        let mut out = vec![0.0; queries.len()];
+        add_product(&mut out, Matrix::new(&weights, width), Matrix::new(values, size), 1.0);
+        self.write(self.pass.out, block.head, self.queries.start, &block.queries, &out)?;
+        if let Some(to) = self.log_sums(block)? {
+            // SAFETY: these elements are this task's own.
+            unsafe { self.host.rows(&to).write(0, &log_sums) };
+        }
+        Ok(())
+    }
+
+    fn backward(
+        &self,
+        block: &Block,
+        [keys, values]: [&[f32]; 2],
+        pass: Backward,
+        sums: [&mut [f32]; 2],
+    ) -> Result<()> {
+        let (size, width, [of_keys, of_values]) = (self.sizes.head_size, block.keys.len(), sums);
+        let read = |tensor| self.read(tensor, block.head, self.queries.start, &block.queries);
+        let (queries, out, out_gradient) =
+            (read(self.pass.args.inputs[0])?, read(self.pass.out)?, read(pass.out_gradient)?);
+        let log_sums = self.host.rows(&self.log_sums(block)?.expect("the backward pass has them")).get(0);
+
+        let mut weights = self.scores(block, &queries, keys);
+        let mut changes = vec![0.0; weights.len()];
+        add_product(&mut changes, Matrix::new(&out_gradient, size), Matrix::new(values, size).t(), 1.0);
+        let rows = weights.chunks_mut(width.max(1)).zip(changes.chunks_mut(width.max(1)));
+        for (row, (weights, changes)) in rows.enumerate() {
+            let delta = dot(&out[row * size..][..size], &out_gradient[row * size..][..size]);
+            changes.iter_mut().for_each(|change| *change -= delta);
+            if let Some(cap) = self.pass.args.soft_cap {
+                let slope = |score: f32| 1.0 - (score / (cap * LOG2_E)).powi(2).min(1.0);
+                changes.iter_mut().zip(&*weights).for_each(|(change, &score)| *change *= slope(score));
+            }
+            exponentiate(weights, log_sums[row].max(f32::MIN));
+            changes.iter_mut().zip(&*weights).for_each(|(change, weight)| *change *= weight);
+        }
+        let (scale, changes) = (self.pass.args.scale_for(size), Matrix::new(&changes, width));
+        add_product(of_values, Matrix::new(&weights, width).t(), Matrix::new(&out_gradient, size), 1.0);
+        add_product(of_keys, changes.t(), Matrix::new(&queries, size), scale);
+        let mut of_queries = vec![0.0; queries.len()];
+        add_product(&mut of_queries, changes, Matrix::new(keys, size), scale);
+        self.write(pass.gradients[0], block.head, self.queries.start, &block.queries, &of_queries)
+    }
+
+    /// In units of log2, and minus infinity where masked.
+    fn scores(&self, block: &Block, queries: &[f32], keys: &[f32]) -> Vec<f32> {
+        let (size, width) = (self.sizes.head_size, block.keys.len());
+        let mut scores = vec![0.0; block.queries.len() * width];
+        let scale = self.pass.args.scale_for(size);
+        let factor = self.pass.args.soft_cap.map_or(scale * LOG2_E, |cap| scale / cap);
+        add_product(&mut scores, Matrix::new(queries, size), Matrix::new(keys, size).t(), factor);
+        if let Some(cap) = self.pass.args.soft_cap {
+            scores.iter_mut().for_each(|score| *score = cap * LOG2_E * tanh(*score));
+        }
+        for (query, row) in block.queries.clone().zip(scores.chunks_mut(width.max(1))) {
+            let visible = self.visible(query);
+            row[..visible.start - block.keys.start].fill(f32::NEG_INFINITY);
+            row[visible.end - block.keys.start..].fill(f32::NEG_INFINITY);
+        }
+        scores
+    }
+
+    fn visible(&self, query: usize) -> Range<usize> {
+        let ([back, forward], keys) = (self.pass.args.reach(), self.keys.len());
+        let at =
+            |offset: usize, less: usize| (query + keys + offset).saturating_sub(self.queries.len() + less).min(keys);
+        at(0, back)..at(forward + 1, 0)
+    }
+
+    fn log_sums(&self, block: &Block) -> Result<Option<Tensor>> {
+        let of_block = |all: &Tensor| {
+            let of_head = all.with_rank(3)?.select(0, self.batch)?.select(0, block.head)?;
+            of_head.narrow(0, self.queries.start + block.queries.start, block.queries.len())
+        };
+        self.pass.log_sums.map(of_block).transpose()
+    }
+
+    fn with_rows<R>(
+        &self,
+        of: &Tensor,
+        head: usize,
+        start: usize,
+        tokens: &Range<usize>,
+        work: impl FnOnce(Rows) -> R,
+    ) -> Result<R> {
+        let matrix =
+            of.with_rank(4)?.select(0, self.batch)?.select(1, head)?.narrow(0, start + tokens.start, tokens.len())?;
+        Ok(work(self.host.rows(&matrix)))
+    }
+
+    fn read(&self, from: &Tensor, head: usize, start: usize, tokens: &Range<usize>) -> Result<Vec<f32>> {
+        self.with_rows(from, head, start, tokens, |rows| {
+            let mut values = vec![0.0; rows.count * rows.width];
+            values.chunks_mut(rows.width).enumerate().for_each(|(row, values)| rows.read(row, values));
+            values
+        })
+    }
+
+    fn write(&self, to: &Tensor, head: usize, start: usize, tokens: &Range<usize>, values: &[f32]) -> Result<()> {
+        self.with_rows(to, head, start, tokens, |rows| {
+            // SAFETY: these rows are this task's own.
+            values.chunks(rows.width).enumerate().for_each(|(row, values)| unsafe { rows.write(row, values) });
+        })
+    }
+}
+
+/// Turns scores into `2 ^ (score - reference)`, which is at most 1.
+fn exponentiate(scores: &mut [f32], reference: f32) {
+    vectorised(
+        #[inline(always)]
+        || {
+            for score in scores {
+                let below = (*score - reference) * LN_2;
+                *score = if below > 0.0 { 1.0 } else { exp(below) };
+            }
+        },
+    );
+}
+
+#[derive(Clone, Copy)]
+struct Matrix<'a> {
+    values: &'a [f32],
+    shape: [usize; 2],
+    steps: [isize; 2],
+}
+
+impl<'a> Matrix<'a> {
+    fn new(values: &'a [f32], columns: usize) -> Self {
+        Self { values, shape: [values.len().checked_div(columns).unwrap_or(0), columns], steps: [columns as isize, 1] }
+    }
+
+    fn t(self) -> Self {
+        Self { shape: [self.shape[1], self.shape[0]], steps: [self.steps[1], self.steps[0]], ..self }
+    }
+}
+
+/// `out += scale * a @ b`
+fn add_product(out: &mut [f32], a: Matrix, b: Matrix, scale: f32) {
+    if a.values.is_empty() || b.values.is_empty() {
+        return;
+    }
+    let ([m, k], [depth, n]) = (a.shape, b.shape);
+    assert!(k == depth && out.len() == m * n);
+    #[rustfmt::skip]
+    // SAFETY: each slice covers its matrix.
+    unsafe {
+        gemm::gemm(
+            m, n, k,
+            out.as_mut_ptr(), 1, n as isize, true,
+            a.values.as_ptr(), a.steps[1], a.steps[0],
+            b.values.as_ptr(), b.steps[1], b.steps[0],
+            1.0, scale,
+            false, false, false, gemm::Parallelism::None,
+        )
+    };
+}

@@ -1,0 +1,98 @@
+//! One launch forward; backward, one for the queries and then one or two for the keys and values.
+
+use super::{Backward, HEAD_SIZES, Pass, Sequences, Sizes, VARIANTS};
+use crate::dispatch::Key;
+use crate::ops::copy::Copy;
+use crate::ops::{Op, Plan};
+use crate::params::attention::{AttentionParams, HeadsView};
+use crate::{DType, Result, Tensor};
+
+const UNUSED: HeadsView = HeadsView { data: std::ptr::null_mut(), batch_stride: 0, head_stride: 0, token_stride: 0 };
+
+pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
+    let (args, Sizes { batches, queries, keys, heads, key_heads, head_size }) = (pass.args, sizes);
+    let (dtype, [reach_back, reach_forward]) = (pass.out.dtype(), args.reach());
+    let (sequences, longest) =
+        args.sequences.map_or((batches, [queries, keys]), |packed| (packed.count(), packed.longest()));
+    let head = HEAD_SIZES.into_iter().find(|&size| size >= head_size).expect("the head size was checked");
+    let layout = if pass.backward.is_some() { "backward" } else { "forward" };
+    let key = Key { op: Pass::NAME, dtype, layout, head, lengths: [longest[0], longest[1], sequences * heads] };
+    let variant = plan.choose(&key, VARIANTS, |variant| format!("attention_forward_{variant}_{dtype}_{head}"))?;
+
+    let mut views = Views { plan, detours: Vec::new() };
+    let mut params = AttentionParams {
+        queries: views.input(args.inputs[0])?,
+        keys: views.input(args.inputs[1])?,
+        values: views.input(args.inputs[2])?,
+        out: UNUSED,
+        out_gradient: UNUSED,
+        query_gradient: UNUSED,
+        key_gradient: UNUSED,
+        value_gradient: UNUSED,
+        log_sums: Tensor::pointer_or_null(pass.log_sums),
+        deltas: std::ptr::null_mut(),
+        starts: Tensor::pointer_or_null(args.sequences.map(Sequences::on_device)),
+        query_count: queries as i32,
+        key_count: keys as i32,
+        query_heads: heads as i32,
+        group_size: (heads / key_heads) as i32,
+        head_size: head_size as i32,
+        row_blocks: 0,
+        reach_back: reach_back as i32,
+        reach_forward: reach_forward as i32,
+        scale: args.scale_for(head_size),
+        soft_cap: args.soft_cap.unwrap_or(0.0),
+    };
+    // Each kernel, with the longest run of the rows that its blocks own, and their heads.
+    let (by_queries, by_keys) = ((longest[0], heads), (longest[1], key_heads));
+    let kernels = if let Some(Backward { out_gradient, gradients }) = pass.backward {
+        params.out = views.input(pass.out)?;
+        params.out_gradient = views.input(out_gradient)?;
+        params.query_gradient = views.output(gradients[0])?;
+        params.key_gradient = views.output(gradients[1])?;
+        params.value_gradient = views.output(gradients[2])?;
+        params.deltas = views.plan.scratch(DType::F32, &[batches, heads, queries])?.pointer();
+        match head {
+            ..=128 => vec![("query_gradient", by_queries), ("key_value_gradient", by_keys)],
+            _ => vec![("query_gradient", by_queries), ("key_gradient", by_keys), ("value_gradient", by_keys)],
+        }
+    } else {
+        params.out = views.output(pass.out)?;
+        vec![("forward", by_queries)]
+    };
+    let Views { plan, detours } = views;
+    for (name, (rows, heads)) in kernels {
+        let kernel = plan.kernel(&format!("attention_{name}_{variant}_{dtype}_{head}"))?;
+        let row_blocks = rows.div_ceil(kernel.tile[0]);
+        let blocks = (row_blocks * heads).saturating_mul(sequences);
+        plan.launch(kernel, [blocks, 1, 1], AttentionParams { row_blocks: row_blocks as i32, ..params })?;
+    }
+    detours.iter().try_for_each(|(from, to)| Copy { from, to }.plan(plan))
+}
+
+/// Describes tensors to the kernels. One that they cannot reach 16 bytes at a time takes a detour through scratch memory.
+struct Views<'a, 'p, 't> {
+    plan: &'a mut Plan<'p>,
+    detours: Vec<(Tensor, &'t Tensor)>,
+}
+
+impl<'t> Views<'_, '_, 't> {
+    fn input(&mut self, tensor: &Tensor) -> Result<HeadsView> {
+        view(&self.plan.with_wide_rows(tensor)?)
+    }
+
+    fn output(&mut self, tensor: &'t Tensor) -> Result<HeadsView> {
+        if tensor.has_rows_aligned_to(16) {
+            return view(tensor);
+        }
+        let scratch = self.plan.scratch(tensor.dtype(), tensor.shape())?;
+        self.detours.push((scratch.clone(), tensor));
+        view(&scratch)
+    }
+}
+
+fn view(tensor: &Tensor) -> Result<HeadsView> {
+    let tensor = tensor.with_rank(4)?;
+    let (batch_stride, token_stride, head_stride) = (tensor.step(0), tensor.step(1) as i32, tensor.step(2));
+    Ok(HeadsView { data: tensor.pointer(), batch_stride, head_stride, token_stride })
+}
