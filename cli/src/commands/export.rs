@@ -1,0 +1,54 @@
+//! `lanefuse export`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use lanefuse_engine::export::{FileType, export, export_random};
+use lanefuse_engine::formats::ModelFolder;
+use serde_json::json;
+
+use crate::global::Global;
+
+#[derive(Args)]
+pub struct Export {
+    /// A transformers folder or a hub id
+    #[arg(long, short)]
+    model: PathBuf,
+    /// A peft adapter's folder, to merge into the model
+    #[arg(long)]
+    adapter: Option<PathBuf>,
+    /// The GGUF file to write
+    #[arg(long, short)]
+    output: PathBuf,
+    /// How to store the matrices: f32, f16, bf16, q8_0 or q4_k_m
+    #[arg(long = "type", value_name = "TYPE", default_value = "bf16")]
+    file_type: FileType,
+    /// Draw the weights at random, for benchmarks; the model then needs only its config.json
+    #[arg(long, conflicts_with = "adapter")]
+    random_weights: bool,
+    /// Replace the output file if it exists
+    #[arg(long)]
+    overwrite: bool,
+}
+
+impl Export {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let output = self.output.display();
+        if let Ok(existing) = fs::metadata(&self.output) {
+            ensure!(existing.is_file(), "{output} is not a file; give --output a file's name, such as model.gguf");
+            ensure!(self.overwrite, "{output} exists; choose another --output, or replace it with --overwrite");
+        }
+        let model = ModelFolder::open(&self.model)?;
+        tracing::info!("device: {} (an export needs no GPU)", lanefuse::Device::cpu());
+        if self.random_weights {
+            export_random(&model, &self.output, self.file_type)?;
+        } else {
+            export(&model, self.adapter.as_deref(), &self.output, self.file_type)?;
+        }
+        let bytes = fs::metadata(&self.output)?.len();
+        let text = || format!("wrote {output} ({:.1} MiB)", bytes as f64 / f64::from(1 << 20));
+        global.report(&json!({ "output": output.to_string(), "bytes": bytes }), text)
+    }
+}
