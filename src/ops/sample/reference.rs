@@ -3,16 +3,21 @@
 use std::collections::HashMap;
 
 use super::Sampling;
+use crate::DType;
+use crate::verify::round_to;
 
 /// The tokens that can be drawn, likeliest first, and their probabilities.
 pub fn distribution(logits: &[f64], settings: &Sampling) -> Vec<(u32, f64)> {
     let mut counts = HashMap::new();
     settings.recent.iter().for_each(|&token| *counts.entry(token).or_insert(0.0) += 1.0);
+    // Penalties work on the logits in f32, whose rounding decides ties: 1.375 / 1.1 then equals 1.25.
+    let single = |value| round_to(DType::F32, value);
     let penalised = |(token, &logit): (u32, &f64)| {
         let Some(count) = counts.get(&token) else { return (token, logit) };
         let repeat = f64::from(settings.repeat_penalty);
-        let scaled = if logit > 0.0 { logit / repeat } else { logit * repeat };
-        (token, scaled - count * f64::from(settings.frequency_penalty) - f64::from(settings.presence_penalty))
+        let scaled = single(if logit > 0.0 { logit / repeat } else { logit * repeat });
+        let subtract = single(count * f64::from(settings.frequency_penalty)) + f64::from(settings.presence_penalty);
+        (token, single(scaled - single(subtract)))
     };
     let mut tokens: Vec<_> = (0..).zip(logits).map(penalised).collect();
     tokens.sort_by(|a, b| b.1.partial_cmp(&a.1).expect("the cases have no NaN"));
