@@ -36,6 +36,18 @@ template <int count> DEVICE void load_pieces(const CachePlane &plane, const Plac
     UNROLL
     for (int i = 0; i < count; i++) to[i] = load_floats<piece_size>(data + at[i].piece * piece_size);
   };
+  // An unsigned byte becomes a float in one instruction, and taking its offset away again is exact.
+  Vec<u32, 2> quants[count];
+  float piece_scales[count];
+  auto dequantise = [&](float offset) INLINE {
+    UNROLL
+    for (int i = 0; i < count; i++) {
+      settle(quants[i]); // Or what was done to whole words is done to each byte.
+      UNROLL
+      for (int j = 0; j < piece_size; j++)
+        to[i][j] = float(quants[i][j / 4] >> j % 4 * 8 & 0xff) * piece_scales[i] - offset * piece_scales[i];
+    }
+  };
   const f16 *scales = static_cast<const f16 *>(plane.scales);
   const u32 *words = static_cast<const u32 *>(plane.data);
   if (plane.stored_type == STORED_F16) {
@@ -47,18 +59,19 @@ template <int count> DEVICE void load_pieces(const CachePlane &plane, const Plac
   } else if (plane.stored_type == STORED_Q8_0) {
     UNROLL
     for (int i = 0; i < count; i++) {
-      auto quants = bits_as<Vec<i8, piece_size>>(load_words<2>(words + 2 * at[i].piece));
-      to[i] = convert<float>(quants) * float(scales[at[i].scale]);
+      quants[i] = load_words<2>(words + 2 * at[i].piece) ^ 0x80808080;
+      piece_scales[i] = scales[at[i].scale];
     }
+    dequantise(128);
   } else {
     UNROLL
     for (int i = 0; i < count; i++) {
       // A word's low nibbles are the first four elements, and its high nibbles the rest.
       u32 word = words[at[i].piece];
-      auto quants = bits_as<Vec<u8, piece_size>>(Vec<u32, 2>{word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f});
-      float scale = scales[at[i].scale];
-      to[i] = convert<float>(quants) * scale - 8 * scale;
+      quants[i] = Vec<u32, 2>{word, word >> 4} & 0x0f0f0f0f;
+      piece_scales[i] = scales[at[i].scale];
     }
+    dequantise(8);
   }
 }
 
