@@ -31,8 +31,8 @@ impl Setup {
     }
 
     pub fn random(random: &mut Random) -> Self {
-        let head = random.pick(&[16, 32, 48, 64, 80, 96, 128, 256, 512]);
-        let allowed = &CacheType::ALL[..if head % BLOCK == 0 { 5 } else { 3 }];
+        let head: usize = random.pick(&[16, 32, 48, 64, 80, 96, 128, 256, 512]);
+        let allowed = &CacheType::ALL[..if head.is_multiple_of(BLOCK) { 5 } else { 3 }];
         let formats = [random.pick(allowed), random.pick(allowed)];
         Self::new(random.range(1..3), head, formats, random.pick(&DType::FLOATS), random.pick(&[0, 3, 8]))
     }

@@ -68,7 +68,8 @@ impl Sampling {
             ensure!(check, value.is_finite(), "{name} must be finite, but is {value}");
         }
         let Self { repeat_penalty, uniform, .. } = *self;
-        ensure!(check, repeat_penalty > 0.0, "repeat_penalty must be positive (1 is off), but is {repeat_penalty}");
+        let positive = repeat_penalty > 0.0;
+        ensure!(check, positive, "repeat_penalty must be positive (1 is off), but is {repeat_penalty}");
         ensure!(check, (0.0..1.0).contains(&uniform), "uniform must lie in [0, 1), but is {uniform}");
         Ok(())
     }
