@@ -12,6 +12,11 @@ impl Random {
         Self(seed)
     }
 
+    /// One of many streams that belong to `seed`, which have nothing to do with each other.
+    pub fn stream(seed: u64, index: u64) -> Self {
+        Self(Self(Self(seed).bits() ^ index).bits())
+    }
+
     /// 64 random bits.
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);

@@ -43,7 +43,6 @@ impl From<Path> for KernelPath {
 
 impl Global {
     /// Opens the device, sets its path, and names it on standard error.
-    #[allow(dead_code)]
     pub fn open_device(&self) -> Result<Device> {
         let device = Device::open(&self.device)?;
         device.set_path(self.path.into());

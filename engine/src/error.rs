@@ -44,6 +44,14 @@ pub enum Error {
     /// The tokenizer failed on some text or some ids.
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
+
+    /// Training reached a number that is not finite.
+    #[error("{0}")]
+    Diverged(String),
+
+    /// The device or a kernel failed.
+    #[error(transparent)]
+    Device(#[from] lanefuse::Error),
 }
 
 impl Error {

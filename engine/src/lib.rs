@@ -1,9 +1,16 @@
-//! Fine-tunes and runs language models.
+//! Fine-tunes and runs language models, for the `lanefuse` command.
+//!
+//! The command is what is promised to stay: any release may change any of this crate.
+
+#![doc(hidden)]
 
 pub mod data;
 mod error;
 pub mod export;
 pub mod formats;
+pub mod generate;
+pub mod model;
 pub mod text;
+pub mod train;
 
 pub use error::{Error, Result};

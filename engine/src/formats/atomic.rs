@@ -64,11 +64,24 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
         .map_err(&failed)
 }
 
+/// Removes a folder, which first leaves its name, so that it is never seen with part of its files.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    let doomed = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(parent(path));
+    let remove =
+        |doomed: tempfile::TempDir| fs::rename(path, doomed.path().join("removed")).and_then(|()| doomed.close());
+    doomed.and_then(remove).map_err(Error::io("remove", path))
+}
+
+/// Whether a file or folder of this name is an unfinished write.
+pub fn is_partial_write(name: &str) -> bool {
+    name.starts_with(PARTIAL_PREFIX)
+}
+
 /// Removes what writes into `folder` left there when their process was killed. No write may be under way.
 pub fn remove_partial_writes(folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder).map_err(Error::io("list", folder))? {
         let entry = entry.map_err(Error::io("list", folder))?;
-        if entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX) {
+        if is_partial_write(&entry.file_name().to_string_lossy()) {
             let path = entry.path();
             if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }
                 .map_err(Error::io("remove", &path))?;

@@ -1,6 +1,7 @@
 //! The number types of stored weights.
 
 use half::{bf16, f16};
+use lanefuse::DType;
 
 /// How a stored tensor's elements are encoded. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +38,20 @@ impl Dtype {
             Self::F32 => values.iter().flat_map(|v| v.to_le_bytes()).collect(),
             Self::F16 => values.iter().flat_map(|&v| f16::from_f32(v).to_le_bytes()).collect(),
             Self::Bf16 => values.iter().flat_map(|&v| bf16::from_f32(v).to_le_bytes()).collect(),
+        }
+    }
+
+    /// The type that a device's floats are stored in.
+    pub fn of(dtype: DType) -> Self {
+        [Self::F16, Self::Bf16].into_iter().find(|stored| stored.on_device() == dtype).unwrap_or(Self::F32)
+    }
+
+    /// The same type in the kernel library.
+    pub fn on_device(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::Bf16 => DType::BF16,
         }
     }
 

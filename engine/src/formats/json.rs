@@ -20,7 +20,8 @@ pub(crate) fn decoded(file: File) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file)
 }
 
-pub(crate) fn read_text(path: &Path) -> Result<String> {
+/// A settings file's text, in UTF-8 or, after a byte-order mark, UTF-16.
+pub fn read_text(path: &Path) -> Result<String> {
     let failed = Error::io("read", path);
     let file = File::open(path).map_err(&failed)?;
     if file.metadata().map_err(&failed)?.len() > MAX_TEXT_BYTES {

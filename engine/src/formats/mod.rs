@@ -17,6 +17,7 @@ pub use adapter::{Adapter, LoraWeights};
 pub use config::{Family, ModelConfig, Projection};
 pub use dtype::Dtype;
 pub use folder::ModelFolder;
+pub use json::read_text;
 pub use lora_config::LoraConfig;
 pub use rope::RopeScaling;
 pub use weights::{Tensor, Weights};

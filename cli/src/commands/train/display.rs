@@ -1,0 +1,67 @@
+//! What a run shows on standard error: a progress bar, the log's lines, and a plot of the loss at the end.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use lanefuse::Device;
+use lanefuse_engine::train::{Bytes, LogEntry, Progress};
+use textplots::{Chart, Plot, Shape};
+
+pub struct Display<'a> {
+    device: &'a Device,
+    bar: ProgressBar,
+    started: Instant,
+    steps: u32,
+    tokens: usize,
+}
+
+impl<'a> Display<'a> {
+    pub fn new(device: &'a Device, (done, total): (usize, usize)) -> Self {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("the template is valid");
+        let bar = ProgressBar::new(total as u64).with_style(style).with_position(done as u64);
+        Self { device, bar: bar.with_finish(ProgressFinish::AndClear), started: Instant::now(), steps: 0, tokens: 0 }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// A simulator's time says nothing of a GPU's.
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        (!self.device.name().starts_with("sim:") && self.steps > 0)
+            .then(|| self.tokens as f64 / self.elapsed().as_secs_f64())
+    }
+
+    pub fn show(&mut self, progress: &Progress) {
+        (self.steps, self.tokens) = (self.steps + 1, self.tokens + progress.tokens);
+        self.bar.inc(1);
+        let total = self.bar.length().unwrap_or(0);
+        let left = (self.elapsed() / self.steps)
+            .saturating_mul(u32::try_from(total - self.bar.position()).unwrap_or(u32::MAX));
+        let speed = self.tokens_per_second().map(|rate| format!("{rate:.0} tokens/s, ")).unwrap_or_default();
+        let status = format!("{speed}{} left, peak {}", HumanDuration(left), Bytes(self.device.memory_use().peak));
+        self.bar.set_message(format!("loss {:.4}, {status}", progress.loss));
+        for entry in &progress.logged {
+            let figures = match *entry {
+                LogEntry { loss: Some(loss), grad_norm: Some(norm), learning_rate: Some(rate), .. } => {
+                    format!("loss {loss:.4}, gradient norm {norm:.3}, rate {rate:.2e}")
+                }
+                _ => format!("evaluation loss {:.4}", entry.eval_loss.unwrap_or(f64::NAN)),
+            };
+            // Without a terminal there is no bar, so the lines carry its figures.
+            let status = if self.bar.is_hidden() { format!("; {status}") } else { String::new() };
+            self.bar.suspend(|| tracing::info!("step {}/{total}: {figures}{status}", entry.step));
+        }
+    }
+}
+
+/// The training loss by step, if there are two to draw a line between.
+pub fn plot(log: &[LogEntry]) -> Option<String> {
+    let points: Vec<_> = log.iter().filter_map(|entry| Some((entry.step as f32, entry.loss? as f32))).collect();
+    let &[(first, _), .., (last, _)] = &points[..] else { return None };
+    let (line, mut chart) = (Shape::Lines(&points), Chart::new(120, 40, first, last));
+    let chart = chart.lineplot(&line);
+    chart.axis();
+    chart.figures();
+    Some(format!("loss by step:\n{}", chart.to_string().trim_end()))
+}

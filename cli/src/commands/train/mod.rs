@@ -1,0 +1,133 @@
+//! `lanefuse train`.
+
+pub mod config;
+mod display;
+mod flags;
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use display::Display;
+pub use flags::{StepFlags, Train};
+use lanefuse_engine::data::{Dataset, Report};
+use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::text::Tokenizer;
+use lanefuse_engine::train::{Bytes, Job, Rows, Trainer};
+use serde_json::json;
+
+use crate::global::Global;
+use crate::interrupt::{Interrupt, Interrupted};
+
+const PREVIEWED_ROWS: usize = 3;
+
+impl Train {
+    pub fn run(self, global: &Global) -> Result<()> {
+        // These may come from the config, so the parser cannot require them.
+        let model = self.step.model.as_ref().context("--model is required: a transformers folder or a hub id")?;
+        let data = self.data.as_ref().context("--data is required: a file of JSON, JSON Lines or Parquet")?;
+        let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
+        let output = if self.dry_run { None } else { Some(output?) };
+        let device = global.open_device()?;
+        let (settings, length) = (self.step.settings(&device)?, self.length()?);
+
+        let model = ModelFolder::open(model)?;
+        let (tokenizer, max_length) = (model.tokenizer()?, self.step.max_length as usize);
+        let Dataset { examples, report, template, .. } = Dataset::load(data, &tokenizer, max_length)?;
+        tracing::info!("data: {report}");
+        let positions = model.config().max_positions;
+        if report.longest_row.min(max_length) > positions {
+            tracing::warn!("the model was made for {positions} tokens, and some rows are longer; see --max-length");
+        }
+        let rows = match (&self.eval_data, self.eval_split) {
+            (Some(path), _) => {
+                let held_out = Dataset::load_with_template(path, &tokenizer, template.as_ref(), max_length)?;
+                tracing::info!("evaluation data: {}", held_out.report);
+                Rows { training: examples, evaluation: held_out.examples }
+            }
+            (None, Some(fraction)) => Rows::split(examples, fraction, settings.seed)?,
+            (None, None) => Rows { training: examples, evaluation: Vec::new() },
+        };
+        let job = Job {
+            device: &device,
+            model: &model,
+            rows: &rows,
+            template: template.as_ref(),
+            settings: &settings,
+            length,
+            checkpointing: self.step.checkpointing(),
+            memory: self.step.memory,
+            logging_steps: self.logging_steps as usize,
+            saving: self.saving(),
+            save_total_limit: self.save_total_limit.unwrap_or(0),
+        };
+        match output {
+            Some(output) => self.train(job, output, &report, global),
+            None => dry_run(&job, &tokenizer, &report, global),
+        }
+    }
+
+    fn train(&self, job: Job, output: &Path, report: &Report, global: &Global) -> Result<()> {
+        let (device, has_adapters, resume) = (job.device, job.settings.lora_r > 0, self.resume());
+        let mut trainer = Trainer::new(job, output, resume.as_ref())?;
+        tracing::info!("plan: {}", trainer.plan());
+        match trainer.steps() {
+            _ if resume.is_none() => {}
+            (0, _) => tracing::info!("no step has been saved yet, so the run starts from the beginning"),
+            (done, total) => tracing::info!("going on after step {done} of {total}"),
+        }
+
+        let interrupt = Interrupt::catch("saving a checkpoint after this step")?;
+        let mut display = Display::new(device, trainer.steps());
+        while let Some(progress) = trainer.step()? {
+            display.show(&progress);
+            if interrupt.asked() {
+                let checkpoint = trainer.save_checkpoint()?;
+                let saved = format!("saved {}; go on with --resume-from-checkpoint", checkpoint.display());
+                return Err(Interrupted(saved).into());
+            }
+        }
+        let (seconds, speed) = (display.elapsed().as_secs_f64(), display.tokens_per_second());
+        drop(display);
+        trainer.finish()?;
+
+        let (log, (steps, _), peak) = (trainer.log(), trainer.steps(), device.memory_use().peak);
+        if let Some(plot) = display::plot(log) {
+            tracing::info!("{plot}");
+        }
+        let (loss, eval_loss) =
+            (log.iter().rev().find_map(|entry| entry.loss), log.iter().rev().find_map(|entry| entry.eval_loss));
+        let summary = json!({
+            "output_dir": output.to_string_lossy(), "steps": steps, "loss": loss, "eval_loss": eval_loss, "seconds": seconds,
+            "tokens_per_second": speed, "peak_memory_bytes": peak, "data": report, "log_history": log,
+        });
+        global.report(&summary, || {
+            let what = if has_adapters { "the adapter, and the merged model in merged/," } else { "the model" };
+            format!(
+                "{steps} steps in {seconds:.0} s, peak memory {}; wrote {what} to {}",
+                Bytes(peak),
+                output.display()
+            )
+        })
+    }
+}
+
+fn dry_run(job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -> Result<()> {
+    let shown = job.rows.training.iter().take(PREVIEWED_ROWS);
+    let rows = shown.map(|row| row.preview(tokenizer, "⟦", "⟧")).collect::<Result<Vec<_>, _>>()?;
+    // A run that does not fit is still worth looking at.
+    let planner = job.planner()?;
+    let (plan, refusal) = match planner.plan(None) {
+        Ok(plan) => (plan, None),
+        Err(refusal) => (planner.least()?, Some(refusal.to_string())),
+    };
+    let steps = job.total_steps();
+    let summary = json!({"data": report, "rows": rows, "steps": steps, "memory": plan, "fits": refusal.is_none(), "problem": refusal});
+    global.report(&summary, || {
+        let mut text = "The model learns what stands between ⟦ and ⟧.\n\n".to_string();
+        for (index, row) in rows.iter().enumerate() {
+            let _ = writeln!(text, "Row {}:\n{}\n", index + 1, row.trim_end_matches('\n'));
+        }
+        format!("{text}{steps} steps, in {plan}\n{}", refusal.as_deref().unwrap_or_default())
+    })
+}

@@ -1,0 +1,42 @@
+//! Ctrl-C: the first asks the command to stop where it safely can, and a second ends the process at once.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+
+/// What a shell reports for a process that SIGINT ended.
+pub const EXIT_CODE: u8 = 130;
+
+static ASKED: AtomicBool = AtomicBool::new(false);
+
+pub struct Interrupt(());
+
+impl Interrupt {
+    /// Also catches SIGTERM and SIGHUP. `reaction` tells the user what will happen.
+    pub fn catch(reaction: &'static str) -> Result<Self> {
+        ctrlc::set_handler(move || {
+            if ASKED.swap(true, Ordering::Relaxed) {
+                std::process::exit(EXIT_CODE.into());
+            }
+            tracing::info!("\n{reaction}; press Ctrl-C again to quit at once");
+        })?;
+        Ok(Self(()))
+    }
+
+    pub fn asked(&self) -> bool {
+        ASKED.load(Ordering::Relaxed)
+    }
+}
+
+/// How a command ends that was interrupted, with what it has saved.
+#[derive(Debug)]
+pub struct Interrupted(pub String);
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "interrupted: {}", self.0)
+    }
+}
+
+impl std::error::Error for Interrupted {}

@@ -1,0 +1,202 @@
+//! Makes a model's weights and their gradients, and keeps the list of them by name.
+
+use lanefuse::internal::ops::fill_normal;
+use lanefuse::{DType, Device, Tensor};
+
+use super::lora::Adapters;
+use crate::Result;
+use crate::formats::{self, Adapter, Dtype, LoraConfig, ModelConfig, Weights};
+
+/// The most that is on the device in its stored type, on its way to another.
+const STAGING_ELEMENTS: usize = 1 << 24;
+
+/// All that it takes to make a model.
+#[derive(Clone, Copy)]
+pub struct Blueprint<'a> {
+    /// Its shape.
+    pub config: &'a ModelConfig,
+    /// The type to compute in, whichever the weights were saved in.
+    pub dtype: DType,
+    /// The length of the longest sequence.
+    pub positions: usize,
+    /// Its weights.
+    pub source: Source<'a>,
+    /// Its adapters. With them, the weights are not trained.
+    pub lora: Option<Lora<'a>>,
+    /// Whether it can be trained.
+    pub gradients: Gradients,
+}
+
+/// Where weights come from.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// From files.
+    Saved(&'a Weights),
+    /// From a seed, for benchmarks and memory plans.
+    Random(u64),
+}
+
+/// Where adapters come from.
+#[derive(Clone, Copy)]
+pub enum Lora<'a> {
+    /// From files.
+    Saved(&'a Adapter),
+    /// From a seed, as peft starts them.
+    Fresh(&'a LoraConfig, u64),
+}
+
+/// Which gradients exist.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gradients {
+    /// For inference.
+    None,
+    /// One for every weight that is trained.
+    Whole,
+    /// All layers share one layer's, so each must be used and cleared before the next is computed.
+    OneLayer,
+}
+
+/// Weights whose gradients are complete at the same moment of the backward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Group {
+    /// The embedding, which comes last; with it a tied output head.
+    Embedding,
+    /// A decoder layer.
+    Layer(usize),
+    /// The final norm and an untied output head.
+    Head,
+}
+
+/// A tensor as a checkpoint has it. It may be some rows of a fused weight.
+pub struct NamedWeight {
+    /// Its name in transformers or peft.
+    pub name: String,
+    /// Its values.
+    pub value: Tensor,
+    /// Its gradient, if it is trained.
+    pub gradient: Option<Tensor>,
+    /// When that is complete.
+    pub group: Group,
+}
+
+impl NamedWeight {
+    /// Zeroes the gradient, if there is one.
+    pub fn clear_gradient(&self) -> Result<()> {
+        Ok(self.gradient.as_ref().map_or(Ok(()), Tensor::fill_with_zeros)?)
+    }
+}
+
+#[derive(Clone)]
+pub struct Weight {
+    pub value: Tensor,
+    pub gradient: Option<Tensor>,
+}
+
+impl Weight {
+    pub fn narrow(&self, start: usize, length: usize) -> Result<Self> {
+        self.view(|tensor| tensor.narrow(0, start, length))
+    }
+
+    pub fn view(&self, view: impl Fn(&Tensor) -> lanefuse::Result<Tensor>) -> Result<Self> {
+        Ok(Self { value: view(&self.value)?, gradient: self.gradient.as_ref().map(view).transpose()? })
+    }
+
+    pub fn named(self, name: String, group: Group) -> NamedWeight {
+        NamedWeight { name, value: self.value, gradient: self.gradient, group }
+    }
+}
+
+pub struct Builder<'a> {
+    pub config: &'a ModelConfig,
+    pub adapters: Option<Adapters>,
+    device: &'a Device,
+    blueprint: Blueprint<'a>,
+    weights: Vec<NamedWeight>,
+    group: Group,
+    /// With `Gradients::OneLayer`, the first layer's gradients, and how many of them the current layer has taken.
+    shared: (Vec<Tensor>, usize),
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(device: &'a Device, blueprint: Blueprint<'a>) -> Result<Self> {
+        let adapters = blueprint.lora.map(|lora| Adapters::new(device, lora, &blueprint)).transpose()?;
+        let (config, group) = (blueprint.config, Group::Embedding);
+        Ok(Self { config, adapters, device, blueprint, weights: Vec::new(), group, shared: (Vec::new(), 0) })
+    }
+
+    pub fn start(&mut self, group: Group) {
+        (self.group, self.shared.1) = (group, 0);
+    }
+
+    pub fn weight(&mut self, name: &str, shape: &[usize]) -> Result<Weight> {
+        self.fused(&[(name.into(), shape[0])], &shape[1..])
+    }
+
+    /// One weight out of several of a checkpoint's, each a name and a number of rows, one below the other.
+    pub fn fused(&mut self, parts: &[(String, usize)], row_shape: &[usize]) -> Result<Weight> {
+        let shape = [&[parts.iter().map(|(_, rows)| rows).sum()], row_shape].concat();
+        let value = Tensor::empty(self.device, self.blueprint.dtype, &shape)?;
+        let weight = Weight { gradient: self.gradient(&shape)?, value };
+        let mut start = 0;
+        for (name, rows) in parts {
+            let part = weight.narrow(start, *rows)?;
+            self.fill(name, &part.value)?;
+            self.weights.push(part.named(name.clone(), self.group));
+            start += rows;
+        }
+        Ok(weight)
+    }
+
+    pub fn add_adapter(&mut self, projections: &[formats::Projection]) -> Result<Option<super::lora::Adapter>> {
+        let (Some(adapters), Some(lora)) = (&mut self.adapters, self.blueprint.lora) else { return Ok(None) };
+        adapters.add(projections, lora, self.group)
+    }
+
+    pub fn finish(self) -> (Vec<NamedWeight>, Option<Adapters>) {
+        (self.weights, self.adapters)
+    }
+
+    fn gradient(&mut self, shape: &[usize]) -> Result<Option<Tensor>> {
+        let zeros = || Tensor::zeros(self.device, self.blueprint.dtype, shape);
+        Ok(match (self.blueprint.gradients, self.group) {
+            _ if self.adapters.is_some() => None,
+            (Gradients::None, _) => None,
+            (Gradients::OneLayer, Group::Layer(_)) => {
+                let (gradients, taken) = &mut self.shared;
+                if *taken == gradients.len() {
+                    gradients.push(zeros()?);
+                }
+                *taken += 1;
+                Some(gradients[*taken - 1].clone())
+            }
+            _ => Some(zeros()?),
+        })
+    }
+
+    fn fill(&self, name: &str, tensor: &Tensor) -> Result<()> {
+        match self.blueprint.source {
+            Source::Saved(weights) => load(&weights.get(name, tensor.shape())?, tensor),
+            Source::Random(_) if name.contains("norm") => {
+                Ok(tensor.write_bytes(&Dtype::of(tensor.dtype()).encode(&vec![1.0; tensor.len()]))?)
+            }
+            Source::Random(seed) => {
+                Ok(fill_normal(tensor, self.config.initializer_range, seed.wrapping_add(self.weights.len() as u64))?)
+            }
+        }
+    }
+}
+
+/// Uploads a stored tensor into a contiguous one of any float type.
+pub fn load(stored: &formats::Tensor, to: &Tensor) -> Result<()> {
+    let dtype = stored.dtype().on_device();
+    if dtype == to.dtype() {
+        return Ok(to.write_bytes(stored.bytes())?);
+    }
+    let flat = to.reshape(&[to.len()])?;
+    for (index, bytes) in stored.bytes().chunks(STAGING_ELEMENTS * dtype.size()).enumerate() {
+        let staged = Tensor::empty(to.device(), dtype, &[bytes.len() / dtype.size()])?;
+        staged.write_bytes(bytes)?;
+        flat.narrow(0, index * STAGING_ELEMENTS, staged.len())?.copy_from(&staged)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The final norm, the output head and the loss. Only tokens that are labelled or asked for get this far.
+
+use lanefuse::internal::ops::{cross_entropy, gather_rows, scatter_add_rows};
+use lanefuse::{DType, Matmul, Tensor};
+
+use super::beside;
+use super::builder::{Builder, Group, Weight};
+use super::layer::Norm;
+use crate::Result;
+
+/// The most logits that exist at a time: 1,024 tokens of a vocabulary of 152,000 in bf16.
+const CHUNK_BYTES: usize = 320_000_000;
+/// A chunk is a whole number of matmul tiles.
+const CHUNK_UNIT: usize = 128;
+
+pub struct Head {
+    norm: Norm,
+    weight: Weight,
+}
+
+impl Head {
+    pub fn new(builder: &mut Builder, embedding: &Weight) -> Result<Self> {
+        builder.start(Group::Head);
+        let norm = Norm::new(builder, "model.norm.weight")?;
+        let tied = builder.config.tied;
+        Ok(Self {
+            norm,
+            weight: if tied { embedding.clone() } else { builder.weight("lm_head.weight", embedding.value.shape())? },
+        })
+    }
+
+    pub fn logits(&self, stream: &Tensor, wanted: &Tensor) -> Result<Tensor> {
+        let logits = Tensor::empty(stream.device(), DType::F32, &[wanted.len(), self.weight.value.shape()[0]])?;
+        Matmul::new(&self.norm.forward(&rows_of(stream, wanted)?)?, &self.weight.value.t()?).run(&logits)?;
+        Ok(logits)
+    }
+
+    /// Writes the `labelled` tokens' losses. With a weight for them, also returns the stream's gradient: each chunk's
+    /// logits turn into their own gradient and go straight back through the head.
+    pub fn learn(
+        &self,
+        stream: Tensor,
+        labelled: &Tensor,
+        targets: &Tensor,
+        losses: &Tensor,
+        loss_weight: Option<f32>,
+    ) -> Result<Option<Tensor>> {
+        let picked = rows_of(&stream, labelled)?;
+        let normed = self.norm.forward(&picked)?;
+        let vocabulary = self.weight.value.shape()[0];
+        let chunk = (CHUNK_BYTES / (vocabulary * stream.dtype().size()) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
+        let room = beside(&stream, &[chunk.min(labelled.len()), vocabulary])?;
+        for first in (0..labelled.len()).step_by(chunk) {
+            let count = chunk.min(labelled.len() - first);
+            let part = |tensor: &Tensor| tensor.narrow(0, first, count);
+            let (hidden, logits) = (part(&normed)?, room.narrow(0, 0, count)?);
+            Matmul::new(&hidden, &self.weight.value.t()?).run(&logits)?;
+            cross_entropy(&logits, &part(targets)?, None, loss_weight, &part(losses)?)?;
+            if loss_weight.is_some() {
+                self.weight.add_gradient(&logits, &hidden, 1.0)?;
+                Matmul::new(&logits, &self.weight.value).run(&hidden)?;
+            }
+        }
+        if loss_weight.is_none() {
+            return Ok(None);
+        }
+        drop(room);
+        // By now `normed` holds its own gradient, and the stream's values are needed no more.
+        let picked_gradient = Tensor::zeros(stream.device(), stream.dtype(), picked.shape())?;
+        self.norm.backward(&picked, normed, &picked_gradient)?;
+        stream.fill_with_zeros()?;
+        scatter_add_rows(&picked_gradient, labelled, &stream)?;
+        Ok(Some(stream))
+    }
+}
+
+fn rows_of(stream: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    let rows = beside(stream, &[indices.len(), stream.shape()[1]])?;
+    gather_rows(stream, indices, &rows)?;
+    Ok(rows)
+}

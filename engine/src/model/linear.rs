@@ -1,0 +1,96 @@
+//! A linear layer: one or several projections of the same input, with their biases and adapters.
+
+use lanefuse::internal::ops::column_sum;
+use lanefuse::{Matmul, Tensor};
+
+use super::builder::{Builder, Weight};
+use super::pass::Pass;
+use super::{beside, lora};
+use crate::Result;
+use crate::formats::Projection;
+
+pub struct Linear {
+    weight: Weight,
+    bias: Option<Weight>,
+    adapter: Option<lora::Adapter>,
+}
+
+pub struct Record {
+    /// Gone once nothing needs it any more.
+    input: Option<Tensor>,
+    adapter: Option<lora::Record>,
+}
+
+impl Record {
+    /// Drops what only the output needed. A layer with an adapter has frozen weights.
+    pub fn shed(&mut self) {
+        if self.adapter.is_some() {
+            self.input = None;
+        }
+    }
+}
+
+impl Weight {
+    /// Adds the gradient of `output = scale * input @ weight'`, if the weight is trained.
+    pub fn add_gradient(&self, output_gradient: &Tensor, input: &Tensor, scale: f32) -> Result<()> {
+        let Some(gradient) = &self.gradient else { return Ok(()) };
+        Ok(Matmul::new(&output_gradient.t()?, input).scale(scale).addend(gradient).run(gradient)?)
+    }
+}
+
+impl Linear {
+    pub fn new(builder: &mut Builder, projections: &[Projection]) -> Result<Self> {
+        let parts = |kind| Vec::from_iter(projections.iter().map(|of| (format!("{}.{kind}", of.module), of.outputs)));
+        Ok(Self {
+            weight: builder.fused(&parts("weight"), &[projections[0].inputs])?,
+            bias: projections[0].bias.then(|| builder.fused(&parts("bias"), &[])).transpose()?,
+            adapter: builder.add_adapter(projections)?,
+        })
+    }
+
+    /// All that `backward` needs, which is less work than the output.
+    pub fn record(&self, input: Tensor, pass: &Pass) -> Result<Record> {
+        let adapter = self.adapter.as_ref().map(|adapter| adapter.record(&input, pass.noise)).transpose()?;
+        Ok(Record { input: Some(input), adapter })
+    }
+
+    pub fn output(&self, record: &Record, residual: Option<&Tensor>) -> Result<Tensor> {
+        let input = record.input.as_ref().expect("a record is shed only after its output");
+        let output = beside(input, &[input.shape()[0], self.weight.value.shape()[0]])?;
+        let weight = self.weight.value.t()?;
+        let mut product = Matmul::new(input, &weight);
+        if let Some(bias) = &self.bias {
+            product = product.bias(&bias.value);
+        }
+        residual.map_or(product, |residual| product.addend(residual)).run(&output)?;
+        if let Some((adapter, record)) = self.adapter.as_ref().zip(record.adapter.as_ref()) {
+            adapter.add_to(record, &output)?;
+        }
+        Ok(output)
+    }
+
+    pub fn forward(&self, input: Tensor, pass: &Pass, residual: Option<&Tensor>) -> Result<(Tensor, Record)> {
+        let mut record = self.record(input, pass)?;
+        let output = self.output(&record, residual)?;
+        record.shed();
+        Ok((output, record))
+    }
+
+    /// Adds to its own gradients, and returns the input's.
+    pub fn backward(&self, record: Record, output_gradient: &Tensor) -> Result<Tensor> {
+        if let Some(input) = record.input {
+            self.weight.add_gradient(output_gradient, &input, 1.0)?;
+        }
+        if let Some(gradient) = self.bias.as_ref().and_then(|bias| bias.gradient.as_ref()) {
+            column_sum(output_gradient, gradient)?;
+        }
+        let gradient = beside(output_gradient, &[output_gradient.shape()[0], self.weight.value.shape()[1]])?;
+        let mut product = Matmul::new(output_gradient, &self.weight.value);
+        if let Some((adapter, record)) = self.adapter.as_ref().zip(record.adapter) {
+            adapter.backward(record, output_gradient, &gradient)?;
+            product = product.addend(&gradient);
+        }
+        product.run(&gradient)?;
+        Ok(gradient)
+    }
+}

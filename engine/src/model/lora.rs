@@ -1,0 +1,187 @@
+//! LoRA: `y += scale * dropout(x) A' B'`.
+//!
+//! The adapters of projections that are fused share one product with their A matrices, and so one dropout mask. They are
+//! trained in f32, as peft does, and multiplied as a copy in the model's type.
+
+use lanefuse::internal::Random;
+use lanefuse::internal::ops::dropout;
+use lanefuse::{DType, Device, Matmul, Tensor};
+
+use super::beside;
+use super::builder::{Blueprint, Gradients, Group, Lora, NamedWeight, Weight, load};
+use super::pass::Noise;
+use crate::Result;
+use crate::formats::{self, Dtype, LoraConfig, Projection};
+
+/// A matrix starts on a multiple of this many elements, for the kernels' wide loads.
+const ALIGNMENT: usize = 8;
+
+/// All of a model's adapters, in one tensor, so that one launch converts them and one clears their gradients.
+pub struct Adapters {
+    pub config: LoraConfig,
+    masters: Weight,
+    working: Tensor,
+    used: usize,
+    weights: Vec<NamedWeight>,
+}
+
+impl Adapters {
+    pub fn new(device: &Device, lora: Lora, blueprint: &Blueprint) -> Result<Self> {
+        let config = match lora {
+            Lora::Saved(adapter) => adapter.config().clone(),
+            Lora::Fresh(config, _) => config.clone(),
+        };
+        let projections = (0..blueprint.config.layers).flat_map(|layer| blueprint.config.projections(layer));
+        let size =
+            |of: Projection| Some(config.rank_and_scale(&of.module)?.0 * (of.inputs + of.outputs) + 2 * ALIGNMENT);
+        let shape = [projections.filter_map(size).sum::<usize>().next_multiple_of(ALIGNMENT)];
+        let zeros = |dtype| Tensor::zeros(device, dtype, &shape);
+        let gradient = (blueprint.gradients != Gradients::None).then(|| zeros(DType::F32)).transpose()?;
+        let masters = Weight { value: zeros(DType::F32)?, gradient };
+        let working = if blueprint.dtype == DType::F32 { masters.value.clone() } else { zeros(blueprint.dtype)? };
+        Ok(Self { config, masters, working, used: 0, weights: Vec::new() })
+    }
+
+    pub fn weights(&self) -> &[NamedWeight] {
+        &self.weights
+    }
+
+    /// The A and B of a module, and their scale.
+    pub fn of_module(&self, module: &str) -> Option<([&Tensor; 2], f32)> {
+        let find = |name: String| self.weights.iter().find(|weight| weight.name == name).map(|weight| &weight.value);
+        let [a, b] = formats::Adapter::tensor_names(module).map(find);
+        Some(([a?, b?], self.config.rank_and_scale(module)?.1))
+    }
+
+    pub fn clear_gradients(&self) -> Result<()> {
+        Ok(self.masters.gradient.as_ref().map_or(Ok(()), Tensor::fill_with_zeros)?)
+    }
+
+    pub fn refresh(&self) -> Result<()> {
+        if self.working.dtype() != DType::F32 {
+            self.working.copy_from(&self.masters.value)?;
+        }
+        Ok(())
+    }
+
+    /// The adapter of a linear layer that is made of `projections`, unless none of them is a target.
+    pub fn add(&mut self, projections: &[Projection], lora: Lora, group: Group) -> Result<Option<Adapter>> {
+        let ranks: Vec<_> = projections.iter().map(|of| self.config.rank_and_scale(&of.module)).collect();
+        let (total_rank, inputs) = (ranks.iter().flatten().map(|(rank, _)| rank).sum(), projections[0].inputs);
+        if total_rank == 0 {
+            return Ok(None);
+        }
+        let number = self.weights.len() as u64;
+        let (all_a, a) = self.take([total_rank, inputs])?;
+        let (mut parts, mut first_rank, mut first_output) = (Vec::new(), 0, 0);
+        for (projection, rank_and_scale) in projections.iter().zip(ranks) {
+            if let Some((rank, scale)) = rank_and_scale {
+                let (master_b, b) = self.take([projection.outputs, rank])?;
+                let masters = [all_a.narrow(first_rank, rank)?, master_b];
+                self.fill(projection, lora, &masters)?;
+                let names = formats::Adapter::tensor_names(&projection.module);
+                self.weights.extend(masters.into_iter().zip(names).map(|(master, name)| master.named(name, group)));
+                parts.push(Part { b, scale, first_rank, first_output });
+                first_rank += rank;
+            }
+            first_output += projection.outputs;
+        }
+        Ok(Some(Adapter { a, parts, dropout: self.config.dropout(), number }))
+    }
+
+    /// A matrix as it is trained, and as it is multiplied. Both have the one gradient.
+    fn take(&mut self, shape: [usize; 2]) -> Result<(Weight, Weight)> {
+        let (start, length) = (self.used, shape[0] * shape[1]);
+        self.used += length.next_multiple_of(ALIGNMENT);
+        let view = |tensor: &Tensor| tensor.narrow(0, start, length)?.reshape(&shape);
+        let master = self.masters.view(view)?;
+        Ok((master.clone(), Weight { value: view(&self.working)?, ..master }))
+    }
+
+    fn fill(&self, projection: &Projection, lora: Lora, [a, b]: &[Weight; 2]) -> Result<()> {
+        match lora {
+            Lora::Saved(adapter) => {
+                let saved = adapter.get(projection)?.expect("the adapter's own config made it a target");
+                load(&saved.a, &a.value).and_then(|()| load(&saved.b, &b.value))
+            }
+            // B stays zero, so that training starts from the base model.
+            Lora::Fresh(_, seed) => {
+                let (mut random, bound) =
+                    (Random::stream(seed, self.weights.len() as u64), (projection.inputs as f64).powf(-0.5));
+                let values: Vec<_> =
+                    (0..a.value.len()).map(|_| ((2.0 * random.uniform() - 1.0) * bound) as f32).collect();
+                Ok(a.value.write_bytes(&Dtype::F32.encode(&values))?)
+            }
+        }
+    }
+}
+
+/// The adapter of one linear layer.
+pub struct Adapter {
+    /// The parts' A matrices, one below the other.
+    a: Weight,
+    parts: Vec<Part>,
+    dropout: f32,
+    /// Sets its dropout apart from other adapters'.
+    number: u64,
+}
+
+struct Part {
+    b: Weight,
+    scale: f32,
+    first_rank: usize,
+    first_output: usize,
+}
+
+impl Part {
+    fn columns_of(&self, low_rank: &Tensor, output: &Tensor) -> Result<(Tensor, Tensor)> {
+        let [outputs, rank] = [0, 1].map(|axis| self.b.value.shape()[axis]);
+        Ok((low_rank.narrow(1, self.first_rank, rank)?, output.narrow(1, self.first_output, outputs)?))
+    }
+}
+
+pub struct Record {
+    /// The input, after dropout.
+    kept: Tensor,
+    low_rank: Tensor,
+    noise: Option<Noise>,
+}
+
+impl Adapter {
+    pub fn record(&self, input: &Tensor, noise: Option<Noise>) -> Result<Record> {
+        let own = |noise: Noise| Noise { seed: Random::stream(noise.seed, self.number).bits(), ..noise };
+        let noise = noise.filter(|_| self.dropout > 0.0).map(own);
+        let mut kept = input.clone();
+        if let Some(noise) = noise {
+            kept = beside(input, input.shape())?;
+            dropout(input, self.dropout, noise.seed, noise.first_token, false, &kept)?;
+        }
+        let low_rank = beside(input, &[input.shape()[0], self.a.value.shape()[0]])?;
+        Matmul::new(&kept, &self.a.value.t()?).run(&low_rank)?;
+        Ok(Record { kept, low_rank, noise })
+    }
+
+    pub fn add_to(&self, record: &Record, output: &Tensor) -> Result<()> {
+        self.parts.iter().try_for_each(|part| {
+            let (low_rank, output) = part.columns_of(&record.low_rank, output)?;
+            Ok(Matmul::new(&low_rank, &part.b.value.t()?).scale(part.scale).addend(&output).run(&output)?)
+        })
+    }
+
+    /// Adds to its own gradients, and writes its part of the input's.
+    pub fn backward(&self, record: Record, output_gradient: &Tensor, input_gradient: &Tensor) -> Result<()> {
+        let low_rank_gradient = beside(&record.low_rank, record.low_rank.shape())?;
+        for part in &self.parts {
+            let (low_rank, upstream) = part.columns_of(&record.low_rank, output_gradient)?;
+            let (gradient, _) = part.columns_of(&low_rank_gradient, output_gradient)?;
+            Matmul::new(&upstream, &part.b.value).scale(part.scale).run(&gradient)?;
+            part.b.add_gradient(&upstream, &low_rank, part.scale)?;
+        }
+        self.a.add_gradient(&low_rank_gradient, &record.kept, 1.0)?;
+        Matmul::new(&low_rank_gradient, &self.a.value).run(input_gradient)?;
+        if let Some(noise) = record.noise {
+            dropout(input_gradient, self.dropout, noise.seed, noise.first_token, false, input_gradient)?;
+        }
+        Ok(())
+    }
+}

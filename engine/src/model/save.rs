@@ -1,0 +1,67 @@
+//! Writes a model's weights in transformers' and peft's layouts, one tensor at a time.
+
+use std::path::Path;
+
+use lanefuse::{DType, Matmul, Tensor};
+
+use super::{Model, NamedWeight};
+use crate::Result;
+use crate::formats::{Adapter, Dtype, SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
+
+/// How many of a weight's elements are merged at a time, so that saving needs less memory than a training pass.
+const MERGED_ELEMENTS: usize = 1 << 20;
+
+impl Model {
+    /// Whether it has LoRA adapters.
+    pub fn has_adapters(&self) -> bool {
+        self.adapters.is_some()
+    }
+
+    /// Writes the weights into `folder`, with any adapters merged into them.
+    pub fn save_weights(&self, folder: &Path) -> Result<()> {
+        write_model_weights(folder, &specs(&self.weights), SHARD_BYTES, |index| {
+            let NamedWeight { name, value, .. } = &self.weights[index];
+            let adapters = self.adapters.as_ref().zip(name.strip_suffix(".weight"));
+            match adapters.and_then(|(adapters, module)| adapters.of_module(module)) {
+                Some((matrices, scale)) => merged(value, matrices, scale),
+                None => bytes(value),
+            }
+        })
+    }
+
+    /// Writes the adapters, if there are any, and their config into `folder`.
+    pub fn save_adapters(&self, folder: &Path, base_model: &str) -> Result<()> {
+        let Some(adapters) = &self.adapters else { return Ok(()) };
+        let weights = adapters.weights();
+        write_safetensors(&folder.join(Adapter::WEIGHTS_FILE), &specs(weights), |index| bytes(&weights[index].value))?;
+        adapters.config.write(folder, base_model)
+    }
+}
+
+fn specs(weights: &[NamedWeight]) -> Vec<TensorSpec> {
+    let spec = |NamedWeight { name, value, .. }: &NamedWeight| TensorSpec {
+        name: name.clone(),
+        dtype: Dtype::of(value.dtype()),
+        shape: value.shape().into(),
+    };
+    weights.iter().map(spec).collect()
+}
+
+fn bytes(tensor: &Tensor) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; tensor.len() * tensor.dtype().size()];
+    tensor.read_bytes(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Summed in f32, and rounded once.
+fn merged(weight: &Tensor, [a, b]: [&Tensor; 2], scale: f32) -> Result<Vec<u8>> {
+    let (rows, step) = (weight.shape()[0], MERGED_ELEMENTS.div_ceil(weight.shape()[1]));
+    let mut all = Vec::new();
+    for first in (0..rows).step_by(step) {
+        let part = |tensor: &Tensor| tensor.narrow(0, first, step.min(rows - first));
+        let sum = part(weight)?.to_dtype(DType::F32)?;
+        Matmul::new(&part(b)?, a).scale(scale).addend(&sum).run(&sum)?;
+        all.extend(bytes(&sum.to_dtype(weight.dtype())?)?);
+    }
+    Ok(all)
+}

@@ -1,0 +1,226 @@
+//! How much memory a run takes, and how many tokens a pass may have. There is no formula: the real step runs on a dry
+//! twin of the device, which only counts.
+
+use std::fmt;
+
+use lanefuse::Device;
+use lanefuse::internal::{dry_twin, free_memory};
+use serde::Serialize;
+
+use super::learner::{Learner, Recipe};
+use super::settings::{Optim, Precision, Settings};
+use crate::data::Example;
+use crate::model::Source;
+use crate::{Error, Result};
+
+/// Without a cap, passes grow until their activations take this much. Larger ones are hardly faster.
+const DEFAULT_ACTIVATIONS: usize = 1 << 30;
+/// More tokens than this gain nothing in any amount of memory.
+const MAX_PASS_TOKENS: usize = 1 << 16;
+/// The runtime's own allocations, such as the kernels, come out of the free memory too.
+const RUNTIME_RESERVE: usize = 128 << 20;
+
+/// A size that displays in MiB or GiB.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 as f64 / f64::from(1 << 20) {
+            mebibytes if mebibytes < 1024.0 => write!(f, "{mebibytes:.0} MiB"),
+            mebibytes => write!(f, "{:.2} GiB", mebibytes / 1024.0),
+        }
+    }
+}
+
+/// The memory of a run.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct MemoryPlan {
+    /// Weights, gradients and the optimiser's state.
+    pub lasting_bytes: usize,
+    /// Those and the largest pass's activations.
+    pub total_bytes: usize,
+    /// The most tokens in one pass.
+    pub pass_tokens: usize,
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { lasting_bytes, total_bytes, pass_tokens } = *self;
+        let (total, lasting) = (Bytes(total_bytes), Bytes(lasting_bytes));
+        write!(
+            f,
+            "{total} of memory: {lasting} for weights, gradients and optimiser, the rest for {pass_tokens} tokens a pass"
+        )
+    }
+}
+
+/// What a run has to fit into.
+#[derive(Clone, Copy)]
+pub struct Planner<'a> {
+    /// Where it runs.
+    pub device: &'a Device,
+    /// What it does.
+    pub recipe: Recipe<'a>,
+    /// The most tokens that one step can have.
+    pub step_tokens: usize,
+    /// `--memory`.
+    pub cap: Option<usize>,
+}
+
+impl Planner<'_> {
+    /// The largest passes that fit, or `preferred` if those do. Otherwise the error names flags that would fit.
+    pub fn plan(&self, preferred: Option<usize>) -> Result<MemoryPlan> {
+        let (available, least) = (self.available()?, self.least()?);
+        if least.total_bytes > available {
+            return Err(self.refusal(least, available)?);
+        }
+        if let Some(tokens) = preferred.filter(|&tokens| (least.pass_tokens..=self.step_tokens).contains(&tokens)) {
+            let plan = self.measure(tokens)?;
+            if plan.total_bytes <= available {
+                return Ok(plan);
+            }
+        }
+        let budget =
+            if self.cap.is_some() { available } else { available.min(least.lasting_bytes + DEFAULT_ACTIVATIONS) };
+        let mut tokens = self.step_tokens.min(MAX_PASS_TOKENS);
+        while tokens > least.pass_tokens && least.total_bytes < budget {
+            let plan = self.measure(tokens)?;
+            if plan.total_bytes <= budget {
+                return Ok(plan);
+            }
+            // Memory is close to linear in the tokens; aiming a little low makes sure that the search ends.
+            let part = (budget - least.total_bytes) as f64 / (plan.total_bytes - least.total_bytes) as f64;
+            tokens = least.pass_tokens + ((tokens - least.pass_tokens) as f64 * part * 0.97) as usize;
+        }
+        Ok(least)
+    }
+
+    /// With the smallest passes: one row, or for a fused backward pass a whole step.
+    pub fn least(&self) -> Result<MemoryPlan> {
+        self.measure(if self.recipe.settings.fused_backward { self.step_tokens } else { self.recipe.longest_row })
+    }
+
+    /// What the device has free, or the cap if that is less.
+    pub fn available(&self) -> Result<usize> {
+        let free = free_memory(self.device)?.map(|free| free.saturating_sub(RUNTIME_RESERVE)).or_else(free_host_memory);
+        Ok(free.into_iter().chain(self.cap).min().unwrap_or(usize::MAX))
+    }
+
+    fn measure(&self, pass_tokens: usize) -> Result<MemoryPlan> {
+        let device = dry_twin(self.device);
+        let mut learner = Learner::new(&device, self.recipe, Source::Random(0), None, pass_tokens)?;
+        let lasting_bytes = device.memory_use().reserved;
+        // At worst, every token is labelled.
+        let row = |length| Example { tokens: vec![0; length], labelled: (0..length).map(|at| at > 0).collect() };
+        let longest = self.recipe.longest_row;
+        let rows: Vec<_> =
+            (0..pass_tokens).step_by(longest).map(|first| row(longest.min(pass_tokens - first))).collect();
+        learner.step(&Vec::from_iter(&rows), 0.0)?;
+        // Passes of other lengths leave other gaps between their tensors.
+        let peak = device.memory_use().peak;
+        Ok(MemoryPlan { lasting_bytes, total_bytes: peak + (peak - lasting_bytes) / 8, pass_tokens })
+    }
+
+    /// Tries savings one on top of the other, from the one that changes least to the one that changes most.
+    fn refusal(&self, least: MemoryPlan, available: usize) -> Result<Error> {
+        let mut trial = Trial { settings: self.recipe.settings.clone(), planner: *self, flags: Vec::new() };
+        let mut remedy = "No setting makes this model fit; use a smaller one, or a device with more memory".to_string();
+        for saving in SAVINGS {
+            if saving(&mut trial) {
+                let recipe = Recipe { settings: &trial.settings, ..trial.planner.recipe };
+                let bytes = Planner { recipe, ..trial.planner }.least()?.total_bytes;
+                if bytes <= available {
+                    let flags =
+                        trial.flags.iter().map(|(flag, value)| format!("--{flag} {value}").trim_end().to_string());
+                    remedy = format!("With {} it would take {}", Vec::from_iter(flags).join(" "), Bytes(bytes));
+                    break;
+                }
+            }
+        }
+        let limit = if self.cap == Some(available) {
+            "--memory allows".into()
+        } else {
+            format!("{} has free", self.device.name())
+        };
+        let (needed, available) = (Bytes(least.total_bytes), Bytes(available));
+        Ok(Error::Setting(format!("too little memory: this run needs {needed}, and {limit} {available}. {remedy}")))
+    }
+}
+
+struct Trial<'a> {
+    settings: Settings,
+    planner: Planner<'a>,
+    flags: Vec<(&'static str, String)>,
+}
+
+impl Trial<'_> {
+    fn flag(&mut self, flag: &'static str, value: impl ToString) -> bool {
+        self.flags.retain(|(earlier, _)| *earlier != flag);
+        self.flags.push((flag, value.to_string()));
+        true
+    }
+
+    fn full_with(&mut self, optim: Optim, name: &str) -> bool {
+        let saves =
+            self.settings.lora_r == 0 && self.settings.optim != Optim::Adafactor && self.settings.optim != optim;
+        saves && {
+            self.settings.optim = optim;
+            self.flag("optim", name)
+        }
+    }
+
+    fn fuse(&mut self) -> bool {
+        let Self { settings, planner, .. } = self;
+        if settings.lora_r > 0 || (settings.fused_backward && settings.rows_per_step() == 1) {
+            return false;
+        }
+        (settings.fused_backward, settings.max_grad_norm, planner.step_tokens) =
+            (true, 0.0, planner.recipe.longest_row);
+        (settings.per_device_train_batch_size, settings.gradient_accumulation_steps) = (1, 1);
+        let flags =
+            [("fused-backward", ""), ("per-device-train-batch-size", "1"), ("gradient-accumulation-steps", "1")];
+        flags.into_iter().all(|(flag, value)| self.flag(flag, value))
+    }
+
+    /// LoRA makes the savings on gradients and the optimiser needless.
+    fn use_lora(&mut self) -> bool {
+        self.settings.lora_r == 0 && {
+            self.flags.retain(|(flag, _)| ["gradient-checkpointing", "dtype"].contains(flag));
+            (self.settings.lora_r, self.settings.fused_backward, self.settings.optim) = (16, false, Optim::AdamW);
+            self.flag("lora-r", 16)
+        }
+    }
+
+    fn shorten(&mut self, length: usize) -> bool {
+        self.planner.recipe.longest_row > length && {
+            self.planner.recipe.longest_row = length;
+            self.flag("max-length", length)
+        }
+    }
+}
+
+/// Each says whether it changed anything.
+const SAVINGS: [fn(&mut Trial) -> bool; 10] = [
+    |trial| {
+        !std::mem::replace(&mut trial.planner.recipe.checkpointing, true) && trial.flag("gradient-checkpointing", "")
+    },
+    |trial| {
+        std::mem::replace(&mut trial.settings.dtype, Precision::Bf16) == Precision::F32 && trial.flag("dtype", "bf16")
+    },
+    |trial| trial.full_with(Optim::AdamW8Bit, "adamw_8bit"),
+    |trial| trial.full_with(Optim::Adafactor, "adafactor"),
+    |trial| trial.fuse(),
+    |trial| trial.use_lora(),
+    |trial| trial.shorten(8192),
+    |trial| trial.shorten(2048),
+    |trial| trial.shorten(512),
+    |trial| trial.shorten(128),
+];
+
+/// Only Linux tells.
+fn free_host_memory() -> Option<usize> {
+    let figures = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = figures.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+}

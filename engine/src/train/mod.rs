@@ -1,0 +1,273 @@
+//! Fine-tuning: the loop over steps, with its log, evaluations and checkpoints.
+
+mod learner;
+mod memory;
+mod output;
+mod rows;
+mod settings;
+mod state;
+
+use std::path::{Path, PathBuf};
+
+use lanefuse::Device;
+pub use learner::{Learner, Measured, Recipe};
+pub use memory::{Bytes, MemoryPlan, Planner};
+pub use output::Resume;
+pub use rows::Rows;
+pub use settings::{Optim, Precision, Schedule, Settings};
+pub use state::LogEntry;
+
+use self::output::{OutputFolder, index_of, read_optimizer, write_optimizer};
+use self::state::State;
+use crate::formats::{Adapter, Dtype, ModelFolder, atomic};
+use crate::model::Source;
+use crate::text::ChatTemplate;
+use crate::{Error, Result};
+
+/// How long to train.
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    /// Passes over the data; the steps are rounded up.
+    Epochs(f64),
+    /// Steps.
+    Steps(usize),
+}
+
+/// When to write a checkpoint. With any but `Never`, the last step gets one too.
+#[derive(Clone, Copy, Debug)]
+pub enum Saving {
+    /// Only when interrupted.
+    Never,
+    /// After each epoch.
+    EachEpoch,
+    /// After every so many steps.
+    Steps(usize),
+}
+
+/// A run as it is asked for. What lies outside `settings` and the rows may change when it is resumed.
+pub struct Job<'a> {
+    /// Where it runs.
+    pub device: &'a Device,
+    /// What it starts from.
+    pub model: &'a ModelFolder,
+    /// What it learns.
+    pub rows: &'a Rows,
+    /// The template that the rows were written with, which is saved with the result.
+    pub template: Option<&'a ChatTemplate>,
+    /// What decides the numbers.
+    pub settings: &'a Settings,
+    /// How long it goes on.
+    pub length: Length,
+    /// Whether to keep only each layer's input, and compute the rest again.
+    pub checkpointing: bool,
+    /// A cap on the device's memory.
+    pub memory: Option<usize>,
+    /// The steps between entries of the log; zero for the last step alone.
+    pub logging_steps: usize,
+    /// When checkpoints are written.
+    pub saving: Saving,
+    /// How many are kept; zero for all.
+    pub save_total_limit: usize,
+}
+
+impl Job<'_> {
+    /// The steps of one epoch. The last may have fewer rows.
+    pub fn steps_per_epoch(&self) -> usize {
+        self.rows.training.len().div_ceil(self.settings.rows_per_step())
+    }
+
+    /// The steps of the whole run.
+    pub fn total_steps(&self) -> usize {
+        match self.length {
+            Length::Steps(steps) => steps,
+            Length::Epochs(epochs) => (epochs * self.steps_per_epoch() as f64).ceil() as usize,
+        }
+    }
+
+    /// Plans its memory, without loading any weights.
+    pub fn planner(&self) -> Result<Planner<'_>> {
+        self.settings.validate()?;
+        let Self { device, settings, checkpointing, rows, .. } = *self;
+        let recipe = Recipe { config: self.model.config(), settings, checkpointing, longest_row: rows.longest() };
+        Ok(Planner { device, recipe, step_tokens: rows.most_tokens(settings.rows_per_step()), cap: self.memory })
+    }
+}
+
+/// What happened in a step.
+#[derive(Debug)]
+pub struct Progress {
+    /// The step's own loss.
+    pub loss: f64,
+    /// The tokens that it learnt from.
+    pub tokens: usize,
+    /// What it added to the log.
+    pub logged: Vec<LogEntry>,
+}
+
+/// A run under way.
+pub struct Trainer<'a> {
+    job: Job<'a>,
+    learner: Learner,
+    plan: MemoryPlan,
+    output: OutputFolder,
+    state: State,
+    /// The step of the latest checkpoint, or the start.
+    saved_step: usize,
+    /// An epoch, and the order of its rows.
+    order: Option<(usize, Vec<usize>)>,
+}
+
+impl<'a> Trainer<'a> {
+    /// Loads the model, once all that can be checked without it has passed.
+    pub fn new(job: Job<'a>, output: &Path, resume: Option<&Resume>) -> Result<Self> {
+        let planner = job.planner()?;
+        let (mut output, start) = OutputFolder::inspect(output, resume)?;
+        let mut state = State::new(job.settings.clone(), job.rows.digest());
+        if let Some(folder) = &start {
+            let saved = State::read(folder)?;
+            saved.check_same_run(folder, job.settings, &state.own.data_digest)?;
+            if saved.global_step > job.total_steps() {
+                let (step, total) = (saved.global_step, job.total_steps());
+                return Err(Error::file(folder, format!("is from step {step}, past the {total} that are asked for")));
+            }
+            if output.checkpoints()?.last().is_some_and(|(step, _)| *step > saved.global_step) {
+                tracing::warn!("later checkpoints in {} are replaced as this run reaches them", output.path.display());
+            }
+            state = saved;
+        }
+        let plan = planner.plan(start.is_some().then_some(state.own.pass_tokens))?;
+        if start.is_some() && plan.pass_tokens != state.own.pass_tokens {
+            tracing::warn!("passes differ in size from the checkpoint's, so the run will round differently");
+        }
+        (state.own.pass_tokens, state.max_steps) = (plan.pass_tokens, job.total_steps());
+
+        let (adapter, weights) = match &start {
+            Some(folder) if job.settings.lora_r > 0 => {
+                (Some(Adapter::open(folder, job.model.config())?), job.model.weights()?)
+            }
+            Some(folder) => (None, ModelFolder::open(folder)?.weights()?),
+            None => (None, job.model.weights()?),
+        };
+        output.claim()?;
+        job.device.set_memory_limit(job.memory.unwrap_or(usize::MAX));
+        let mut learner =
+            Learner::new(job.device, planner.recipe, Source::Saved(&weights), adapter.as_ref(), plan.pass_tokens)?;
+        match &start {
+            Some(folder) => read_optimizer(folder, &state.own.optimizer, &learner.state())?,
+            None => state.own.optimizer = index_of(&learner.state()),
+        }
+        learner.set_steps(state.global_step);
+        Ok(Self { job, learner, plan, output, saved_step: state.global_step, state, order: None })
+    }
+
+    /// The memory that it was planned to take.
+    pub fn plan(&self) -> MemoryPlan {
+        self.plan
+    }
+
+    /// The steps that are done, and the steps in all.
+    pub fn steps(&self) -> (usize, usize) {
+        (self.state.global_step, self.state.max_steps)
+    }
+
+    /// All that was logged, before a resumption too.
+    pub fn log(&self) -> &[LogEntry] {
+        &self.state.log_history
+    }
+
+    /// Takes a step, with whatever falls due after it; `None` once all are done.
+    pub fn step(&mut self) -> Result<Option<Progress>> {
+        let ((done, total), per_epoch) = (self.steps(), self.job.steps_per_epoch());
+        if done == total {
+            return Ok(None);
+        }
+        let Job { rows, settings, .. } = self.job;
+        let epoch = done / per_epoch;
+        let order =
+            self.order.take().filter(|(of, _)| *of == epoch).unwrap_or_else(|| (epoch, rows.order(settings, epoch)));
+        let window =
+            self.order.insert(order).1.chunks(settings.rows_per_step()).nth(done % per_epoch).unwrap_or_default();
+        let window: Vec<_> = window.iter().map(|&index| &rows.training[index]).collect();
+        let (step, rate) = (done + 1, settings.rate(done, total));
+        let Measured { loss, gradient_norm } = self.learner.step(&window, rate)?;
+        self.refuse_non_finite(step, [("loss", loss), ("gradient's norm", gradient_norm)])?;
+
+        let (ends_epoch, is_last) = (step % per_epoch == 0, step == total);
+        let entry = LogEntry { step, epoch: step as f64 / per_epoch as f64, ..LogEntry::default() };
+        (self.state.global_step, self.state.epoch) = (step, entry.epoch);
+        self.state.own.unlogged_losses.push(loss);
+        let mut logged = Vec::new();
+        // A run that is shorter than its logging interval still logs once.
+        if step.is_multiple_of(self.job.logging_steps) || (is_last && self.state.own.unlogged_losses.len() == step) {
+            let losses = std::mem::take(&mut self.state.own.unlogged_losses);
+            let loss = Some(losses.iter().sum::<f64>() / losses.len() as f64);
+            logged.push(LogEntry { loss, grad_norm: Some(gradient_norm), learning_rate: Some(rate), ..entry });
+        }
+        if (ends_epoch || is_last) && !rows.evaluation.is_empty() {
+            let loss = self.learner.evaluate(&rows.evaluation)?;
+            self.refuse_non_finite(step, [("evaluation loss", loss)])?;
+            logged.push(LogEntry { eval_loss: Some(loss), ..entry });
+        }
+        self.state.log_history.extend_from_slice(&logged);
+        let due = match self.job.saving {
+            Saving::Never => false,
+            Saving::EachEpoch => ends_epoch || is_last,
+            Saving::Steps(interval) => step.is_multiple_of(interval) || is_last,
+        };
+        if due {
+            self.save_checkpoint()?;
+        }
+        Ok(Some(Progress { loss, tokens: window.iter().map(|row| row.tokens.len()).sum(), logged }))
+    }
+
+    /// Writes a checkpoint unless this step has one, and returns its folder. Old ones go only once it is on the disk.
+    pub fn save_checkpoint(&mut self) -> Result<PathBuf> {
+        let step = self.state.global_step;
+        let path = self.output.checkpoint(step);
+        if self.saved_step != step || !path.exists() {
+            atomic::write_folder(&path, |folder| {
+                write_optimizer(folder, &self.learner.state())?;
+                self.save_trained(folder)
+            })?;
+            self.saved_step = step;
+        }
+        if self.job.save_total_limit > 0 {
+            self.output.keep_only(self.job.save_total_limit, step)?;
+        }
+        Ok(path)
+    }
+
+    /// Writes the result into the output folder: the model, or the adapter with the merged model in `merged/`.
+    pub fn finish(&self) -> Result<()> {
+        self.save_trained(&self.output.path)?;
+        if self.learner.model().has_adapters() {
+            atomic::write_folder(&self.output.path.join("merged"), |folder| self.save_model(folder))?;
+        }
+        Ok(())
+    }
+
+    fn save_trained(&self, folder: &Path) -> Result<()> {
+        if self.learner.model().has_adapters() {
+            self.job.model.write_tokenizer(folder, self.job.template)?;
+            self.learner.model().save_adapters(folder, self.job.model.name())?;
+        } else {
+            self.save_model(folder)?;
+        }
+        self.state.write(folder)
+    }
+
+    fn save_model(&self, folder: &Path) -> Result<()> {
+        self.learner.model().save_weights(folder)?;
+        self.job.model.write_side_files(folder, Dtype::of(self.learner.model().dtype()), self.job.template)
+    }
+
+    fn refuse_non_finite<const COUNT: usize>(&self, step: usize, figures: [(&str, f64); COUNT]) -> Result<()> {
+        let Some((what, value)) = figures.into_iter().find(|(_, value)| !value.is_finite()) else { return Ok(()) };
+        let remedy = match self.output.checkpoints()?.pop() {
+            _ if step == 1 => "Nothing has been trained yet, so check the model's weights".into(),
+            Some((_, path)) => format!("Try a lower --learning-rate; {} is as it was", path.display()),
+            None => "Try a lower --learning-rate".into(),
+        };
+        Err(Error::Diverged(format!("the {what} is not finite ({value}) at step {step}. {remedy}")))
+    }
+}

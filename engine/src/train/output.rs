@@ -1,0 +1,142 @@
+//! The output folder and the checkpoints in it.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use lanefuse::Tensor;
+
+use crate::formats::atomic;
+use crate::{Error, Result};
+
+const CHECKPOINT_PREFIX: &str = "checkpoint-";
+const OPTIMIZER_FILE: &str = "optimizer.bin";
+/// The optimiser's state passes through the host in pieces of this many elements.
+const PIECE: usize = 1 << 24;
+
+/// Which checkpoint to go on from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Resume {
+    /// The output folder's latest. If it has none yet, the run starts from the beginning.
+    Latest,
+    /// This folder.
+    From(PathBuf),
+}
+
+pub struct OutputFolder {
+    pub path: PathBuf,
+    /// Keeps a second run out, and goes with the process.
+    lock: Option<File>,
+}
+
+impl OutputFolder {
+    /// Changes nothing, and returns the checkpoint to go on from too. Earlier work may be in the folder only if this run
+    /// resumes it.
+    pub fn inspect(path: &Path, resume: Option<&Resume>) -> Result<(Self, Option<PathBuf>)> {
+        let folder = Self { path: path.into(), lock: None };
+        let checkpoints = folder.checkpoints()?;
+        let start = match resume {
+            Some(Resume::From(checkpoint)) => Some(checkpoint.clone()),
+            Some(Resume::Latest) => checkpoints.last().map(|(_, path)| path.clone()),
+            None => None,
+        };
+        let real = |path: &Path| fs::canonicalize(path).map_err(Error::io("open the checkpoint", path));
+        let real_start = start.as_deref().map(real).transpose()?;
+        let resumes_here = checkpoints.iter().any(|(_, own)| real(own).ok() == real_start);
+        if !resumes_here && folder.names()?.iter().any(|name| !atomic::is_partial_write(name)) {
+            let or_resume = if checkpoints.is_empty() { "" } else { ", or go on with --resume-from-checkpoint" };
+            return Err(Error::file(
+                path,
+                format!("is not empty; choose another --output-dir, or empty it{or_resume}"),
+            ));
+        }
+        Ok((folder, start))
+    }
+
+    /// Makes the folder and takes it over, so that a place that cannot be written shows before any work is done.
+    pub fn claim(&mut self) -> Result<()> {
+        let failed = Error::io("write to", &self.path);
+        fs::create_dir_all(&self.path).and_then(|()| tempfile::tempfile_in(&self.path)).map_err(&failed)?;
+        // Only Unix can open a folder, and not every file system locks.
+        self.lock = File::open(&self.path).ok();
+        if let Some(Err(fs::TryLockError::WouldBlock)) = self.lock.as_ref().map(File::try_lock) {
+            return Err(Error::file(&self.path, "another run is writing here; choose another --output-dir"));
+        }
+        atomic::remove_partial_writes(&self.path)
+    }
+
+    pub fn checkpoint(&self, step: usize) -> PathBuf {
+        self.path.join(format!("{CHECKPOINT_PREFIX}{step}"))
+    }
+
+    /// Each with its step, oldest first.
+    pub fn checkpoints(&self) -> Result<Vec<(usize, PathBuf)>> {
+        let step = |name: &String| name.strip_prefix(CHECKPOINT_PREFIX)?.parse().ok();
+        let mut steps: Vec<usize> = self.names()?.iter().filter_map(step).collect();
+        steps.sort_unstable();
+        Ok(steps.into_iter().map(|step| (step, self.checkpoint(step))).collect())
+    }
+
+    /// Removes all but the `count` latest checkpoints up to `step`. Later ones are from before a resumption, and stay.
+    pub fn keep_only(&self, count: usize, step: usize) -> Result<()> {
+        let checkpoints = self.checkpoints()?.into_iter().rev().filter(|(saved, _)| *saved <= step);
+        checkpoints.skip(count).try_for_each(|(_, path)| atomic::remove_folder(&path))
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        if !self.path.exists() {
+            return Ok(Vec::new());
+        }
+        let names =
+            |entries: fs::ReadDir| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect();
+        fs::read_dir(&self.path).and_then(names).map_err(Error::io("list", &self.path))
+    }
+}
+
+/// The name and bytes of each tensor.
+pub fn index_of(state: &[(String, Tensor)]) -> Vec<(String, usize)> {
+    state.iter().map(|(name, tensor)| (name.clone(), tensor.len() * tensor.dtype().size())).collect()
+}
+
+/// The file is the tensors' little-endian bytes, one after another.
+pub fn write_optimizer(folder: &Path, state: &[(String, Tensor)]) -> Result<()> {
+    atomic::write_file(&folder.join(OPTIMIZER_FILE), |file| {
+        for_each_piece(state, |piece, bytes| {
+            piece.read_bytes(bytes)?;
+            file.write(bytes)
+        })
+    })
+}
+
+pub fn read_optimizer(folder: &Path, index: &[(String, usize)], state: &[(String, Tensor)]) -> Result<()> {
+    let path = folder.join(OPTIMIZER_FILE);
+    let failed = Error::io("read", &path);
+    let mut file = File::open(&path).map_err(&failed)?;
+    if index != index_of(state) {
+        return Err(Error::file(&path, "is the state of another model's optimiser; check --model"));
+    }
+    let (found, expected) =
+        (file.metadata().map_err(&failed)?.len(), index.iter().map(|(_, bytes)| *bytes as u64).sum::<u64>());
+    if found != expected {
+        return Err(Error::file(
+            &path,
+            format!("has {found} bytes and should have {expected}; resume from an earlier checkpoint"),
+        ));
+    }
+    for_each_piece(state, |piece, bytes| {
+        file.read_exact(bytes).map_err(&failed)?;
+        Ok(piece.write_bytes(bytes)?)
+    })
+}
+
+fn for_each_piece(state: &[(String, Tensor)], mut transfer: impl FnMut(Tensor, &mut [u8]) -> Result<()>) -> Result<()> {
+    let mut bytes = Vec::new();
+    for (_, tensor) in state {
+        for first in (0..tensor.len()).step_by(PIECE) {
+            let piece = tensor.narrow(0, first, PIECE.min(tensor.len() - first))?;
+            bytes.resize(piece.len() * piece.dtype().size(), 0);
+            transfer(piece, &mut bytes)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,146 @@
+//! What decides the numbers of a run. A checkpoint stores all of it, and resuming checks it.
+
+use lanefuse::DType;
+use serde::{Deserialize, Serialize};
+
+use crate::formats::{LoraConfig, ModelConfig};
+use crate::{Error, Result};
+
+/// Each field is the flag of the same name, and means what it does in transformers' `TrainingArguments`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the command's help describes each")]
+pub struct Settings {
+    pub dtype: Precision,
+    pub learning_rate: f64,
+    pub lr_scheduler_type: Schedule,
+    pub warmup_steps: usize,
+    pub weight_decay: f64,
+    /// Zero for no clipping.
+    pub max_grad_norm: f64,
+    pub optim: Optim,
+    pub per_device_train_batch_size: usize,
+    pub gradient_accumulation_steps: usize,
+    pub fused_backward: bool,
+    pub no_shuffle: bool,
+    pub seed: u64,
+    /// Zero for full fine-tuning.
+    pub lora_r: usize,
+    pub lora_alpha: f64,
+    pub lora_dropout: f64,
+    pub lora_targets: Vec<String>,
+}
+
+/// The type that a model is trained in. f16 would need loss scaling, and gain nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// With updates rounded stochastically.
+    Bf16,
+    /// Twice the memory.
+    F32,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        if precision == Precision::F32 { Self::F32 } else { Self::BF16 }
+    }
+}
+
+/// The optimiser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Optim {
+    /// Two moments in the weights' type.
+    #[serde(rename = "adamw")]
+    AdamW,
+    /// Two moments in a byte each.
+    #[serde(rename = "adamw_8bit")]
+    AdamW8Bit,
+    /// A row and a column for each matrix.
+    #[serde(rename = "adafactor")]
+    Adafactor,
+}
+
+/// How the learning rate changes after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Schedule {
+    /// Falls to zero in a straight line.
+    Linear,
+    /// Falls to zero along half a cosine.
+    Cosine,
+    /// Stays, and as in transformers has no warm-up.
+    Constant,
+    /// Stays.
+    ConstantWithWarmup,
+}
+
+impl Settings {
+    /// The rows that one step learns from.
+    pub fn rows_per_step(&self) -> usize {
+        self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps)
+    }
+
+    /// The rate of the step that follows `done` of `total`. The first step of a warm-up has the rate 0.
+    pub fn rate(&self, done: usize, total: usize) -> f64 {
+        let warmup = self.warmup_steps;
+        let progress = done.saturating_sub(warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
+        self.learning_rate
+            * match self.lr_scheduler_type {
+                Schedule::Constant => 1.0,
+                _ if done < warmup => done as f64 / warmup as f64,
+                Schedule::ConstantWithWarmup => 1.0,
+                Schedule::Linear => 1.0 - progress,
+                Schedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
+            }
+    }
+
+    /// Refuses values and combinations that have no meaning.
+    pub fn validate(&self) -> Result<()> {
+        let amounts = [
+            ("learning-rate", self.learning_rate),
+            ("weight-decay", self.weight_decay),
+            ("max-grad-norm", self.max_grad_norm),
+        ];
+        if let Some((flag, value)) =
+            amounts.into_iter().find(|&(_, value)| !((value as f32).is_finite() && value >= 0.0))
+        {
+            return Err(Error::Setting(format!("--{flag} is {value}, but must be finite and not negative")));
+        }
+        let fused = "--fused-backward updates each layer as soon as its gradient appears, so";
+        Err(Error::Setting(match self {
+            _ if self.rows_per_step() == 0 => {
+                "--per-device-train-batch-size and --gradient-accumulation-steps must be at least 1".into()
+            }
+            Self { fused_backward: true, gradient_accumulation_steps: 2.., .. } => format!(
+                "{fused} it cannot accumulate; drop --gradient-accumulation-steps, or raise --per-device-train-batch-size instead"
+            ),
+            Self { fused_backward: true, max_grad_norm, .. } if *max_grad_norm > 0.0 => {
+                format!("{fused} it cannot clip by the global norm; drop --max-grad-norm")
+            }
+            Self { fused_backward: true, lora_r: 1.., .. } => {
+                "--fused-backward is for full fine-tuning: LoRA's gradient is small already".into()
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    /// The adapters to train on `model`, if any.
+    pub fn lora(&self, model: &ModelConfig) -> Result<Option<LoraConfig>> {
+        if self.lora_r == 0 {
+            return Ok(None);
+        }
+        let config = |targets: &[String]| LoraConfig::new(self.lora_r, self.lora_alpha, self.lora_dropout, targets);
+        let modules: Vec<_> =
+            (0..model.layers).flat_map(|layer| model.projections(layer)).map(|of| of.module).collect();
+        for target in &self.lora_targets {
+            let alone = config(std::slice::from_ref(target))?;
+            if !modules.iter().any(|module| alone.rank_and_scale(module).is_some()) {
+                return Err(Error::Setting(format!(
+                    "--lora-targets names {target:?}, which is no projection of this model; choose from q_proj, k_proj, \
+                     v_proj, o_proj, gate_proj, up_proj and down_proj"
+                )));
+            }
+        }
+        config(&self.lora_targets).map(Some)
+    }
+}

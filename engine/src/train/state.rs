@@ -1,0 +1,106 @@
+//! `trainer_state.json`: transformers' account of a run, and under `lanefuse` what it takes to go on with it.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::settings::Settings;
+use crate::formats::{atomic, json};
+use crate::{Error, Result};
+
+const FILE: &str = "trainer_state.json";
+const VERSION: u64 = 1;
+
+/// A line of the log: a training loss with its step's norm and rate, or an evaluation loss.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LogEntry {
+    /// The steps done.
+    pub step: usize,
+    /// The same, in passes over the data.
+    pub epoch: f64,
+    /// The mean of the steps since the last entry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
+    /// From before clipping.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grad_norm: Option<f64>,
+    /// What this step used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub learning_rate: Option<f64>,
+    /// The mean over the evaluation data's labelled tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_loss: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct State {
+    pub global_step: usize,
+    pub max_steps: usize,
+    pub epoch: f64,
+    pub log_history: Vec<LogEntry>,
+    #[serde(rename = "lanefuse")]
+    pub own: Own,
+}
+
+/// The data's order, dropout and rounding all follow from the seed and the step, so there is no random state to store.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Own {
+    version: u64,
+    pub settings: Settings,
+    /// Of the tokens and labels that are trained on.
+    pub data_digest: String,
+    /// Another number would round differently.
+    pub pass_tokens: usize,
+    /// The losses of the steps since the last entry of the log.
+    pub unlogged_losses: Vec<f64>,
+    /// The name and bytes of each tensor in the optimiser's file, in order.
+    pub optimizer: Vec<(String, usize)>,
+}
+
+impl State {
+    pub fn new(settings: Settings, data_digest: String) -> Self {
+        let own =
+            Own { version: VERSION, settings, data_digest, pass_tokens: 0, unlogged_losses: vec![], optimizer: vec![] };
+        Self { global_step: 0, max_steps: 0, epoch: 0.0, log_history: Vec::new(), own }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(FILE);
+        let state = Value::Object(json::read_object(&path)?);
+        match state["lanefuse"]["version"].as_u64() {
+            Some(VERSION) => serde_json::from_value(state).map_err(|cause| format!("is damaged: {cause}")),
+            Some(version) => {
+                Err(format!("has format version {version}, and this release reads version {VERSION}; update lanefuse"))
+            }
+            None => {
+                Err("was not written by lanefuse, so the run cannot be resumed; pass its folder as --model instead"
+                    .into())
+            }
+        }
+        .map_err(|problem| Error::file(&path, problem))
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        atomic::write_json(&folder.join(FILE), self)
+    }
+
+    /// Refuses to go on as another run than the one that was saved.
+    pub fn check_same_run(&self, folder: &Path, settings: &Settings, data_digest: &str) -> Result<()> {
+        let (saved, given) = (json!(self.own.settings), json!(settings));
+        let differences = saved.as_object().into_iter().flatten().filter(|&(name, value)| *value != given[name]);
+        let mut differences: Vec<_> = differences
+            .map(|(name, value)| format!("--{} was {value} and is now {}", name.replace('_', "-"), given[name]))
+            .collect();
+        if self.own.data_digest != data_digest {
+            differences.push("the rows differ (--data, --max-length, --eval-split or the tokenizer)".into());
+        }
+        if differences.is_empty() {
+            return Ok(());
+        }
+        Err(Error::file(
+            folder,
+            format!("is a checkpoint of another run: {}. Repeat that run's flags", differences.join("; ")),
+        ))
+    }
+}
