@@ -20,6 +20,7 @@ pub(crate) mod gated_activation;
 pub(crate) mod kv_cache;
 pub(crate) mod matmul;
 pub(crate) mod optimizer;
+pub(crate) mod quant;
 pub(crate) mod rms_norm;
 pub(crate) mod rope;
 pub(crate) mod sample;

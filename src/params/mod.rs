@@ -6,4 +6,5 @@ pub mod decoder;
 pub mod kv_cache;
 pub mod matmul;
 pub mod optimizer;
+pub mod quant;
 pub mod sample;

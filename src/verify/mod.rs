@@ -37,6 +37,7 @@ impl Suite {
             ops::kv_cache::cases::cases,
             ops::matmul::cases::cases,
             ops::optimizer::cases::cases,
+            ops::quant::cases::cases,
             ops::sample::cases::cases,
             ops::rms_norm::cases::cases,
             ops::rope::cases::cases,

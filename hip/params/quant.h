@@ -1,0 +1,67 @@
+#pragma once
+
+// Numbered as in GGUF files.
+enum QuantId {
+  QUANT_Q4_0 = 2,
+  QUANT_Q4_1 = 3,
+  QUANT_Q5_0 = 6,
+  QUANT_Q5_1 = 7,
+  QUANT_Q8_0 = 8,
+  QUANT_Q2_K = 10,
+  QUANT_Q3_K = 11,
+  QUANT_Q4_K = 12,
+  QUANT_Q5_K = 13,
+  QUANT_Q6_K = 14,
+  QUANT_IQ3_XXS = 18,
+  QUANT_IQ4_NL = 20,
+  QUANT_IQ3_S = 21,
+  QUANT_IQ4_XS = 23,
+  QUANT_MXFP4 = 39
+};
+
+enum FloatId { FLOAT_BF16, FLOAT_F16, FLOAT_F32 };
+
+// The planes of a quantised matrix: see quant.h.
+struct QuantWeights {
+  const unsigned *low, *high;
+  const void *scales, *block_scales;
+  // The type's code book or grid.
+  const unsigned *table;
+  unsigned quant_id, rows, groups_per_row;
+};
+
+// Dense rows of any float type, `stride` elements apart.
+struct FloatRows {
+  void *start;
+  long long stride;
+  unsigned float_id;
+};
+
+// A matvec's input in 8 bits.
+struct QuantInput {
+  // [rows][2 halves][groups][16], so that neighbouring lanes load neighbouring bytes.
+  unsigned *codes;
+  // [rows][groups][2]: an f32 scale, and the sum of each half's codes in 16 bits.
+  unsigned *summaries;
+};
+
+struct DequantiseParams {
+  struct QuantWeights weights;
+  struct FloatRows out;
+  // Without indices, the rows from `first_row` on.
+  const unsigned *indices;
+  unsigned first_row, count;
+};
+
+struct QuantiseInputParams {
+  struct FloatRows input;
+  struct QuantInput out;
+  unsigned rows, groups_per_row;
+};
+
+struct QuantMatvecParams {
+  struct QuantWeights weights;
+  struct QuantInput input;
+  struct FloatRows out, bias, addend;
+  unsigned input_rows;
+};

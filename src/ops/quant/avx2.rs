@@ -1,0 +1,140 @@
+//! The matvec's inner loop with AVX2, in which a group is one register.
+
+use std::arch::x86_64::*;
+use std::array::from_fn;
+
+use super::cpu::{InputGroup, Planes, Products};
+use super::types::{Codes, Format, QuantType};
+
+/// The type's inner loop, if the processor can run it.
+pub fn products(quant: QuantType) -> Option<Products> {
+    macro_rules! for_each_type {
+        ($($index:literal)*) => {
+            // SAFETY: these are returned only if the processor has both features.
+            [$(|planes, scales, input, sums| unsafe { products_of::<$index>(planes, scales, input, sums) }),*]
+        };
+    }
+    let loops: [Products; QuantType::ALL.len()] = for_each_type!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
+    let index = QuantType::ALL.iter().position(|&other| other == quant)?;
+    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(loops[index])
+}
+
+#[target_feature(enable = "avx2,fma")]
+fn products_of<const TYPE: usize>(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]) {
+    if input.len() == planes.groups_per_row {
+        tiles::<TYPE, 2, 1>(planes, scales, input, sums);
+    } else {
+        tiles::<TYPE, 1, 4>(planes, scales, input, sums);
+    }
+}
+
+/// Takes `ROWS` of the weights and `INPUTS` of the input at a time; past an edge, the last one again. Each sum is made in
+/// the same order whatever the tile.
+#[target_feature(enable = "avx2,fma")]
+fn tiles<const TYPE: usize, const ROWS: usize, const INPUTS: usize>(
+    planes: &Planes,
+    scales: &[f32],
+    input: &[InputGroup],
+    sums: &mut [f32],
+) {
+    let format = const { QuantType::ALL[TYPE].format() };
+    let (groups, parts) = (planes.groups_per_row, format.scales.per_group());
+    let (input_rows, all_groups) = (input.len() / groups, planes.rows * groups);
+    assert!(
+        planes.low.len() == 4 * format.low_bits * all_groups && planes.high.len() == 4 * format.high_bits * all_groups
+    );
+    assert!(scales.len() == parts * all_groups);
+    let unsigned = matches!(format, Format { codes: Codes::Plain, zero: 0, low_bits: ..8, .. });
+
+    for first_row in (0..planes.rows).step_by(ROWS) {
+        let rows: [usize; ROWS] = from_fn(|at| (first_row + at).min(planes.rows - 1));
+        for first_input in (0..input_rows).step_by(INPUTS) {
+            let inputs: [usize; INPUTS] = from_fn(|at| (first_input + at).min(input_rows - 1));
+            let mut tile = [[_mm256_setzero_ps(); INPUTS]; ROWS];
+            for at in 0..groups {
+                for (tile, row) in tile.iter_mut().zip(rows) {
+                    let group = row * groups + at;
+                    // SAFETY: the planes and the scales hold this group, as asserted above.
+                    let (codes, scales) = unsafe {
+                        (codes::<TYPE>(planes, group), scales.get_unchecked(group * parts..(group + 1) * parts))
+                    };
+                    let scale = _mm256_blend_ps::<0xf0>(_mm256_set1_ps(scales[0]), _mm256_set1_ps(scales[parts - 1]));
+                    for (sum, input_row) in tile.iter_mut().zip(inputs) {
+                        // SAFETY: the input has that many whole rows.
+                        let input = unsafe { input.get_unchecked(input_row * groups + at) };
+                        // SAFETY: these are 32 bytes.
+                        let values = unsafe { _mm256_loadu_si256(input.codes.as_ptr().cast()) };
+                        // The first factor has to be unsigned. No input is -128, so a pair's sum fits in 16 bits.
+                        let pairs = match unsigned {
+                            true => _mm256_maddubs_epi16(codes, values),
+                            false => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(values, codes)),
+                        };
+                        let fours = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                        *sum = _mm256_fmadd_ps(fours, _mm256_mul_ps(scale, _mm256_set1_ps(input.scale)), *sum);
+                    }
+                }
+            }
+            for (tile, row) in tile.into_iter().zip(rows) {
+                for (sum, input_row) in tile.into_iter().zip(inputs) {
+                    let four = _mm_add_ps(_mm256_castps256_ps128(sum), _mm256_extractf128_ps::<1>(sum));
+                    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+                    sums[row * input_rows + input_row] = _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+                }
+            }
+        }
+    }
+}
+
+/// A group's codes, less the type's zero.
+///
+/// # Safety
+///
+/// The planes must be of this type and hold the group, and the processor must have AVX2.
+#[inline(always)]
+unsafe fn codes<const TYPE: usize>(planes: &Planes, group: usize) -> __m256i {
+    let Format { codes, low_bits, high_bits, zero, .. } = const { QuantType::ALL[TYPE].format() };
+    // SAFETY: passed on to the caller; a book is 16 bytes, and a group's magnitudes are 32.
+    unsafe {
+        let (low, high) = (fields(planes.low, low_bits, group), fields(planes.high, high_bits, group));
+        match codes {
+            Codes::Plain => {
+                let high = _mm256_sllv_epi32(high, _mm256_set1_epi32(low_bits as i32));
+                _mm256_sub_epi8(_mm256_or_si256(low, high), _mm256_set1_epi8(zero))
+            }
+            Codes::Book(book) => {
+                _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), low)
+            }
+            Codes::Grid(grid) => {
+                let signs = _mm256_or_si256(_mm256_slli_epi32::<7>(high), _mm256_set1_epi8(1));
+                _mm256_sign_epi8(_mm256_loadu_si256(planes.magnitudes(grid, group).as_ptr().cast()), signs)
+            }
+        }
+    }
+}
+
+/// A group's fields in a plane of so many bits a weight, as a byte each.
+///
+/// # Safety
+///
+/// The plane must hold the group, and the processor must have AVX2.
+#[inline(always)]
+unsafe fn fields(plane: &[u8], bits: usize, group: usize) -> __m256i {
+    // SAFETY: passed on to the caller; each arm reads the group's `4 * bits` bytes.
+    unsafe {
+        let start = plane.as_ptr().add(4 * bits * group);
+        // Where the fields come from memory: asking well ahead keeps more lines in flight than the hardware does alone.
+        if bits > 0 {
+            _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(2048).cast());
+        }
+        let (repeated, shifts) = match bits {
+            1 => (_mm256_set1_epi32(start.cast::<i32>().read_unaligned()), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)),
+            2 => (_mm256_set1_epi64x(start.cast::<i64>().read_unaligned()), _mm256_setr_epi32(0, 0, 2, 2, 4, 4, 6, 6)),
+            4 => {
+                (_mm256_broadcastsi128_si256(_mm_loadu_si128(start.cast())), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4))
+            }
+            8 => return _mm256_loadu_si256(start.cast()),
+            _ => return _mm256_setzero_si256(),
+        };
+        _mm256_and_si256(_mm256_srlv_epi32(repeated, shifts), _mm256_set1_epi8((1 << bits) - 1))
+    }
+}

@@ -1,0 +1,255 @@
+//! Reading the planes on any CPU, and the matvec's outer loops.
+
+use std::array::from_fn;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
+
+use super::QuantMatrix;
+use super::types::{Codes, GROUP, QuantType, Scales};
+use crate::ops::host::{Host, dot, vectorised};
+
+/// A task's weights. Their scales, as f32, stay in the first-level cache.
+const TASK_WEIGHTS: usize = 1 << 16;
+
+/// Some rows of a matrix. Groups are numbered from the first of these rows.
+#[derive(Clone, Copy)]
+pub struct Planes<'a> {
+    pub quant: QuantType,
+    pub rows: usize,
+    pub groups_per_row: usize,
+    pub low: &'a [u8],
+    pub high: &'a [u8],
+    scales: &'a [u8],
+    block_scales: &'a [u8],
+}
+
+/// One or two values for each group, as `Scales::per_group` says. A type without minimums leaves those empty.
+struct Factors {
+    scales: Vec<f32>,
+    minimums: Vec<f32>,
+}
+
+impl<'a> Planes<'a> {
+    pub fn of(matrix: &'a QuantMatrix, _turn: &'a Host) -> Self {
+        // SAFETY: the planes are contiguous host memory, and nothing writes them during this op's turn.
+        let planes =
+            matrix.planes.each_ref().map(|plane| unsafe { std::slice::from_raw_parts(plane.pointer(), plane.len()) });
+        let ([low, high, scales, block_scales], groups_per_row) = (planes, matrix.groups_per_row());
+        Self { quant: matrix.quant_type, rows: matrix.rows, groups_per_row, low, high, scales, block_scales }
+    }
+
+    pub fn rows(self, first: usize, rows: usize) -> Self {
+        let part = |plane: &'a [u8]| {
+            let width = plane.len() / self.rows;
+            &plane[first * width..][..rows * width]
+        };
+        let [low, high, scales, block_scales] = [self.low, self.high, self.scales, self.block_scales].map(part);
+        Self { rows, low, high, scales, block_scales, ..self }
+    }
+
+    /// A group's codes, less the type's zero.
+    #[inline(always)]
+    fn codes(&self, group: usize) -> [i8; GROUP] {
+        let format = self.quant.format();
+        let (low, high) = (fields(self.low, format.low_bits, group), fields(self.high, format.high_bits, group));
+        match format.codes {
+            Codes::Plain => from_fn(|at| (low[at] | high[at] << (format.low_bits % 8)).cast_signed() - format.zero),
+            Codes::Book(book) => low.map(|code| book[usize::from(code & 15)]),
+            Codes::Grid(grid) => {
+                let magnitudes = self.magnitudes(grid, group);
+                from_fn(|at| magnitudes.as_flattened()[at] * (1 - 2 * high[at].cast_signed()))
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn magnitudes(&self, grid: &[[i8; 4]], group: usize) -> [[i8; 4]; 8] {
+        let ninth_bits = if grid.len() > 256 { usize::from(self.scales[2 * group + 1]) } else { 0 };
+        let points = self.low.as_chunks::<8>().0[group];
+        from_fn(|at| grid[usize::from(points[at]) | (ninth_bits >> at & 1) << 8])
+    }
+
+    #[inline(always)]
+    fn factors(&self) -> Factors {
+        let (bytes, pairs) = (self.scales, self.scales.as_chunks::<2>().0);
+        let of_blocks = widened(self.block_scales);
+        let kind = self.quant.format().scales;
+        let (count, stride) = (self.rows * self.groups_per_row * kind.per_group(), kind.block_factors());
+        let (scale_factors, minimum_factors) =
+            (of_blocks.iter().step_by(stride.max(1)), of_blocks.iter().skip(1).step_by(2));
+        let (scales, negated) = (scale_factors.copied(), minimum_factors.map(|factor| -factor));
+        let signed = |byte: u8| f32::from(byte.cast_signed());
+        let only = |scales| Factors { scales, minimums: Vec::new() };
+        match kind {
+            Scales::Half => only(widened(bytes)),
+            Scales::HalfAndMinimum => {
+                let (scales, minimums) =
+                    widened(bytes).as_chunks().0.iter().map(|&[scale, minimum]| (scale, minimum)).unzip();
+                Factors { scales, minimums }
+            }
+            Scales::Exponent => {
+                let bits = |byte: u32| if byte < 2 { 0x20_0000 << byte } else { (byte - 1) << 23 };
+                only(bytes.iter().map(|&byte| f32::from_bits(bits(byte.into()))).collect())
+            }
+            Scales::Byte => only(by_block::<8, _>(bytes, scales, signed)),
+            Scales::TwoBytes => only(by_block::<16, _>(bytes, scales, signed)),
+            Scales::GridByte => only(by_block::<8, _>(pairs, scales, |[scale, _]| scale.into())),
+            Scales::ByteAndMinimum => Factors {
+                scales: by_block::<8, _>(pairs, scales, |[scale, _]| scale.into()),
+                minimums: by_block::<8, _>(pairs, negated, |[_, minimum]| minimum.into()),
+            },
+            Scales::Nibbles => Factors {
+                scales: by_block::<16, _>(bytes, scales, |byte| (byte & 15).into()),
+                minimums: by_block::<16, _>(bytes, negated, |byte| (byte >> 4).into()),
+            },
+            Scales::Nibble => {
+                let nibbles: Vec<_> = (0..count).map(|at| bytes[at / 2] >> (at % 2 * 4) & 15).collect();
+                only(by_block::<8, _>(&nibbles, scales, |nibble| 0.25 + 0.5 * f32::from(nibble)))
+            }
+        }
+    }
+
+    pub fn dequantise(&self, out: &mut [f32]) {
+        let per_group = self.quant.format().scales.per_group();
+        vectorised(
+            #[inline(always)]
+            || {
+                let Factors { scales, minimums } = self.factors();
+                for (group, out) in out.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
+                    let codes = self.codes(group);
+                    for half in 0..2 {
+                        let at = group * per_group + half * (per_group - 1);
+                        let (scale, minimum) = (scales[at], minimums.get(at).copied().unwrap_or(0.0));
+                        (16 * half..16 * half + 16).for_each(|at| out[at] = scale * f32::from(codes[at]) + minimum);
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// A group's fields in a plane of so many bits a weight, as a byte each.
+#[inline(always)]
+fn fields(plane: &[u8], bits: usize, group: usize) -> [u8; GROUP] {
+    #[inline(always)]
+    fn spread<const BITS: usize>(plane: &[u8], group: usize) -> [u8; GROUP] {
+        let (words, mask) = (plane.as_chunks().0.as_chunks::<BITS>().0[group], ((1 << BITS) - 1) * 0x0101_0101);
+        let mut fields = [0; GROUP];
+        for (word, out) in fields.as_chunks_mut().0.iter_mut().enumerate() {
+            *out = (u32::from_le_bytes(words[word % BITS]) >> (word / BITS * BITS) & mask).to_le_bytes();
+        }
+        fields
+    }
+    match bits {
+        1 => spread::<1>(plane, group),
+        2 => spread::<2>(plane, group),
+        4 => spread::<4>(plane, group),
+        8 => spread::<8>(plane, group),
+        _ => [0; GROUP],
+    }
+}
+
+#[inline(always)]
+fn widened(halves: &[u8]) -> Vec<f32> {
+    let halves: Vec<_> = halves.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes)).collect();
+    halves.to_f32_vec()
+}
+
+/// The value of each entry, times the factor of its block of `COUNT`.
+#[inline(always)]
+fn by_block<const COUNT: usize, T: Copy>(
+    entries: &[T],
+    factors: impl Iterator<Item = f32>,
+    value: impl Fn(T) -> f32,
+) -> Vec<f32> {
+    let mut products = vec![[0.0; COUNT]; entries.len() / COUNT];
+    for ((products, entries), factor) in products.iter_mut().zip(entries.as_chunks::<COUNT>().0).zip(factors) {
+        *products = from_fn(|at| factor * value(entries[at]));
+    }
+    products.into_flattened()
+}
+
+/// 32 values of a matvec's input, in 8 bits.
+#[derive(Clone, Copy)]
+#[repr(C, align(32))]
+pub struct InputGroup {
+    pub codes: [i8; GROUP],
+    pub scale: f32,
+}
+
+impl InputGroup {
+    #[inline(always)]
+    fn new(values: &[f32; GROUP]) -> Self {
+        // Compared as integers, a NaN is the largest, and so reaches the output through the scale.
+        let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
+        let inverse = if largest > 2f32.powi(-100) { 127.0 / largest } else { 0.0 };
+        // This sum leaves the nearest integer in its low bits.
+        Self { codes: from_fn(|at| (values[at] * inverse + 12_582_912.0).to_bits() as i8), scale: largest / 127.0 }
+    }
+}
+
+/// Sets `sums[weight row][input row]` to the products of codes and scales.
+pub type Products = fn(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]);
+
+/// The products with whole rows of `input`, as `[weight row][input row]`.
+pub fn matvec(planes: Planes, input: &[f32]) -> Vec<f32> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(products) = super::avx2::products(planes.quant) {
+        return matvec_with(products, planes, input);
+    }
+    matvec_with(portable_products, planes, input)
+}
+
+pub fn matvec_with(products: Products, planes: Planes, input: &[f32]) -> Vec<f32> {
+    let (groups, parts) = (planes.groups_per_row, planes.quant.format().scales.per_group());
+    let mut rounded = Vec::with_capacity(input.len() / GROUP);
+    // What each minimum is multiplied by.
+    let mut totals = Vec::with_capacity(rounded.capacity() * parts);
+    vectorised(
+        #[inline(always)]
+        || {
+            for values in input.as_chunks().0 {
+                let group = InputGroup::new(values);
+                let sum = |codes: &[i8]| codes.iter().map(|&code| i16::from(code)).sum::<i16>();
+                let halves = [sum(&group.codes[..16]), sum(&group.codes[16..])];
+                totals.extend(halves.chunks(2 / parts).map(|sums| group.scale * f32::from(sums.iter().sum::<i16>())));
+                rounded.push(group);
+            }
+        },
+    );
+    let (input_rows, task_rows) = (rounded.len() / groups, TASK_WEIGHTS.div_ceil(groups * GROUP).next_multiple_of(4));
+    let mut sums = vec![0.0; planes.rows * input_rows];
+    sums.par_chunks_mut(task_rows * input_rows).enumerate().for_each(|(task, sums)| {
+        let planes = planes.rows(task * task_rows, sums.len() / input_rows);
+        vectorised(
+            #[inline(always)]
+            || {
+                let Factors { scales, minimums } = planes.factors();
+                products(&planes, &scales, &rounded, sums);
+                for (minimums, sums) in minimums.chunks(groups * parts).zip(sums.chunks_mut(input_rows)) {
+                    for (sum, totals) in sums.iter_mut().zip(totals.chunks(groups * parts)) {
+                        *sum += dot(minimums, totals);
+                    }
+                }
+            },
+        );
+    });
+    sums
+}
+
+pub fn portable_products(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]) {
+    let (groups, parts) = (planes.groups_per_row, planes.quant.format().scales.per_group());
+    for (row, sums) in sums.chunks_mut(input.len() / groups).enumerate() {
+        sums.fill(0.0);
+        for (at, group) in (row * groups..(row + 1) * groups).enumerate() {
+            let (codes, scales) = (planes.codes(group), &scales[group * parts..][..parts]);
+            for (sum, input) in sums.iter_mut().zip(input[at..].iter().step_by(groups)) {
+                let product = |at: usize| i32::from(codes[at]) * i32::from(input.codes[at]);
+                let half = |first: usize| (first..first + 16).map(product).sum::<i32>() as f32;
+                *sum += input.scale * (scales[0] * half(0) + scales[parts - 1] * half(16));
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Turns a file's blocks into planes. Nothing else knows how a file lays out its bits, and no value changes.
+
+use std::array::from_fn;
+
+use super::types::{GROUP, QuantType};
+
+/// A group's entry in each plane, padded with zeros.
+pub struct Packed {
+    pub low: [u32; 8],
+    pub high: [u32; 8],
+    pub scales: u32,
+    pub block_scales: u32,
+}
+
+/// What whole blocks put in each plane.
+pub fn repack(quant: QuantType, blocks: &[u8]) -> [Vec<u8>; 4] {
+    let (format, sizes, count) = (quant.format(), quant.plane_bytes(), blocks.len() / quant.block_bytes());
+    let [mut low, mut high, mut scales, mut block_scales] = sizes.map(|size| Vec::with_capacity(size * count));
+    for block in blocks.chunks_exact(quant.block_bytes()) {
+        let (mut of_groups, mut of_block) = (0, 0);
+        for group in 0..quant.block_elements() / GROUP {
+            let packed = read_group(quant, block, group);
+            packed.low[..format.low_bits].iter().for_each(|word| low.extend_from_slice(&word.to_le_bytes()));
+            packed.high[..format.high_bits].iter().for_each(|word| high.extend_from_slice(&word.to_le_bytes()));
+            of_groups |= u128::from(packed.scales) << (group * format.scales.bits());
+            of_block = packed.block_scales;
+        }
+        scales.extend_from_slice(&of_groups.to_le_bytes()[..sizes[2]]);
+        block_scales.extend_from_slice(&of_block.to_le_bytes()[..sizes[3]]);
+    }
+    [low, high, scales, block_scales]
+}
+
+/// Group `i` of a block.
+#[inline]
+pub fn read_group(quant: QuantType, block: &[u8], i: usize) -> Packed {
+    use QuantType::*;
+    let byte = |at: usize| u32::from(block[at]);
+    let half = |at: usize| byte(at) | byte(at + 1) << 8;
+    let word = |at: usize| first_words::<1>(&block[at..])[0];
+    let nibbles = |at: usize| first_words::<4>(&block[at..]);
+    let none = [0; 8];
+    // Six bits each for a scale and a minimum. The last four groups keep their top bits in the first four's bytes.
+    let scale_and_minimum = || match i {
+        0..4 => byte(4 + i) & 63 | (byte(8 + i) & 63) << 8,
+        _ => byte(8 + i) & 15 | (byte(i) >> 6) << 4 | (byte(8 + i) >> 4 | (byte(4 + i) >> 6) << 4) << 8,
+    };
+    let less_32 = |low: u32, high: u32| (low & 15 | (high & 3) << 4).wrapping_sub(32) & 0xff;
+
+    let (low, high, scales, block_scales) = match quant {
+        Q4_0 | IQ4_NL => (nibbles(2), none, half(0), 0),
+        Q4_1 => (nibbles(4), none, word(0), 0),
+        Q5_0 => (nibbles(6), bit_plane(word(2)), half(0), 0),
+        Q5_1 => (nibbles(8), bit_plane(word(4)), word(0), 0),
+        Q8_0 => (first_words::<8>(&block[2..]), none, half(0), 0),
+        MXFP4 => (nibbles(1), none, byte(0), 0),
+        Q2_K => (striped::<2>(&block[16..], i), none, half(2 * i), word(80)),
+        Q3_K => {
+            let scale = |j: usize| less_32(byte(96 + j % 8) >> (j / 8 * 4), byte(104 + j % 4) >> (j / 4 * 2));
+            (striped::<2>(&block[32..], i), striped::<1>(block, i), scale(2 * i) | scale(2 * i + 1) << 8, half(108))
+        }
+        Q4_K => (striped::<4>(&block[16..], i), none, scale_and_minimum(), word(0)),
+        Q5_K => (striped::<4>(&block[48..], i), striped::<1>(&block[16..], i), scale_and_minimum(), word(0)),
+        Q6_K => {
+            // Of each four groups, the first shares its bytes with the third.
+            let low = striped::<4>(block, i / 4 * 4 + [0, 2, 1, 3][i % 4]);
+            (low, striped::<2>(&block[128..], i), half(192 + 2 * i), half(208))
+        }
+        IQ4_XS => (nibbles(8 + 16 * i), none, less_32(word(4) >> (4 * i), half(2) >> (2 * i)), half(0)),
+        IQ3_S => {
+            let scales = (1 + 2 * (word(106) >> (4 * i) & 15)) | byte(66 + i) << 8;
+            (first_words::<2>(&block[2 + 8 * i..]), bit_plane(word(74 + 4 * i)), scales, half(0))
+        }
+        IQ3_XXS => {
+            // Every eighth sign is left out: it makes the number of negative weights even.
+            let rest = word(66 + 4 * i);
+            let sevens = from_fn(|set| (rest >> (7 * set)) as u8 & 127);
+            let signs = u32::from_le_bytes(sevens.map(|seven| seven | (seven.count_ones() as u8) << 7));
+            (first_words::<2>(&block[2 + 8 * i..]), bit_plane(signs), rest >> 28, half(0))
+        }
+    };
+    Packed { low, high, scales, block_scales }
+}
+
+#[inline(always)]
+fn first_words<const COUNT: usize>(bytes: &[u8]) -> [u32; 8] {
+    let words = &bytes.as_chunks().0[..COUNT];
+    from_fn(|at| words.get(at).map_or(0, |&word| u32::from_le_bytes(word)))
+}
+
+/// Group `i`'s plane, where several groups share a run of 32 bytes and each has `BITS` of every byte.
+#[inline(always)]
+fn striped<const BITS: usize>(runs: &[u8], i: usize) -> [u32; 8] {
+    let (run, shift) = (first_words::<8>(&runs[i * BITS / 8 * GROUP..]), i * BITS % 8);
+    plane::<BITS>(run.map(|word| word >> shift & (((1 << BITS) - 1) * 0x0101_0101)))
+}
+
+/// The plane of a word whose bit `j` is weight `j`'s.
+#[inline(always)]
+fn bit_plane(bits: u32) -> [u32; 8] {
+    plane::<1>(from_fn(|word| ((bits >> (4 * word) & 15) * 0x0020_4081) & 0x0101_0101))
+}
+
+/// The plane of 32 fields, which come a byte each.
+#[inline(always)]
+fn plane<const BITS: usize>(fields: [u32; 8]) -> [u32; 8] {
+    let mut plane = [0; 8];
+    for (word, fields) in fields.into_iter().enumerate() {
+        plane[word % BITS] |= fields << (word / BITS * BITS);
+    }
+    plane
+}
