@@ -31,6 +31,22 @@ pub fn dry_twin(device: &Device) -> Device {
     device.dry_twin()
 }
 
+/// Whether `device` is a dry twin, for which no values need to be computed.
+pub fn is_dry(device: &Device) -> bool {
+    device.is_dry()
+}
+
+/// Takes an arena of `bytes`, which later tensors come from while it has room. A device that has no such piece, or
+/// does not cache, goes on allocating as before.
+pub fn set_aside(device: &Device, bytes: usize) -> Result<()> {
+    device.set_aside(bytes)
+}
+
+/// The size of the smallest arena that would have served the same calls.
+pub fn arena_reach(device: &Device) -> usize {
+    device.arena_reach()
+}
+
 /// What the GPU has free, beyond what `device` already holds; `None` for the CPU.
 pub fn free_memory(device: &Device) -> Result<Option<usize>> {
     device.free_memory()

@@ -13,14 +13,23 @@ static ASKED: AtomicBool = AtomicBool::new(false);
 pub struct Interrupt(());
 
 impl Interrupt {
-    /// Also catches SIGTERM and SIGHUP. `reaction` tells the user what will happen.
+    /// Also catches SIGTERM and, unless `nohup` has ruled it out, SIGHUP. `reaction` tells the user what will happen.
     pub fn catch(reaction: &'static str) -> Result<Self> {
+        #[cfg(unix)]
+        // SAFETY: ignoring a signal installs no code.
+        let ignore_hangups = || unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+        #[cfg(unix)]
+        let under_nohup = ignore_hangups() == libc::SIG_IGN;
         ctrlc::set_handler(move || {
             if ASKED.swap(true, Ordering::Relaxed) {
                 std::process::exit(EXIT_CODE.into());
             }
             tracing::info!("\n{reaction}; press Ctrl-C again to quit at once");
         })?;
+        #[cfg(unix)]
+        if under_nohup {
+            ignore_hangups();
+        }
         Ok(Self(()))
     }
 

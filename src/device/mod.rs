@@ -1,5 +1,6 @@
 //! A device: its memory, its one stream, and the runner that puts an op on it.
 
+mod arena;
 mod executor;
 mod gpu;
 mod open;
@@ -85,8 +86,19 @@ impl Device {
 
     /// A twin that makes the same choices and allocations, but has no memory and runs nothing.
     pub(crate) fn dry_twin(&self) -> Self {
-        let caching = self.0.pool.lock().unwrap().is_caching();
-        Self::new(self.0.name.clone(), self.0.gpu.clone(), Executor::dry(), Pool::new(usize::MAX, caching))
+        Self::new(self.0.name.clone(), self.0.gpu.clone(), Executor::dry(), Pool::new(usize::MAX, true))
+    }
+
+    pub(crate) fn is_dry(&self) -> bool {
+        matches!(self.0.executor, Executor::Dry(_))
+    }
+
+    pub(crate) fn set_aside(&self, bytes: usize) -> Result<()> {
+        self.0.pool.lock().unwrap().set_aside(&self.0.executor, bytes)
+    }
+
+    pub(crate) fn arena_reach(&self) -> usize {
+        self.0.pool.lock().unwrap().arena_reach()
     }
 
     /// What the GPU has free, beyond what this device holds; `None` for the CPU.

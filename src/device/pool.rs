@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::arena::Arena;
 use crate::Result;
 
 const ALIGNMENT: usize = 256;
@@ -45,6 +46,8 @@ struct Segment {
 }
 
 pub struct Pool {
+    /// Serves every block that it has room for.
+    arena: Option<Arena>,
     segments: BTreeMap<usize, Segment>,
     segments_made: usize,
     /// Free blocks' sizes by address, to merge neighbours.
@@ -60,11 +63,20 @@ pub struct Pool {
 impl Pool {
     pub fn new(limit: usize, caching: bool) -> Self {
         let (segments, free, by_size) = Default::default();
-        Self { segments, segments_made: 0, free, by_size, caching, limit, usage: MemoryUse::default() }
+        Self { arena: None, segments, segments_made: 0, free, by_size, caching, limit, usage: MemoryUse::default() }
     }
 
-    pub fn is_caching(&self) -> bool {
-        self.caching
+    /// Takes `bytes` in one piece, if the source has such a piece and no earlier one is in use.
+    pub fn set_aside(&mut self, source: &impl Source, bytes: usize) -> Result<()> {
+        self.trim(source);
+        if self.caching && self.arena.is_none() && bytes > 0 {
+            self.arena = self.reserve(source, bytes)?.map(|start| Arena::new(start, bytes));
+        }
+        Ok(())
+    }
+
+    pub fn arena_reach(&self) -> usize {
+        self.arena.as_ref().map_or(0, |arena| arena.reach)
     }
 
     pub fn stop_caching(&mut self, source: &impl Source) {
@@ -75,6 +87,10 @@ impl Pool {
     /// A block's address and size, or `None` if it does not fit.
     pub fn take(&mut self, source: &impl Source, bytes: usize) -> Result<Option<(usize, usize)>> {
         let bytes = bytes.max(1).next_multiple_of(if self.caching { ALIGNMENT } else { 1 });
+        if let Some(address) = self.arena.as_mut().and_then(|arena| arena.take(bytes)) {
+            self.usage.in_use += bytes;
+            return Ok(Some((address, bytes)));
+        }
         let small = bytes < SMALL;
         let cached = self.by_size.range((small, bytes, 0, 0)..).next().filter(|fit| self.caching && fit.0 == small);
         let (address, available) = match cached {
@@ -100,6 +116,9 @@ impl Pool {
     /// The block must come from `take`, and no work queued from now on may use it.
     pub unsafe fn release(&mut self, source: &impl Source, mut address: usize, mut bytes: usize) {
         self.usage.in_use -= bytes;
+        if let Some(arena) = self.arena.as_mut().filter(|arena| arena.contains(address)) {
+            return arena.release(address, bytes);
+        }
         if self.free.contains_key(&(address + bytes)) && !self.segments.contains_key(&(address + bytes)) {
             bytes += self.unlist(address + bytes);
         }
@@ -115,8 +134,13 @@ impl Pool {
         }
     }
 
-    /// Gives back the segments that are wholly free.
+    /// Gives back the segments that are wholly free, and the arena if it is.
     pub fn trim(&mut self, source: &impl Source) {
+        if let Some(arena) = self.arena.take_if(|arena| arena.is_idle()) {
+            self.usage.reserved -= arena.bytes;
+            // SAFETY: the arena is one allocation, of which no block is in use and none can be handed out any more.
+            unsafe { source.free(arena.start, arena.bytes) };
+        }
         let whole = |(address, bytes): &(usize, usize)| self.segments.get(address).is_some_and(|s| s.bytes == *bytes);
         let idle: Vec<_> = self.free.iter().map(|(&address, &bytes)| (address, bytes)).filter(whole).collect();
         for (address, bytes) in idle {
@@ -133,12 +157,17 @@ impl Pool {
         if !small || self.usage.reserved + bytes > self.limit {
             self.trim(source);
         }
+        let Some(address) = self.reserve(source, bytes)? else { return Ok(None) };
+        self.segments.insert(address, Segment { bytes, small, number: self.segments_made });
+        self.segments_made += 1;
+        Ok(Some(address))
+    }
+
+    fn reserve(&mut self, source: &impl Source, bytes: usize) -> Result<Option<usize>> {
         if self.usage.reserved + bytes > self.limit {
             return Ok(None);
         }
         let Some(address) = source.allocate(bytes)? else { return Ok(None) };
-        self.segments.insert(address, Segment { bytes, small, number: self.segments_made });
-        self.segments_made += 1;
         self.usage.reserved += bytes;
         self.usage.peak = self.usage.peak.max(self.usage.reserved);
         Ok(Some(address))
@@ -169,7 +198,13 @@ mod tests {
 
     #[test]
     fn blocks_never_overlap_and_everything_comes_back() {
+        [0, 20 << 20, 96 << 20].into_iter().for_each(take_and_release_at_random);
+    }
+
+    fn take_and_release_at_random(arena_bytes: usize) {
         let (source, mut pool, mut random) = (Executor::dry(), Pool::new(96 << 20, true), Random::new(1));
+        pool.set_aside(&source, arena_bytes).unwrap();
+        assert_eq!(pool.usage.reserved, arena_bytes);
         let mut live = BTreeMap::new();
         for _ in 0..5000 {
             let scale = random.pick(&[1 << 10, 1 << 20, 1 << 23]);

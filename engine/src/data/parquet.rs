@@ -1,8 +1,10 @@
 //! Streams rows out of a Parquet file.
 
+use std::cell::Cell;
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
+use std::sync::Once;
 
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -42,12 +44,30 @@ fn open(file: File) -> Result<RowIter<'static>, ParquetError> {
 
 /// The record reader asserts what a damaged file can make false.
 fn guarded<T>(step: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, String> {
-    let cause = match catch_unwind(AssertUnwindSafe(step)) {
+    let cause = match catch_silently(step) {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(cause)) => cause.to_string(),
         Err(_) => "its contents contradict its schema".into(),
     };
     Err(format!("cannot be read as Parquet ({cause}); save it again, with snappy, zstd, gzip or no compression"))
+}
+
+/// A panic prints its message before it is caught, unless the process's hook holds it back. Others print as before.
+fn catch_silently<T>(step: impl FnOnce() -> T) -> std::thread::Result<T> {
+    thread_local!(static SILENT: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let earlier = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !SILENT.get() {
+                earlier(panic);
+            }
+        }));
+    });
+    SILENT.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(step));
+    SILENT.set(false);
+    result
 }
 
 /// Every row of a column has the members that any row has, with nulls for those it lacked. They are taken out again.

@@ -3,8 +3,8 @@
 //! The adapters of projections that are fused share one product with their A matrices, and so one dropout mask. They are
 //! trained in f32, as peft does, and multiplied as a copy in the model's type.
 
-use lanefuse::internal::Random;
 use lanefuse::internal::ops::dropout;
+use lanefuse::internal::{Random, is_dry};
 use lanefuse::{DType, Device, Matmul, Tensor};
 
 use super::beside;
@@ -104,6 +104,7 @@ impl Adapters {
                 let saved = adapter.get(projection)?.expect("the adapter's own config made it a target");
                 load(&saved.a, &a.value).and_then(|()| load(&saved.b, &b.value))
             }
+            Lora::Fresh(..) if is_dry(a.value.device()) => Ok(()),
             // B stays zero, so that training starts from the base model.
             Lora::Fresh(_, seed) => {
                 let (mut random, bound) =

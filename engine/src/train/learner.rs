@@ -9,6 +9,9 @@ use crate::data::Example;
 use crate::formats::{Adapter, ModelConfig};
 use crate::model::{Blueprint, Gradients, Group, Lora, Model, NamedWeight, Noise, Source, Training};
 
+/// Evaluation takes this many rows at a time, so that their losses take next to no memory.
+pub(super) const EVALUATED_ROWS: usize = 64;
+
 /// Each use of the run's seed has a stream of random numbers to itself.
 #[derive(Clone, Copy)]
 pub(super) enum Use {
@@ -144,13 +147,20 @@ impl Learner {
     /// The mean loss of the rows' labelled tokens, without dropout.
     pub fn evaluate(&self, rows: &[Example]) -> Result<f64> {
         let (mut sum, mut count) = (0.0, 0);
-        // A few rows at a time, so that their losses take next to no memory.
-        for rows in rows.chunks(64) {
+        for rows in rows.chunks(EVALUATED_ROWS) {
             let learn = |pass: Pass| self.model.learn(pass.rows, &pass.losses, None);
             let losses = in_passes(&self.model, &Vec::from_iter(rows), self.pass_tokens, learn)?;
             (sum, count) = (sum + mean(&losses)? * losses.len() as f64, count + losses.len());
         }
         Ok(sum / count as f64)
+    }
+
+    /// The norm of all trained weights. An update can overflow although its loss and gradient were finite.
+    pub(super) fn weight_norm(&self) -> Result<f64> {
+        let as_gradient = |weight: &NamedWeight| Parameter::new(&weight.value, &weight.value);
+        let norm = GradientNorm::new(&Vec::from_iter(self.model.trained_weights().iter().map(as_gradient)), 0.0)?;
+        norm.update()?;
+        Ok(norm.value()?.into())
     }
 
     /// The optimisers' state, by name.

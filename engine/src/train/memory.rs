@@ -1,13 +1,14 @@
 //! How much memory a run takes, and how many tokens a pass may have. There is no formula: the real step runs on a dry
-//! twin of the device, which only counts.
+//! twin of the device, which only counts. The run then takes that much in one piece, so that passes of ever-changing
+//! lengths cannot scatter it.
 
 use std::fmt;
 
 use lanefuse::Device;
-use lanefuse::internal::{dry_twin, free_memory};
+use lanefuse::internal::{arena_reach, dry_twin, free_memory, set_aside};
 use serde::Serialize;
 
-use super::learner::{Learner, Recipe};
+use super::learner::{EVALUATED_ROWS, Learner, Recipe};
 use super::settings::{Optim, Precision, Settings};
 use crate::data::Example;
 use crate::model::Source;
@@ -20,6 +21,11 @@ const MAX_PASS_TOKENS: usize = 1 << 16;
 /// The runtime's own allocations, such as the kernels, come out of the free memory too.
 const RUNTIME_RESERVE: usize = 128 << 20;
 
+/// Loading and merging convert a tensor in pieces, for which this is enough.
+const CONVERSION_BYTES: usize = 64 << 20;
+/// An arena that no run fills.
+const BOUNDLESS: usize = 1 << 60;
+
 /// A size that displays in MiB or GiB.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub usize);
@@ -27,6 +33,7 @@ pub struct Bytes(pub usize);
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.0 as f64 / f64::from(1 << 20) {
+            mebibytes if mebibytes < 10.0 => write!(f, "{mebibytes:.2} MiB"),
             mebibytes if mebibytes < 1024.0 => write!(f, "{mebibytes:.0} MiB"),
             mebibytes => write!(f, "{:.2} GiB", mebibytes / 1024.0),
         }
@@ -42,6 +49,13 @@ pub struct MemoryPlan {
     pub total_bytes: usize,
     /// The most tokens in one pass.
     pub pass_tokens: usize,
+}
+
+impl MemoryPlan {
+    /// Takes the memory. This must come before the model is made.
+    pub fn reserve(&self, device: &Device) -> Result<()> {
+        Ok(set_aside(device, self.total_bytes)?)
+    }
 }
 
 impl fmt::Display for MemoryPlan {
@@ -71,7 +85,12 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// The largest passes that fit, or `preferred` if those do. Otherwise the error names flags that would fit.
     pub fn plan(&self, preferred: Option<usize>) -> Result<MemoryPlan> {
-        let (available, least) = (self.available()?, self.least()?);
+        self.plan_within(self.available()?, preferred)
+    }
+
+    /// As [`plan`](Self::plan), if `available` bytes were to be had.
+    pub fn plan_within(&self, available: usize, preferred: Option<usize>) -> Result<MemoryPlan> {
+        let least = self.least()?;
         if least.total_bytes > available {
             return Err(self.refusal(least, available)?);
         }
@@ -109,8 +128,9 @@ impl Planner<'_> {
 
     fn measure(&self, pass_tokens: usize) -> Result<MemoryPlan> {
         let device = dry_twin(self.device);
+        set_aside(&device, BOUNDLESS)?;
         let mut learner = Learner::new(&device, self.recipe, Source::Random(0), None, pass_tokens)?;
-        let lasting_bytes = device.memory_use().reserved;
+        let lasting_bytes = device.memory_use().in_use;
         // At worst, every token is labelled.
         let row = |length| Example { tokens: vec![0; length], labelled: (0..length).map(|at| at > 0).collect() };
         let longest = self.recipe.longest_row;
@@ -118,43 +138,64 @@ impl Planner<'_> {
             (0..pass_tokens).step_by(longest).map(|first| row(longest.min(pass_tokens - first))).collect();
         learner.step(&Vec::from_iter(&rows), 0.0)?;
         // Passes of other lengths leave other gaps between their tensors.
-        let peak = device.memory_use().peak;
-        Ok(MemoryPlan { lasting_bytes, total_bytes: peak + (peak - lasting_bytes) / 8, pass_tokens })
+        let activations = (arena_reach(&device) - lasting_bytes) / 8 * 9;
+        let losses = size_of::<f32>() * self.step_tokens.max(EVALUATED_ROWS * longest);
+        let sizes = self.recipe.config.tensors().into_iter().map(|(_, shape)| shape.iter().product::<usize>());
+        let conversion = CONVERSION_BYTES.min(2 * size_of::<f32>() * sizes.max().unwrap_or(0));
+        Ok(MemoryPlan { lasting_bytes, total_bytes: lasting_bytes + conversion.max(activations + losses), pass_tokens })
     }
 
     /// Tries savings one on top of the other, from the one that changes least to the one that changes most.
     fn refusal(&self, least: MemoryPlan, available: usize) -> Result<Error> {
-        let mut trial = Trial { settings: self.recipe.settings.clone(), planner: *self, flags: Vec::new() };
+        let mut trial =
+            Trial { settings: self.recipe.settings.clone(), planner: *self, asked: *self, flags: Vec::new() };
         let mut remedy = "No setting makes this model fit; use a smaller one, or a device with more memory".to_string();
+        let mut bytes = least.total_bytes;
         for saving in SAVINGS {
-            if saving(&mut trial) {
-                let recipe = Recipe { settings: &trial.settings, ..trial.planner.recipe };
-                let bytes = Planner { recipe, ..trial.planner }.least()?.total_bytes;
-                if bytes <= available {
-                    let flags =
-                        trial.flags.iter().map(|(flag, value)| format!("--{flag} {value}").trim_end().to_string());
-                    remedy = format!("With {} it would take {}", Vec::from_iter(flags).join(" "), Bytes(bytes));
-                    break;
-                }
+            let mut next = trial.clone();
+            // Not every saving is one: a narrow model's adapters can outweigh a layer's gradient.
+            if saving(&mut next)
+                && let fewer = next.bytes()?
+                && fewer < bytes
+            {
+                (trial, bytes) = (next, fewer);
+            }
+            if bytes <= available {
+                remedy = format!("With {} it would take {}", trial.advice(), Bytes(bytes));
+                break;
             }
         }
         let limit = if self.cap == Some(available) {
             "--memory allows".into()
         } else {
-            format!("{} has free", self.device.name())
+            format!("{} has room for", self.device.name())
         };
         let (needed, available) = (Bytes(least.total_bytes), Bytes(available));
         Ok(Error::Setting(format!("too little memory: this run needs {needed}, and {limit} {available}. {remedy}")))
     }
 }
 
+#[derive(Clone)]
 struct Trial<'a> {
     settings: Settings,
     planner: Planner<'a>,
+    /// The run before any saving.
+    asked: Planner<'a>,
     flags: Vec<(&'static str, String)>,
 }
 
 impl Trial<'_> {
+    fn bytes(&self) -> Result<usize> {
+        let recipe = Recipe { settings: &self.settings, ..self.planner.recipe };
+        Ok(Planner { recipe, ..self.planner }.least()?.total_bytes)
+    }
+
+    fn advice(&self) -> String {
+        let flags = self.flags.iter().map(|(flag, value)| format!("--{flag} {value}").trim_end().to_string());
+        let unfused = self.asked.recipe.settings.fused_backward && !self.settings.fused_backward;
+        Vec::from_iter(flags).join(" ") + if unfused { " in place of --fused-backward" } else { "" }
+    }
+
     fn flag(&mut self, flag: &'static str, value: impl ToString) -> bool {
         self.flags.retain(|(earlier, _)| *earlier != flag);
         self.flags.push((flag, value.to_string()));
@@ -178,8 +219,12 @@ impl Trial<'_> {
         (settings.fused_backward, settings.max_grad_norm, planner.step_tokens) =
             (true, 0.0, planner.recipe.longest_row);
         (settings.per_device_train_batch_size, settings.gradient_accumulation_steps) = (1, 1);
-        let flags =
-            [("fused-backward", ""), ("per-device-train-batch-size", "1"), ("gradient-accumulation-steps", "1")];
+        let flags = [
+            ("fused-backward", ""),
+            ("per-device-train-batch-size", "1"),
+            ("gradient-accumulation-steps", "1"),
+            ("max-grad-norm", "0"),
+        ];
         flags.into_iter().all(|(flag, value)| self.flag(flag, value))
     }
 
@@ -187,7 +232,16 @@ impl Trial<'_> {
     fn use_lora(&mut self) -> bool {
         self.settings.lora_r == 0 && {
             self.flags.retain(|(flag, _)| ["gradient-checkpointing", "dtype"].contains(flag));
-            (self.settings.lora_r, self.settings.fused_backward, self.settings.optim) = (16, false, Optim::AdamW);
+            let asked = self.asked.recipe.settings.clone();
+            self.settings = Settings {
+                dtype: self.settings.dtype,
+                lora_r: 16,
+                lora_alpha: 32.0,
+                lora_targets: vec!["all-linear".into()],
+                fused_backward: false,
+                ..asked
+            };
+            self.planner.step_tokens = self.asked.step_tokens;
             self.flag("lora-r", 16)
         }
     }
@@ -195,6 +249,8 @@ impl Trial<'_> {
     fn shorten(&mut self, length: usize) -> bool {
         self.planner.recipe.longest_row > length && {
             self.planner.recipe.longest_row = length;
+            self.planner.step_tokens =
+                self.planner.step_tokens.min(length.saturating_mul(self.settings.rows_per_step()));
             self.flag("max-length", length)
         }
     }
@@ -218,9 +274,11 @@ const SAVINGS: [fn(&mut Trial) -> bool; 10] = [
     |trial| trial.shorten(128),
 ];
 
-/// Only Linux tells.
+/// Only Linux tells. A container may allow less than its machine has.
 fn free_host_memory() -> Option<usize> {
     let figures = std::fs::read_to_string("/proc/meminfo").ok()?;
     let line = figures.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+    let free = line.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10;
+    let allowed = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    Some(free.min(allowed.unwrap_or(free)))
 }

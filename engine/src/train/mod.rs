@@ -1,5 +1,6 @@
 //! Fine-tuning: the loop over steps, with its log, evaluations and checkpoints.
 
+mod digest;
 mod learner;
 mod memory;
 mod output;
@@ -122,10 +123,15 @@ impl<'a> Trainer<'a> {
     pub fn new(job: Job<'a>, output: &Path, resume: Option<&Resume>) -> Result<Self> {
         let planner = job.planner()?;
         let (mut output, start) = OutputFolder::inspect(output, resume)?;
-        let mut state = State::new(job.settings.clone(), job.rows.digest());
+        // A run that cannot fit is refused before its weights are downloaded.
+        let mut plan = planner.plan(None)?;
+        let base = job.model.weights()?;
+        let model_digest = digest::of_model(job.model.config(), &base)?;
+        let mut state = State::new(job.settings.clone(), digest::of_rows(&job.rows.training), model_digest);
         if let Some(folder) = &start {
             let saved = State::read(folder)?;
-            saved.check_same_run(folder, job.settings, &state.own.data_digest)?;
+            saved.check_same_run(folder, &state.own)?;
+            saved.check_files(folder)?;
             if saved.global_step > job.total_steps() {
                 let (step, total) = (saved.global_step, job.total_steps());
                 return Err(Error::file(folder, format!("is from step {step}, past the {total} that are asked for")));
@@ -133,23 +139,26 @@ impl<'a> Trainer<'a> {
             if output.checkpoints()?.last().is_some_and(|(step, _)| *step > saved.global_step) {
                 tracing::warn!("later checkpoints in {} are replaced as this run reaches them", output.path.display());
             }
+            if saved.max_steps != job.total_steps() {
+                let (before, now) = (saved.max_steps, job.total_steps());
+                tracing::warn!("the run had {before} steps and now has {now}, which the schedule follows from here on");
+            }
+            plan = planner.plan(Some(saved.own.pass_tokens))?;
+            if plan.pass_tokens != saved.own.pass_tokens {
+                tracing::warn!("passes differ in size from the checkpoint's, so the run will round differently");
+            }
             state = saved;
-        }
-        let plan = planner.plan(start.is_some().then_some(state.own.pass_tokens))?;
-        if start.is_some() && plan.pass_tokens != state.own.pass_tokens {
-            tracing::warn!("passes differ in size from the checkpoint's, so the run will round differently");
         }
         (state.own.pass_tokens, state.max_steps) = (plan.pass_tokens, job.total_steps());
 
         let (adapter, weights) = match &start {
-            Some(folder) if job.settings.lora_r > 0 => {
-                (Some(Adapter::open(folder, job.model.config())?), job.model.weights()?)
-            }
+            Some(folder) if job.settings.lora_r > 0 => (Some(Adapter::open(folder, job.model.config())?), base),
             Some(folder) => (None, ModelFolder::open(folder)?.weights()?),
-            None => (None, job.model.weights()?),
+            None => (None, base),
         };
         output.claim()?;
         job.device.set_memory_limit(job.memory.unwrap_or(usize::MAX));
+        plan.reserve(job.device)?;
         let mut learner =
             Learner::new(job.device, planner.recipe, Source::Saved(&weights), adapter.as_ref(), plan.pass_tokens)?;
         match &start {
@@ -225,35 +234,63 @@ impl<'a> Trainer<'a> {
         let step = self.state.global_step;
         let path = self.output.checkpoint(step);
         if self.saved_step != step || !path.exists() {
-            atomic::write_folder(&path, |folder| {
+            self.refuse_overflown_weights()?;
+            let written = atomic::write_folder(&path, |folder| {
                 write_optimizer(folder, &self.learner.state())?;
-                self.save_trained(folder)
-            })?;
+                self.save_trained(folder)?;
+                self.state.own.checksums = digest::of_tensor_files(folder)?;
+                self.state.write(folder)
+            });
+            written.map_err(|error| self.failed_to_save(&path, error))?;
             self.saved_step = step;
         }
-        if self.job.save_total_limit > 0 {
-            self.output.keep_only(self.job.save_total_limit, step)?;
-        }
+        self.remove_old_checkpoints()?;
         Ok(path)
     }
 
     /// Writes the result into the output folder: the model, or the adapter with the merged model in `merged/`.
-    pub fn finish(&self) -> Result<()> {
-        self.save_trained(&self.output.path)?;
-        if self.learner.model().has_adapters() {
-            atomic::write_folder(&self.output.path.join("merged"), |folder| self.save_model(folder))?;
+    pub fn finish(&mut self) -> Result<()> {
+        self.refuse_overflown_weights()?;
+        self.state.own.checksums.clear();
+        let path = &self.output.path;
+        let write = || {
+            self.save_trained(path)?;
+            if self.learner.model().has_adapters() {
+                atomic::write_folder(&path.join("merged"), |folder| self.save_model(folder))?;
+            }
+            // Last, so that it marks a result that is whole.
+            self.state.write(path)
+        };
+        write().map_err(|error| self.failed_to_save(path, error))?;
+        // The run may have been killed between its last checkpoint and this.
+        self.remove_old_checkpoints()
+    }
+
+    fn remove_old_checkpoints(&self) -> Result<()> {
+        match self.job.save_total_limit {
+            0 => Ok(()),
+            limit => self.output.keep_only(limit, self.state.global_step),
         }
-        Ok(())
+    }
+
+    /// The file that failed was in a hidden folder, which is gone by now.
+    fn failed_to_save(&self, path: &Path, error: Error) -> Error {
+        let Error::Io { action: "write", cause, .. } = error else { return error };
+        let remedy = match self.output.checkpoints().unwrap_or_default().pop() {
+            Some((_, latest)) => {
+                format!("{} is intact: make room, and go on with --resume-from-checkpoint", latest.display())
+            }
+            None => "Make room, or choose another --output-dir".into(),
+        };
+        Error::file(path, format!("cannot be written: {cause}. {remedy}"))
     }
 
     fn save_trained(&self, folder: &Path) -> Result<()> {
-        if self.learner.model().has_adapters() {
-            self.job.model.write_tokenizer(folder, self.job.template)?;
-            self.learner.model().save_adapters(folder, self.job.model.name())?;
-        } else {
-            self.save_model(folder)?;
+        if !self.learner.model().has_adapters() {
+            return self.save_model(folder);
         }
-        self.state.write(folder)
+        self.job.model.write_tokenizer(folder, self.job.template)?;
+        self.learner.model().save_adapters(folder, self.job.model.name())
     }
 
     fn save_model(&self, folder: &Path) -> Result<()> {
@@ -261,12 +298,16 @@ impl<'a> Trainer<'a> {
         self.job.model.write_side_files(folder, Dtype::of(self.learner.model().dtype()), self.job.template)
     }
 
+    fn refuse_overflown_weights(&self) -> Result<()> {
+        self.refuse_non_finite(self.state.global_step, [("weights' norm", self.learner.weight_norm()?)])
+    }
+
     fn refuse_non_finite<const COUNT: usize>(&self, step: usize, figures: [(&str, f64); COUNT]) -> Result<()> {
         let Some((what, value)) = figures.into_iter().find(|(_, value)| !value.is_finite()) else { return Ok(()) };
         let remedy = match self.output.checkpoints()?.pop() {
-            _ if step == 1 => "Nothing has been trained yet, so check the model's weights".into(),
-            Some((_, path)) => format!("Try a lower --learning-rate; {} is as it was", path.display()),
-            None => "Try a lower --learning-rate".into(),
+            _ if self.state.global_step == 0 => "Nothing has been trained yet, so check the model's weights".into(),
+            Some((_, path)) => format!("Start again with a lower --learning-rate; {} is as it was", path.display()),
+            None => "Start again with a lower --learning-rate".into(),
         };
         Err(Error::Diverged(format!("the {what} is not finite ({value}) at step {step}. {remedy}")))
     }

@@ -27,13 +27,16 @@ pub struct OutputFolder {
     pub path: PathBuf,
     /// Keeps a second run out, and goes with the process.
     lock: Option<File>,
+    /// Whether the folder did not exist when it was inspected.
+    is_new: bool,
 }
 
 impl OutputFolder {
     /// Changes nothing, and returns the checkpoint to go on from too. Earlier work may be in the folder only if this run
     /// resumes it.
     pub fn inspect(path: &Path, resume: Option<&Resume>) -> Result<(Self, Option<PathBuf>)> {
-        let folder = Self { path: path.into(), lock: None };
+        let mut folder = Self { path: path.into(), lock: None, is_new: !path.exists() };
+        folder.lock()?;
         let checkpoints = folder.checkpoints()?;
         let start = match resume {
             Some(Resume::From(checkpoint)) => Some(checkpoint.clone()),
@@ -43,12 +46,8 @@ impl OutputFolder {
         let real = |path: &Path| fs::canonicalize(path).map_err(Error::io("open the checkpoint", path));
         let real_start = start.as_deref().map(real).transpose()?;
         let resumes_here = checkpoints.iter().any(|(_, own)| real(own).ok() == real_start);
-        if !resumes_here && folder.names()?.iter().any(|name| !atomic::is_partial_write(name)) {
-            let or_resume = if checkpoints.is_empty() { "" } else { ", or go on with --resume-from-checkpoint" };
-            return Err(Error::file(
-                path,
-                format!("is not empty; choose another --output-dir, or empty it{or_resume}"),
-            ));
+        if !resumes_here {
+            folder.refuse_earlier_work()?;
         }
         Ok((folder, start))
     }
@@ -56,13 +55,31 @@ impl OutputFolder {
     /// Makes the folder and takes it over, so that a place that cannot be written shows before any work is done.
     pub fn claim(&mut self) -> Result<()> {
         let failed = Error::io("write to", &self.path);
-        fs::create_dir_all(&self.path).and_then(|()| tempfile::tempfile_in(&self.path)).map_err(&failed)?;
+        fs::create_dir_all(&self.path).and_then(|()| tempfile::tempfile_in(&self.path)).map_err(failed)?;
+        if self.is_new {
+            // Another run may have come, or come and gone, while this one's model was downloaded.
+            self.lock()?;
+            self.refuse_earlier_work()?;
+        }
+        atomic::remove_partial_writes(&self.path)
+    }
+
+    fn lock(&mut self) -> Result<()> {
         // Only Unix can open a folder, and not every file system locks.
-        self.lock = File::open(&self.path).ok();
+        self.lock = self.lock.take().or_else(|| File::open(&self.path).ok());
         if let Some(Err(fs::TryLockError::WouldBlock)) = self.lock.as_ref().map(File::try_lock) {
             return Err(Error::file(&self.path, "another run is writing here; choose another --output-dir"));
         }
-        atomic::remove_partial_writes(&self.path)
+        Ok(())
+    }
+
+    /// Hidden files, such as a file manager's or an unfinished write, are no work, and no output has such a name.
+    fn refuse_earlier_work(&self) -> Result<()> {
+        if self.names()?.iter().all(|name| name.starts_with('.') || name == "lost+found") {
+            return Ok(());
+        }
+        let or_resume = if self.checkpoints()?.is_empty() { "" } else { ", or go on with --resume-from-checkpoint" };
+        Err(Error::file(&self.path, format!("is not empty; choose another --output-dir, or empty it{or_resume}")))
     }
 
     pub fn checkpoint(&self, step: usize) -> PathBuf {
@@ -73,7 +90,10 @@ impl OutputFolder {
     pub fn checkpoints(&self) -> Result<Vec<(usize, PathBuf)>> {
         let step = |name: &String| name.strip_prefix(CHECKPOINT_PREFIX)?.parse().ok();
         let mut steps: Vec<usize> = self.names()?.iter().filter_map(step).collect();
+        // A copy named `checkpoint-007` is the user's own.
+        steps.retain(|&step| self.checkpoint(step).is_dir());
         steps.sort_unstable();
+        steps.dedup();
         Ok(steps.into_iter().map(|step| (step, self.checkpoint(step))).collect())
     }
 
@@ -114,14 +134,6 @@ pub fn read_optimizer(folder: &Path, index: &[(String, usize)], state: &[(String
     let mut file = File::open(&path).map_err(&failed)?;
     if index != index_of(state) {
         return Err(Error::file(&path, "is the state of another model's optimiser; check --model"));
-    }
-    let (found, expected) =
-        (file.metadata().map_err(&failed)?.len(), index.iter().map(|(_, bytes)| *bytes as u64).sum::<u64>());
-    if found != expected {
-        return Err(Error::file(
-            &path,
-            format!("has {found} bytes and should have {expected}; resume from an earlier checkpoint"),
-        ));
     }
     for_each_piece(state, |piece, bytes| {
         file.read_exact(bytes).map_err(&failed)?;

@@ -44,16 +44,6 @@ impl Rows {
         lengths.iter().rev().take(count).sum::<usize>().max(self.longest())
     }
 
-    /// FNV-1a over the training rows, a token at a time. Checkpoints store it, so it must never change.
-    pub(super) fn digest(&self) -> String {
-        let words = self.training.iter().flat_map(|row| {
-            let tokens =
-                row.tokens.iter().zip(&row.labelled).map(|(&token, &label)| u64::from(token) << 1 | u64::from(label));
-            tokens.chain([u64::MAX])
-        });
-        format!("{:016x}", words.fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ word).wrapping_mul(0x100_0000_01b3)))
-    }
-
     /// The order of the training rows in an epoch.
     pub(super) fn order(&self, settings: &Settings, epoch: usize) -> Vec<usize> {
         let count = self.training.len();

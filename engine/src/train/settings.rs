@@ -111,6 +111,9 @@ impl Settings {
             _ if self.rows_per_step() == 0 => {
                 "--per-device-train-batch-size and --gradient-accumulation-steps must be at least 1".into()
             }
+            Self { lora_r: 1.., lora_targets, .. } if lora_targets.is_empty() => {
+                "--lora-targets names no projection".into()
+            }
             Self { fused_backward: true, gradient_accumulation_steps: 2.., .. } => format!(
                 "{fused} it cannot accumulate; drop --gradient-accumulation-steps, or raise --per-device-train-batch-size instead"
             ),

@@ -1,10 +1,12 @@
 //! `trainer_state.json`: transformers' account of a run, and under `lanefuse` what it takes to go on with it.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::digest;
 use super::settings::Settings;
 use crate::formats::{atomic, json};
 use crate::{Error, Result};
@@ -50,26 +52,39 @@ pub struct Own {
     pub settings: Settings,
     /// Of the tokens and labels that are trained on.
     pub data_digest: String,
+    /// Of the model that the run started from.
+    pub model_digest: String,
     /// Another number would round differently.
     pub pass_tokens: usize,
     /// The losses of the steps since the last entry of the log.
     pub unlogged_losses: Vec<f64>,
     /// The name and bytes of each tensor in the optimiser's file, in order.
     pub optimizer: Vec<(String, usize)>,
+    /// The CRC-32 of each file of tensors. Only a checkpoint has any.
+    pub checksums: BTreeMap<String, u32>,
 }
 
 impl State {
-    pub fn new(settings: Settings, data_digest: String) -> Self {
-        let own =
-            Own { version: VERSION, settings, data_digest, pass_tokens: 0, unlogged_losses: vec![], optimizer: vec![] };
+    pub fn new(settings: Settings, data_digest: String, model_digest: String) -> Self {
+        let own = Own {
+            version: VERSION,
+            settings,
+            data_digest,
+            model_digest,
+            pass_tokens: 0,
+            unlogged_losses: vec![],
+            optimizer: vec![],
+            checksums: BTreeMap::new(),
+        };
         Self { global_step: 0, max_steps: 0, epoch: 0.0, log_history: Vec::new(), own }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
-        let state = Value::Object(json::read_object(&path)?);
+        let state: Value =
+            serde_json::from_str(&json::read_text(&path)?).map_err(|cause| Error::file(&path, damaged(cause)))?;
         match state["lanefuse"]["version"].as_u64() {
-            Some(VERSION) => serde_json::from_value(state).map_err(|cause| format!("is damaged: {cause}")),
+            Some(VERSION) => serde_json::from_value(state).map_err(damaged),
             Some(version) => {
                 Err(format!("has format version {version}, and this release reads version {VERSION}; update lanefuse"))
             }
@@ -85,15 +100,37 @@ impl State {
         atomic::write_json(&folder.join(FILE), self)
     }
 
+    /// Refuses a folder that is no checkpoint, or whose tensors are not the ones that were written.
+    pub fn check_files(&self, folder: &Path) -> Result<()> {
+        if self.own.checksums.is_empty() {
+            let problem =
+                "is a run's result, without its optimiser; resume from a checkpoint-N in it, or pass it as --model";
+            return Err(Error::file(folder, problem));
+        }
+        for (name, &checksum) in &self.own.checksums {
+            let path = folder.join(name);
+            if !path.exists() {
+                return Err(Error::file(&path, damaged("it is missing")));
+            }
+            if digest::of_file(&path)? != checksum {
+                return Err(Error::file(&path, damaged("its checksum differs")));
+            }
+        }
+        Ok(())
+    }
+
     /// Refuses to go on as another run than the one that was saved.
-    pub fn check_same_run(&self, folder: &Path, settings: &Settings, data_digest: &str) -> Result<()> {
-        let (saved, given) = (json!(self.own.settings), json!(settings));
+    pub fn check_same_run(&self, folder: &Path, asked: &Own) -> Result<()> {
+        let (saved, given) = (json!(self.own.settings), json!(asked.settings));
         let differences = saved.as_object().into_iter().flatten().filter(|&(name, value)| *value != given[name]);
         let mut differences: Vec<_> = differences
             .map(|(name, value)| format!("--{} was {value} and is now {}", name.replace('_', "-"), given[name]))
             .collect();
-        if self.own.data_digest != data_digest {
+        if self.own.data_digest != asked.data_digest {
             differences.push("the rows differ (--data, --max-length, --eval-split or the tokenizer)".into());
+        }
+        if self.own.model_digest != asked.model_digest {
+            differences.push("--model is not the model that it started from".into());
         }
         if differences.is_empty() {
             return Ok(());
@@ -103,4 +140,8 @@ impl State {
             format!("is a checkpoint of another run: {}. Repeat that run's flags", differences.join("; ")),
         ))
     }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> String {
+    format!("the checkpoint is damaged ({cause}); give --resume-from-checkpoint an earlier one")
 }

@@ -2,11 +2,16 @@
 
 mod adapters;
 mod atomic;
+mod checkpoint_format;
 mod config;
 mod export;
 mod fixtures;
+mod generation;
 mod labels;
 mod layouts;
 mod real_templates;
 mod text;
+mod tiny_model;
+mod training;
+mod training_memory;
 mod weights;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
+use clap::error::ContextKind;
 use lanefuse_engine::formats::read_text;
 use toml::{Table, Value};
 
@@ -16,11 +17,17 @@ pub fn arguments(path: &Path, train: &Command) -> Result<Vec<OsString>> {
     let read = || {
         let mut table: Table = text.parse()?;
         let version = table.remove("version").unwrap_or(VERSION.into());
+        ensure!(version.is_integer(), "`version` is {version}, but must be a number without quotes");
         ensure!(version == VERSION.into(), "it has format version {version}, and this release reads version {VERSION}");
+        ensure!(!table.is_empty(), "it holds no settings");
         let mut flags: Vec<_> = table.keys().map(|key| key.replace('_', "-")).collect();
         flags.sort_unstable();
         if let Some([flag, _]) = flags.array_windows().find(|[first, second]| first == second) {
             bail!("`{flag}` is there twice, with dashes and with underscores");
+        }
+        // Steps outrank epochs, but not the command line's.
+        if std::env::args_os().any(|word| word.to_string_lossy().split('=').next() == Some("--num-train-epochs")) {
+            table.retain(|key, _| key.replace('_', "-") != "max-steps");
         }
         table.iter().filter_map(|(key, value)| argument(key, value, train).transpose()).collect::<Result<_>>()
     };
@@ -31,6 +38,10 @@ fn argument(key: &str, value: &Value, train: &Command) -> Result<Option<OsString
     let flag = key.replace('_', "-");
     let find = |flag: &str| train.get_arguments().find(|argument| argument.get_long() == Some(flag));
     let Some(known) = find(&flag).filter(|_| !["config", "help"].contains(&&*flag)) else {
+        let unknown = train.clone().try_get_matches_from(["train", &format!("--{flag}")]).err();
+        if let Some(similar) = unknown.as_ref().and_then(|error| error.get(ContextKind::SuggestedArg)) {
+            bail!("`{key}` is not a setting; did you mean `{}`?", similar.to_string().trim_start_matches('-'));
+        }
         bail!("`{key}` is not a setting; `lanefuse train --help` lists them");
     };
     let scalar = |value: &Value| match value {

@@ -19,6 +19,8 @@ impl<'a> Display<'a> {
     pub fn new(device: &'a Device, (done, total): (usize, usize)) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("the template is valid");
         let bar = ProgressBar::new(total as u64).with_style(style).with_position(done as u64);
+        // A step can take minutes, and the bar should not wait for the first.
+        bar.tick();
         Self { device, bar: bar.with_finish(ProgressFinish::AndClear), started: Instant::now(), steps: 0, tokens: 0 }
     }
 

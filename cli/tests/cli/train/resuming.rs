@@ -1,0 +1,180 @@
+//! However a run is stopped, it goes on to the same bits, and only as the same run.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use lanefuse::internal::Random;
+
+use super::*;
+
+const RUN: &str = "train --model model --data rows.jsonl --learning-rate 1e-2 --per-device-train-batch-size 3";
+
+/// Starts a run, and returns once it has printed `cue`.
+fn start(command: &mut Command, cue: &str) -> Child {
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let mut seen = Vec::new();
+    assert!(lines.by_ref().inspect(|line| seen.push(line.clone())).any(|line| line.contains(cue)), "{seen:?}");
+    // A full pipe would hold it up.
+    std::thread::spawn(move || lines.count());
+    child
+}
+
+fn send(child: &Child, signal: i32) {
+    // SAFETY: the child has not been waited for, so the id is still its own.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
+}
+
+#[track_caller]
+fn assert_same_files(workspace: &Workspace, found: &str, expected: &str) {
+    let (found, expected) = (workspace.files(found), workspace.files(expected));
+    assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(expected.keys()));
+    found.iter().for_each(|(name, bytes)| assert!(*bytes == expected[name], "{name:?} differs"));
+}
+
+/// Each step is saved, so that many kills fall into a save.
+fn survives_kills(flags: &str) {
+    let (workspace, mut random) = (Workspace::new(), Random::new(flags.len() as u64));
+    let run = format!(
+        "{RUN} {flags} --dtype bf16 --max-steps 12 --save-steps 1 --save-total-limit 2 --logging-steps 5 --eval-data rows.jsonl"
+    );
+    let step_time = workspace.json(&format!("{run} --output-dir unbroken"))["seconds"].as_f64().unwrap() / 12.0;
+    let resumed = format!("{run} --output-dir killed --resume-from-checkpoint");
+    let mut kills = 0;
+    while kills < 12 && workspace.checkpoints("killed").last() != Some(&12) {
+        let mut child = start(&mut workspace.command(&resumed), "plan:");
+        sleep(Duration::from_secs_f64(2.5 * step_time * random.uniform()));
+        child.kill().unwrap();
+        let status = child.wait().unwrap();
+        assert!(status.success() || status.signal() == Some(libc::SIGKILL), "{status}");
+        kills += 1;
+    }
+    workspace.json(&resumed);
+    assert_same_files(&workspace, "killed", "unbroken");
+    assert_eq!(workspace.checkpoints("killed"), [11, 12]);
+}
+
+#[test]
+fn full_fine_tuning_survives_kills() {
+    ["--optim adamw", "--optim adamw_8bit", "--optim adafactor --fused-backward"].into_iter().for_each(survives_kills);
+}
+
+#[test]
+fn lora_with_dropout_survives_kills() {
+    for optim in ["adamw", "adamw_8bit", "adafactor"] {
+        survives_kills(&format!("--lora-r 4 --lora-dropout 0.2 --optim {optim}"));
+    }
+}
+
+#[test]
+fn ctrl_c_saves_a_checkpoint_and_a_second_run_stays_out() {
+    let workspace = Workspace::new();
+    let run = format!("{RUN} --lr-scheduler-type constant --save-strategy no --logging-steps 1");
+    let endless = format!("{run} --max-steps 100000 --output-dir out");
+    let mut child = start(&mut workspace.command(&endless), "step 2/");
+    let second = workspace.command(&format!("{endless} --resume-from-checkpoint --max-steps 1")).output().unwrap();
+    send(&child, libc::SIGINT);
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(
+        !second.status.success() && String::from_utf8_lossy(&second.stderr).contains("another run is writing here")
+    );
+
+    let [step] = workspace.checkpoints("out")[..] else { panic!("there should be one checkpoint") };
+    let run = format!("{run} --max-steps {}", step + 2);
+    workspace.json(&format!("{run} --output-dir unbroken"));
+    workspace.json(&format!("{run} --output-dir resumed --resume-from-checkpoint out/checkpoint-{step}"));
+    assert_same_files(&workspace, "resumed", "unbroken");
+}
+
+#[test]
+fn under_nohup_a_hangup_does_not_stop_a_run() {
+    let workspace = Workspace::new();
+    let run = format!("{RUN} --max-steps 100 --logging-steps 1 --output-dir out");
+    let mut child = start(workspace.command_under(&["nohup"], &run).stdin(Stdio::null()), "step 1/");
+    send(&child, libc::SIGHUP);
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_full_disk_loses_no_earlier_checkpoint() {
+    let workspace = Workspace::new();
+    let run = format!("{RUN} --output-dir out --save-steps 2 --save-total-limit 1 --resume-from-checkpoint");
+    workspace.json(&format!("{run} --max-steps 2"));
+    let before = workspace.files("out");
+    let small_files = ["sh", "-c", "trap '' XFSZ; ulimit -f 32; exec \"$0\" \"$@\""];
+    // First a checkpoint fails, and then the result.
+    for (flags, failed) in [("--max-steps 4", "out/checkpoint-4: "), ("--max-steps 3 --save-strategy no", "out: ")] {
+        let mut command = workspace.command_under(&small_files, &format!("{run} {flags}"));
+        refused(&mut command, &[&format!("{failed}cannot be written"), "out/checkpoint-2 is intact"]);
+        assert!(workspace.files("out") == before);
+    }
+    workspace.json(&format!("{run} --max-steps 4"));
+    assert_eq!(workspace.checkpoints("out"), [4]);
+}
+
+#[test]
+fn checkpoints_follow_the_strategy_and_the_limit() {
+    let workspace = Workspace::new();
+    let cases: [(&str, &[usize]); 4] = [
+        ("--save-strategy epoch", &[2, 4, 6, 8, 10, 11]),
+        ("--save-strategy epoch --save-total-limit 3", &[8, 10, 11]),
+        ("--save-steps 5", &[5, 10, 11]),
+        ("--save-strategy no", &[]),
+    ];
+    for (index, (flags, expected)) in cases.into_iter().enumerate() {
+        workspace.json(&format!("{RUN} --max-steps 11 --output-dir out{index} {flags}"));
+        assert_eq!(workspace.checkpoints(&format!("out{index}")), expected);
+    }
+}
+
+#[test]
+fn another_run_or_a_damaged_checkpoint_is_refused_by_name() {
+    for (flags, weights) in [("", "model.safetensors"), ("--lora-r 2", "adapter_model.safetensors")] {
+        let workspace = Workspace::new();
+        workspace.json(&format!("{RUN} {flags} --output-dir out --max-steps 2"));
+        let before = workspace.files("out");
+        let run = format!("{RUN} {flags} --output-dir out --max-steps 4 --resume-from-checkpoint");
+        workspace.write_rows("fewer.jsonl", &FACTS[1..]);
+        tiny_model::write_model(&workspace.path("reseeded"), json!({}), 2);
+        tiny_model::write_model(&workspace.path("stretched"), json!({"rope_theta": 1e6}), 1);
+        for (change, cause) in [
+            ("--learning-rate 0.5", "--learning-rate was 0.01 and is now 0.5"),
+            ("--optim adafactor", "--optim was"),
+            ("--lora-r 3", "--lora-r was"),
+            ("--data fewer.jsonl", "the rows differ"),
+            ("--max-length 9", "the rows differ"),
+            ("--model reseeded", "--model is not the model"),
+            ("--model stretched", "--model is not the model"),
+            ("--max-steps 1", "past the 1"),
+        ] {
+            workspace.refused(&format!("{run} {change}"), &["checkpoint-2", cause]);
+        }
+        workspace.refused(&format!("{run} out --output-dir new"), &["is a run's result"]);
+        workspace.refused(&format!("{run} out/checkpoint-9"), &["cannot open the checkpoint out/checkpoint-9"]);
+
+        for name in [weights, "optimizer.bin", "trainer_state.json"] {
+            let path = workspace.path("out/checkpoint-2").join(name);
+            let whole = fs::read(&path).unwrap();
+            let mut flipped = whole.clone();
+            flipped[whole.len() - 2] ^= 1;
+            for damaged in [&flipped, &whole[..whole.len() / 2], &[]] {
+                fs::write(&path, damaged).unwrap();
+                workspace.refused(&run, &[name, "damaged"]);
+            }
+            fs::write(&path, whole).unwrap();
+        }
+        assert!(workspace.files("out") == before);
+
+        // A model that has only moved is the same model.
+        fs::rename(workspace.path("model"), workspace.path("moved")).unwrap();
+        workspace.json(&format!("{run} --model moved"));
+        let path = workspace.path("out/checkpoint-4/trainer_state.json");
+        let mut state = read_json(&path);
+        state["lanefuse"] = json!({"version": 2});
+        fs::write(path, state.to_string()).unwrap();
+        workspace.refused(&format!("{run} --model moved"), &["format version 2", "update lanefuse"]);
+    }
+}

@@ -1,0 +1,67 @@
+//! What a checkpoint knows its rows, its base model and its own files by. They are stored, so none may ever change.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use crate::data::Example;
+use crate::formats::{ModelConfig, Weights};
+use crate::{Error, Result};
+
+/// How much of each end of a tensor tells one model from another.
+const SAMPLE_BYTES: usize = 4096;
+
+/// Of the tokens and their labels.
+pub fn of_rows(rows: &[Example]) -> String {
+    let words = rows.iter().flat_map(|row| {
+        let tokens =
+            row.tokens.iter().zip(&row.labelled).map(|(&token, &label)| u64::from(token) << 1 | u64::from(label));
+        tokens.chain([u64::MAX])
+    });
+    // FNV-1a, a word at a time.
+    format!("{:016x}", words.fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ word).wrapping_mul(0x100_0000_01b3)))
+}
+
+/// Of the settings that no shape shows, and of both ends of each tensor. It does not depend on the model's place or shards.
+pub fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String> {
+    let mut hasher = crc32fast::Hasher::new();
+    // Few digits, since systems differ in the last bit of a power.
+    let slowest_rotation = config.rope_frequencies().last().copied().unwrap_or_default();
+    hasher.update(format!("{} {:.3e} {slowest_rotation:.3e}", config.heads, config.norm_eps).as_bytes());
+    for (name, shape) in BTreeMap::from_iter(config.tensors()) {
+        let tensor = weights.get(&name, &shape)?;
+        let (bytes, sample) = (tensor.bytes(), SAMPLE_BYTES.min(tensor.bytes().len()));
+        hasher.update(&bytes[..sample]);
+        hasher.update(&bytes[bytes.len() - sample..]);
+    }
+    Ok(format!("{:08x}", hasher.finalize()))
+}
+
+/// The CRC-32 of each file of tensors in `folder`, by name.
+pub fn of_tensor_files(folder: &Path) -> Result<BTreeMap<String, u32>> {
+    let mut checksums = BTreeMap::new();
+    for entry in fs::read_dir(folder).map_err(Error::io("list", folder))? {
+        let name = entry.map_err(Error::io("list", folder))?.file_name().to_string_lossy().into_owned();
+        if name.ends_with(".safetensors") || name.ends_with(".bin") {
+            checksums.insert(name.clone(), of_file(&folder.join(name))?);
+        }
+    }
+    Ok(checksums)
+}
+
+/// Its CRC-32.
+pub fn of_file(path: &Path) -> Result<u32> {
+    let failed = Error::io("read", path);
+    let mut file = BufReader::with_capacity(1 << 20, File::open(path).map_err(&failed)?);
+    let mut hasher = crc32fast::Hasher::new();
+    loop {
+        let piece = file.fill_buf().map_err(&failed)?;
+        if piece.is_empty() {
+            return Ok(hasher.finalize());
+        }
+        hasher.update(piece);
+        let length = piece.len();
+        file.consume(length);
+    }
+}

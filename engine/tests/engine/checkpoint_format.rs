@@ -1,0 +1,61 @@
+//! Every later release must go on from the checkpoints in `tests/checkpoints`, so those are never written again.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use lanefuse::Device;
+use lanefuse_engine::train::{Job, LogEntry, Optim, Resume, Saving, Settings};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::tiny_model::write_model;
+use crate::training::{full, fused, job, lora, random_rows, run};
+
+/// Between them, they have each layout of the optimiser's file.
+fn runs() -> [(&'static str, Settings); 3] {
+    [
+        ("lora-adamw", Settings { lora_r: 1, ..lora() }),
+        ("full-adamw-8bit", Settings { optim: Optim::AdamW8Bit, ..full() }),
+        ("fused-adafactor", Settings { optim: Optim::Adafactor, ..fused() }),
+    ]
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoints/version-1").join(name)
+}
+
+fn four_steps(settings: &Settings, resume: Option<&Resume>) -> (TempDir, Vec<LogEntry>) {
+    let (folder, device, rows) = (TempDir::new().unwrap(), Device::cpu(), random_rows(6, 12));
+    let shape = json!({"hidden_size": 8, "intermediate_size": 8, "tie_word_embeddings": true});
+    let model = write_model(folder.path(), shape, 1);
+    let job = Job { saving: Saving::Steps(1), ..job(&device, &model, &rows, settings) };
+    let log = run(job, &folder.path().join("out"), resume).unwrap();
+    (folder, log)
+}
+
+#[test]
+fn checkpoints_of_version_1_go_on_as_an_unbroken_run_does() {
+    for (name, settings) in runs() {
+        let (resumed, unbroken) =
+            (four_steps(&settings, Some(&Resume::From(fixture(name)))).1, four_steps(&settings, None).1);
+        assert_eq!(resumed.len(), 4);
+        for (resumed, unbroken) in resumed.iter().zip(unbroken) {
+            // They were written on another processor, which may round otherwise.
+            assert!((resumed.loss.unwrap() - unbroken.loss.unwrap()).abs() < 1e-4, "{name}: {resumed:?} {unbroken:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "writes the fixtures that do not exist yet"]
+fn write_missing_fixtures() {
+    for (name, settings) in runs().into_iter().filter(|(name, _)| !fixture(name).exists()) {
+        let (folder, _) = four_steps(&settings, None);
+        fs::create_dir_all(fixture(name)).unwrap();
+        for entry in fs::read_dir(folder.path().join("out/checkpoint-1")).unwrap().map(Result::unwrap) {
+            if !entry.file_name().to_string_lossy().starts_with("tokenizer") {
+                fs::copy(entry.path(), fixture(name).join(entry.file_name())).unwrap();
+            }
+        }
+    }
+}
