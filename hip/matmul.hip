@@ -1,8 +1,7 @@
 // out[m][n] = epilogue(sum over k of a[m][k] * b[k][n]), batched, grouped or split along k.
 //
-// A block owns one tile of the output and walks k through a ring of LDS stages, 64 bytes of k at a time, with one
-// barrier a step. The large tile keeps 128 sums a lane on wave32, and takes 40 KiB of LDS (60 with asynchronous
-// copies).
+// A block owns one tile of the output and walks k through a ring of LDS stages, with one barrier a step. On AMD the
+// large tile keeps 128 sums a lane (64 on CDNA) and takes 40 KiB of LDS.
 #include "epilogue.h"
 #include "tiles/register.h"
 
@@ -13,9 +12,10 @@ struct Matmul : Kernel {
   static constexpr int waves = waves_down * waves_across, threads = waves * wave_size;
   static constexpr int tile[2] = {rows, columns}, resident_blocks = 2;
   static constexpr int wave_rows = rows / waves_down, wave_columns = columns / waves_across;
-  static constexpr int depth = 64 / sizeof(typename Unit::Stored);
-  // A copy through registers lands within the step that starts it, so a third stage would gain it nothing.
-  static constexpr int stages = has_async_copy && Unit::loads_transposed ? 3 : 2;
+  // Asynchronous copies need neither padding nor registers, so their steps are twice as deep. A copy through registers
+  // lands within the step that starts it, so a third stage would gain it nothing.
+  static constexpr bool deep = has_async_copy && Unit::loads_transposed;
+  static constexpr int depth = (deep ? 128 : 64) / sizeof(typename Unit::Stored), stages = deep && rows < 128 ? 3 : 2;
 
   using TileA = SharedTile<Unit, rows, depth, a_order>;
   using TileB = SharedTile<Unit, columns, depth, b_order>;

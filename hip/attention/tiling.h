@@ -52,10 +52,17 @@ template <class Unit> constexpr Tiling tiling_of(Pass pass, int head) {
     return tiling(2048 / head, 16, head / 256, 32, 64, 128, streamed, streamed);
   }
 
-  // Where copies take no registers, those go to more rows a wave, and each read of LDS feeds twice the products.
+  // Asynchronous copies leave their registers and their padding to larger tiles. These were the fastest on an H200.
   if (has_async_copy) {
-    if (head == 64) return tiling(4, both ? 16 : 32, 1, one || both ? 64 : 32, 64, 64, registers, registers);
+    if (head == 64)
+      return one ? tiling(4, 32, 1, 64, 64, 64, registers) : tiling(4, 32, 1, both ? 32 : 64, 64, 64, lds, lds);
     if (head == 128 && one) return tiling(4, 32, 1, 32, 128, 128, lds);
+    if (head == 128)
+      return both ? tiling(4, 16, 1, 32, 128, 128, lds, lds) : tiling(4, 16, 1, 64, 128, 128, registers, registers);
+    if (pass == Pass::forward && head == 256) return tiling(4, 16, 1, 32, 256, 256, lds);
+    if (one) return tiling(2048 / head, 16, head / 256, 32, 256, 256, registers);
+    if (head == 256) return tiling(4, 16, 1, 32, 128, 128, registers, lds);
+    return tiling(4, 16, 2, 32, 64, 256, streamed, streamed);
   }
   if (head == 64) return tiling(8, 16, 1, 64, 64, 64, registers, registers);
   if (head == 128 && both) return tiling(8, 16, 1, 32, 128, 128, registers, lds);

@@ -15,10 +15,8 @@ template <class T> struct MatrixUnit {
   static DEVICE int row(int) { return lane_index() % 16; }
   static DEVICE int column(int j) { return lane_index() / 16 * 4 + j; }
 
-  template <int pitch> static DEVICE Left load_left(const T *corner) {
-    return load_words<2>(corner + row(0) * pitch + column(0));
-  }
-  template <int pitch> static DEVICE Right load_right(const T *corner) { return load_left<pitch>(corner); }
+  template <class At> static DEVICE Left load_left(At at) { return load_words<2>(at(row(0), column(0))); }
+  template <class At> static DEVICE Right load_right(At at) { return load_left(at); }
 
   static DEVICE void multiply(Sums &sums, Left left, Right right) {
     if constexpr (same<T, f16>)

@@ -7,7 +7,7 @@
 //   Input, Stored        the element's type in global memory and in LDS
 //   Sums                 a lane's lane_rows x lane_columns part of the f32 result, row by row
 //   row(i), column(j)    where that part lies; columns come in aligned runs of `run` neighbours
-//   Left, Right          operands, from load_left() and load_right() on LDS
+//   Left, Right          operands, from load_left(at) and load_right(at), where at(row, k) is an address in LDS
 //   loads_transposed     whether those can also read a tile that is stored as [k][row]
 //   multiply()
 //   reduce_row()         combines the lanes that share a row

@@ -15,11 +15,11 @@ template <class T> struct MatrixUnit {
   static DEVICE int column(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
 
   // A wants its blocks with the row running fastest, B with k.
-  template <int pitch, bool transposed = false> static DEVICE Left load_left(const T *corner) {
-    return load_blocks<pitch, transposed>(corner, lane_index() / 8 % 2, lane_index() / 16);
+  template <bool transposed = false, class At> static DEVICE Left load_left(At at) {
+    return load_blocks<transposed>(at, lane_index() / 8 % 2, lane_index() / 16);
   }
-  template <int pitch, bool transposed = false> static DEVICE Right load_right(const T *corner) {
-    return load_blocks<pitch, transposed>(corner, lane_index() / 16, lane_index() / 8 % 2);
+  template <bool transposed = false, class At> static DEVICE Right load_right(At at) {
+    return load_blocks<transposed>(at, lane_index() / 16, lane_index() / 8 % 2);
   }
 
   static DEVICE void multiply(Sums &sums, Left left, Right right) {
@@ -49,9 +49,9 @@ template <class T> struct MatrixUnit {
   }
 
 private:
-  template <int pitch, bool transposed> static DEVICE Left load_blocks(const T *corner, int row_block, int k_block) {
+  template <bool transposed, class At> static DEVICE Left load_blocks(At at, int row_block, int k_block) {
     int major = transposed ? k_block : row_block, minor = transposed ? row_block : k_block;
-    u32 address = shared_address(corner) + ((8 * major + lane_index() % 8) * pitch + 8 * minor) * sizeof(T);
+    u32 address = shared_address(at(8 * major + lane_index() % 8, 8 * minor));
     u32 a, b, c, d;
 #define LDMATRIX(modifier)                                                                                             \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];"                             \

@@ -15,13 +15,13 @@ template <class T> struct MatrixUnit {
   static DEVICE int row(int) { return lane_index() % 16; }
   static DEVICE int column(int j) { return j / 4 * 8 + lane_index() / 16 * 4 + j % 4; }
 
-  template <int pitch> static DEVICE Left load_left(const T *corner) { return load_words<8>(corner + row(0) * pitch); }
+  template <class At> static DEVICE Left load_left(At at) { return load_words<8>(at(row(0), 0)); }
 
   // The hardware deals A's rows to the two halves in turn. Loading them in the order 0, 4, 1, 5, ... gives each lane
   // runs of four columns, and any eight neighbouring lanes still read eight neighbouring rows, on different banks.
-  template <int pitch> static DEVICE Right load_right(const T *corner) {
+  template <class At> static DEVICE Right load_right(At at) {
     int lane = lane_index() % 16;
-    return load_words<8>(corner + (lane / 8 * 8 + lane % 2 * 4 + lane % 8 / 2) * pitch);
+    return load_words<8>(at(lane / 8 * 8 + lane % 2 * 4 + lane % 8 / 2, 0));
   }
 
   static DEVICE void multiply(Sums &sums, Left left, Right right) {

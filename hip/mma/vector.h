@@ -22,16 +22,16 @@ template <class T> struct VectorUnit {
   static DEVICE int row(int i) { return lane_index() / lanes_across + i * lanes_down; }
   static DEVICE int column(int j) { return lane_index() % lanes_across + j * lanes_across; }
 
-  template <int pitch> static DEVICE Left load_left(const Stored *corner) {
+  template <class At> static DEVICE Left load_left(At at) {
     Left left;
     UNROLL
-    for (int i = 0; i < lane_rows; i++) left.line[i] = load_words<4>(corner + row(i) * pitch);
+    for (int i = 0; i < lane_rows; i++) left.line[i] = load_words<4>(at(row(i), 0));
     return left;
   }
-  template <int pitch> static DEVICE Right load_right(const Stored *corner) {
+  template <class At> static DEVICE Right load_right(At at) {
     Right right;
     UNROLL
-    for (int j = 0; j < lane_columns; j++) right.line[j] = load_words<4>(corner + column(j) * pitch);
+    for (int j = 0; j < lane_columns; j++) right.line[j] = load_words<4>(at(column(j), 0));
     return right;
   }
 

@@ -14,23 +14,41 @@ template <class Unit, int lines, int depth, Order order = Order::line_major> str
   // A depth-major source is transposed by the unit's loads if they can do it, and otherwise by the copy.
   static constexpr bool transposed_by_load = order == Order::depth_major && Unit::loads_transposed;
   static constexpr bool transposed_by_copy = order == Order::depth_major && !Unit::loads_transposed;
-  // An odd number of 16-byte units a row spreads eight rows over all banks. Unlike a swizzle, padding leaves every
-  // address a constant away from the lane's first, which on RDNA saves instructions that would stall the matrix unit.
-  static constexpr int pitch = (transposed_by_load ? lines : depth) + 16 / sizeof(Stored);
+  static constexpr int stored_rows = transposed_by_load ? depth : lines, stored_columns = lines * depth / stored_rows;
+  static constexpr int chunk = 16 / sizeof(Stored);
 
-  alignas(16) Stored data[(transposed_by_load ? depth : lines) * pitch];
+  // Eight rows must spread over all banks. Padding a row to an odd number of 16-byte chunks does that, and leaves every
+  // address a constant away from the lane's first, which on RDNA saves instructions that would stall the matrix unit.
+  // An asynchronous copy into padded rows fetches sectors twice, so there the chunks of a row are permuted instead.
+  static constexpr bool swizzled = has_async_copy && Unit::loads_transposed;
+  static constexpr int pitch = stored_columns + (swizzled ? 0 : chunk);
+
+  alignas(swizzled ? 128 : 16) Stored data[stored_rows * pitch];
+
+  // The element at (row, column) from a corner whose row is a multiple of 8. The corner is usually a constant.
+  DEVICE int offset(int corner_row, int corner_column, u32 row, u32 column) const {
+    if constexpr (!swizzled) return (corner_row + row) * pitch + corner_column + column;
+    constexpr u32 span = min(stored_columns, 8 * chunk);
+    u32 permuted = (corner_column % span) ^ column ^ (row % 8 * span / (8 * chunk) * chunk);
+    return (corner_row + row) * pitch + corner_column / span * span + permuted;
+  }
 
   DEVICE typename Unit::Left left(int line, int k) const {
     if constexpr (transposed_by_load)
-      return Unit::template load_left<pitch, true>(data + k * pitch + line);
+      return Unit::template load_left<true>(from(k, line));
     else
-      return Unit::template load_left<pitch>(data + line * pitch + k);
+      return Unit::load_left(from(line, k));
   }
   DEVICE typename Unit::Right right(int line, int k) const {
     if constexpr (transposed_by_load)
-      return Unit::template load_right<pitch, true>(data + k * pitch + line);
+      return Unit::template load_right<true>(from(k, line));
     else
-      return Unit::template load_right<pitch>(data + line * pitch + k);
+      return Unit::load_right(from(line, k));
+  }
+
+private:
+  DEVICE auto from(int corner_row, int corner_column) const {
+    return [=, this](int row, int column) INLINE { return data + offset(corner_row, corner_column, row, column); };
   }
 };
 
@@ -68,7 +86,8 @@ template <class Tile, int threads> class TileCopy {
   }
   static DEVICE u32 first_column() { return u32(thread_index()) / lanes_down % patches_across * patch_columns; }
   DEVICE Stored *untransposed(int pass) const {
-    return tile.data + (first_row() + pass * rows_per_pass) * Tile::pitch + first_column();
+    return tile.data +
+           tile.offset(pass * rows_per_pass / 8 * 8, 0, first_row() + pass * rows_per_pass % 8, first_column());
   }
 
   // How many of the source's rows this thread has, counting from its first.
