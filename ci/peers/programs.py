@@ -50,7 +50,8 @@ class LlamaServer:
 
     def post(self, route: str, **body: object) -> Any:
         response = self.session.post(f"{self.address}/{route}", data=json.dumps(body), timeout=120)
-        response.raise_for_status()
+        if not response.ok:
+            raise RuntimeError(f"llama-server answered /{route} with {response.status_code}: {response.text}")
         return response.json()
 
     def chat_prompt(self, question: str) -> Any:

@@ -24,7 +24,8 @@ PEFT_OPTIONS = {
 
 def assert_same_distribution(server, model, prompt):
     """After a long prompt, so that a wrong rotation or order of rows shows even if the likeliest token stays."""
-    (first,) = server.greedy(prompt, 1, n_probs=20)["completion_probabilities"]
+    # The server fails on a reply that is half a character. It reports the probabilities from before the grammar.
+    (first,) = server.greedy(prompt, 1, n_probs=20, grammar='root ::= "a"')["completion_probabilities"]
     theirs = {entry["id"]: entry["logprob"] for entry in first["top_logprobs"]}
     expected = model(input_ids=torch.tensor([prompt])).logits[0, -1].log_softmax(0)
     assert list(theirs.values()) == pytest.approx(expected[list(theirs)].tolist(), abs=2e-3)
