@@ -1,11 +1,13 @@
 //! What lanefuse's own engine and command need beyond the public API. Any release may change any of it.
 
 pub use crate::catalog::{BUILDS, Build, Kernel, Module};
+pub use crate::dispatch::{Decision, Rule};
 pub use crate::ops::decode_attention::DecodeAttention;
 pub use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS};
 pub use crate::ops::quant::{QuantMatrix, QuantType};
 pub use crate::ops::sample::{Sampling, sample};
 pub use crate::random::Random;
+pub use crate::tools::*;
 pub use crate::verify::{Case, Outcome, Suite};
 use crate::{Device, Result};
 

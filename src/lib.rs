@@ -15,6 +15,7 @@ mod random;
 #[cfg_attr(not(simulator), expect(dead_code, reason = "the build script uses the rest"))]
 mod targets;
 mod tensor;
+mod tools;
 mod verify;
 
 #[doc(hidden)]

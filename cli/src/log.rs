@@ -3,14 +3,21 @@
 use std::{fmt, io};
 
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::{Layer, Registry};
 
 pub fn to_standard_error() {
-    let subscriber = tracing_subscriber::fmt().with_max_level(Level::INFO).with_writer(io::stderr);
+    tracing_subscriber::registry().with(layer()).init();
+}
+
+pub fn layer() -> impl Layer<Registry> {
     // Its report of a failed write would go to the same closed stream, and panic.
-    subscriber.log_internal_errors(false).event_format(Plain).init();
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    layer.event_format(Plain).with_filter(LevelFilter::INFO)
 }
 
 struct Plain;

@@ -6,6 +6,7 @@ mod interrupt;
 mod log;
 mod output;
 mod size;
+mod values;
 
 use std::process::ExitCode;
 

@@ -3,6 +3,7 @@
 mod arena;
 mod executor;
 mod gpu;
+mod offline;
 mod open;
 mod pool;
 

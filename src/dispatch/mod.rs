@@ -1,14 +1,18 @@
 //! Chooses among an op's variants. Code decides what is legal, and tables say what is preferred.
 
 pub(crate) mod table;
+#[cfg(test)]
+mod tests;
+pub(crate) mod user_table;
 
-use std::path::PathBuf;
-use std::{env, fmt, fs, io};
+use std::fmt;
 
 use table::{Row, Table};
+use user_table::UserTable;
+pub(crate) use user_table::user_table_path;
 
 use crate::catalog::Build;
-use crate::{DType, Error, Result, ops};
+use crate::{DType, Error, Result};
 
 /// Which of the two kinds of matmul and attention kernel to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,77 +63,90 @@ pub(crate) struct Overrides {
     pub like_large: bool,
 }
 
-/// A variant, and the row that chose it with the name of its table.
-pub(crate) struct Choice<'a> {
+/// The variant for a problem, and how it was arrived at.
+#[derive(Clone, Debug)]
+pub struct Decision {
+    pub(crate) key: Key,
+    /// The variant that runs.
     pub variant: &'static str,
-    pub row: Option<&'a (String, Row)>,
+    /// The variants that could.
+    pub legal: Vec<&'static str>,
+    /// The row that chose it; `None` if no row applies.
+    pub rule: Option<Rule>,
+}
+
+/// A row, and where it stands.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+pub struct Rule {
+    /// A shipped table's name, or the path of the user's.
+    pub table: String,
+    /// The row's place in that table, from 1.
+    pub number: usize,
+    /// The row itself.
+    pub row: Row,
+}
+
+pub(crate) struct Choice {
+    pub variant: &'static str,
 }
 
 #[derive(Clone)]
 pub(crate) struct Dispatcher {
     target: &'static str,
-    /// The user's rows and then the shipped ones, each with the name of its table.
-    rows: Vec<(String, Row)>,
+    /// The user's rows and then the shipped ones.
+    rules: Vec<Rule>,
     pub overrides: Overrides,
+    /// If there is a list, each decision is added to it.
+    pub decisions: Option<Vec<Decision>>,
 }
 
 impl Dispatcher {
     pub fn new(build: &'static Build, compute_units: usize) -> Result<Self> {
         // A table of the user's was measured on a real GPU, and says nothing of the simulator.
-        let mut rows = match user_table_path(build.target, compute_units).filter(|_| !build.simulated) {
-            Some(path) => user_rows(path)?,
-            None => Vec::new(),
-        };
-        let shipped = Table::shipped(build.target).and_then(|table| table.flatten(build.target));
-        rows.extend(shipped.map_err(|reason| Error::Table { path: build.target.into(), reason })?);
-        rows.retain(|(table, row)| {
-            let known = ops::variants_of(&row.op).contains(&row.variant.as_str());
-            if !known {
-                tracing::warn!("{table}: skipping a row, since {} has no variant `{}`", row.op, row.variant);
-            }
-            known
+        let path = user_table_path(build.target, compute_units).filter(|_| !build.simulated);
+        Self::with_tables(build.target, path.map(UserTable::new).as_ref())
+    }
+
+    fn with_tables(target: &'static str, user: Option<&UserTable>) -> Result<Self> {
+        let mut rules = user.map_or(Ok(Vec::new()), UserTable::rules)?;
+        let shipped = Table::shipped(target).and_then(|table| table.flatten(target));
+        rules.extend(shipped.map_err(|reason| Error::Table { path: target.into(), reason })?);
+        rules.retain(|Rule { table, number, row }| {
+            row.check().inspect_err(|reason| tracing::warn!("{table}: skipping row {number}, since {reason}")).is_ok()
         });
-        Ok(Self { target: build.target, rows, overrides: Overrides::default() })
+        Ok(Self { target, rules, overrides: Overrides::default(), decisions: None })
+    }
+
+    /// Drops the overrides and the user's rows.
+    pub fn reset(&mut self) -> Result<()> {
+        *self = Self::with_tables(self.target, None)?;
+        Ok(())
     }
 
     /// `legal` lists the variants that can run the problem, and one of them is on the tile path.
-    pub fn choose(&self, key: &Key, legal: &[&'static str]) -> Result<Choice<'_>> {
+    pub fn choose(&mut self, key: &Key, legal: &[&'static str]) -> Result<Choice> {
         let Overrides { path, variant: pinned, like_large } = &self.overrides;
         let allowed = || {
             let on_path = |variant: &&str| *path == KernelPath::Auto || *path == KernelPath::of(variant);
             legal.iter().copied().filter(on_path).filter(|&variant| pinned.as_ref().is_none_or(|name| name == variant))
         };
         let lookup = if *like_large { Key { lengths: [4096; 3], ..*key } } else { *key };
-        let preferred = self.rows.iter().filter(|(_, row)| row.matches(&lookup)).find_map(|entry| {
-            allowed().find(|&variant| variant == entry.1.variant).map(|variant| Choice { variant, row: Some(entry) })
-        });
-        let fallback = || allowed().min_by_key(|variant| KernelPath::of(variant) != KernelPath::Tile);
-        preferred.or_else(|| fallback().map(|variant| Choice { variant, row: None })).ok_or_else(|| {
-            let requested = match pinned {
-                Some(variant) => format!("the variant `{variant}`"),
-                None => format!("the {} path", if *path == KernelPath::Mma { "MMA" } else { "tile" }),
+        let mut matching = self.rules.iter().filter(|rule| rule.row.matches(&lookup));
+        let preferred = matching.find_map(|rule| Some((allowed().find(|&name| name == rule.row.variant)?, Some(rule))));
+        let fallback = || Some((allowed().min_by_key(|variant| KernelPath::of(variant) != KernelPath::Tile)?, None));
+        let (variant, rule) = preferred.or_else(fallback).ok_or_else(|| {
+            let path = match path {
+                KernelPath::Auto => None,
+                KernelPath::Mma => Some("the MMA path".into()),
+                KernelPath::Tile => Some("the tile path".into()),
             };
+            let pinned = pinned.as_ref().map(|variant| format!("the variant `{variant}`"));
+            let requested = Vec::from_iter(pinned.into_iter().chain(path)).join(" on ");
             Error::IllegalOverride { requested, problem: key.to_string(), target: self.target, legal: legal.into() }
-        })
+        })?;
+        if let Some(decisions) = &mut self.decisions {
+            decisions.push(Decision { key: *key, variant, legal: legal.into(), rule: rule.cloned() });
+        }
+        Ok(Choice { variant })
     }
-}
-
-/// Where the user's table for such a GPU lives. Cards that share a gfx name differ in size, so that is in the name too.
-pub(crate) fn user_table_path(target: &str, compute_units: usize) -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let configuration = || match cfg!(windows) {
-        true => variable("APPDATA"),
-        false => variable("XDG_CONFIG_HOME").or_else(|| Some(env::home_dir()?.join(".config"))),
-    };
-    let folder = variable("LANEFUSE_DISPATCH").or_else(|| Some(configuration()?.join("lanefuse").join("dispatch")))?;
-    Some(folder.join(format!("{target}-{compute_units}cu.toml")))
-}
-
-fn user_rows(path: PathBuf) -> Result<Vec<(String, Row)>> {
-    let rows = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        Err(error) => Err(error.to_string()),
-        Ok(text) => Table::parse(&text).and_then(|table| table.flatten(&path.display().to_string())),
-    };
-    rows.map_err(|reason| Error::Table { path, reason: format!("{}\nMend the file or delete it.", reason.trim_end()) })
 }

@@ -1,8 +1,12 @@
 //! The tables' file format, which `docs/kernels.md` describes.
 
+use std::collections::BTreeMap;
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use super::Key;
+use super::{Key, Rule};
+use crate::{DType, ops};
 
 pub const VERSION: u32 = 1;
 
@@ -48,18 +52,68 @@ pub enum Source {
         date: String,
         /// Each variant that was timed, with its time.
         #[serde(default)]
-        microseconds: std::collections::BTreeMap<String, f64>,
+        microseconds: BTreeMap<String, f64>,
     },
 }
 
 impl Row {
-    pub fn matches(&self, key: &Key) -> bool {
+    /// A row for the key's bucket, in which each length lies above one power of two and up to the next.
+    pub(crate) fn around(key: &Key, variant: &str) -> Self {
+        let max = key.lengths.map(usize::next_power_of_two);
+        Self {
+            op: key.op.into(),
+            dtype: Some(key.dtype.name().into()),
+            layout: Some(key.layout.into()),
+            head: (key.head > 0).then_some(key.head),
+            min: max.map(|max| max / 2 + 1).into(),
+            max: max.into(),
+            variant: variant.into(),
+            source: Source::Estimated,
+        }
+    }
+
+    pub(crate) fn covers_the_same(&self, other: &Self) -> bool {
+        *self == Self { variant: self.variant.clone(), source: self.source.clone(), ..other.clone() }
+    }
+
+    /// Why the row could never apply, if so. It may come from another release, or hold a slip of the pen.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let known = |what: &str, name: Option<&String>, names: &[&str]| match name {
+            Some(name) if !names.contains(&name.as_str()) => {
+                Err(format!("{} has no {what} `{name}`, only {}", self.op, names.join(", ")))
+            }
+            _ => Ok(()),
+        };
+        let layouts: &[_] = match self.op.as_str() {
+            "matmul" => &["nt", "nn", "tn"],
+            "attention" => &["forward", "backward"],
+            op => return Err(format!("there is no op `{op}` with variants")),
+        };
+        known("variant", Some(&self.variant), ops::variants_of(&self.op))?;
+        known("dtype", self.dtype.as_ref(), &DType::FLOATS.map(DType::name))?;
+        known("layout", self.layout.as_ref(), layouts)?;
+        if self.min.len().max(self.max.len()) > 3 || self.min.iter().zip(&self.max).any(|(min, max)| min > max) {
+            return Err("`min` and `max` hold up to three lengths, and no `min` may pass its `max`".into());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn matches(&self, key: &Key) -> bool {
         self.op == key.op
             && self.dtype.as_ref().is_none_or(|dtype| dtype == key.dtype.name())
             && self.layout.as_ref().is_none_or(|layout| layout == key.layout)
             && self.head.is_none_or(|head| head == key.head)
             && self.min.iter().zip(key.lengths).all(|(&min, length)| length >= min)
             && self.max.iter().zip(key.lengths).all(|(&max, length)| length <= max)
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Estimated => write!(formatter, "estimated"),
+            Self::Measured { device, date, .. } => write!(formatter, "measured on {device}, {date}"),
+        }
     }
 }
 
@@ -83,9 +137,10 @@ impl Table {
         Self::parse(text)
     }
 
-    /// Its own rows and then the inherited ones, each with the name of its table.
-    pub fn flatten(self, name: &str) -> Result<Vec<(String, Row)>, String> {
+    /// Its own rows and then the inherited ones.
+    pub fn flatten(self, name: &str) -> Result<Vec<Rule>, String> {
         let inherited = self.inherits.map(|parent| Self::shipped(&parent)?.flatten(&parent)).transpose()?;
-        Ok(self.rows.into_iter().map(|row| (name.to_string(), row)).chain(inherited.into_iter().flatten()).collect())
+        let own = self.rows.into_iter().zip(1..).map(|(row, number)| Rule { table: name.into(), number, row });
+        Ok(own.chain(inherited.into_iter().flatten()).collect())
     }
 }

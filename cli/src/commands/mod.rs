@@ -1,7 +1,11 @@
 //! One module for each command.
 
+mod autotune;
+mod bench;
 mod export;
 mod generate;
+mod kernels;
+mod selftest;
 pub mod train;
 
 use anyhow::Result;
@@ -17,6 +21,14 @@ pub enum Command {
     Generate(generate::Generate),
     /// Write a model, with its adapter merged in, as a GGUF file for llama.cpp
     Export(export::Export),
+    /// Measure the speed of an operation
+    Bench(bench::Bench),
+    /// Show what each kernel takes of a GPU, and which the dispatch table picks
+    Kernels(kernels::Kernels),
+    /// Check every kernel against its reference on this device
+    Selftest(selftest::Selftest),
+    /// Find the fastest variants on this GPU, and write its dispatch table
+    Autotune(autotune::Autotune),
 }
 
 impl Command {
@@ -25,6 +37,10 @@ impl Command {
             Self::Train(command) => command.run(global),
             Self::Generate(command) => command.run(global),
             Self::Export(command) => command.run(global),
+            Self::Bench(command) => command.run(global),
+            Self::Kernels(command) => command.run(global),
+            Self::Selftest(command) => command.run(global),
+            Self::Autotune(command) => command.run(global),
         }
     }
 }

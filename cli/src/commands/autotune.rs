@@ -1,0 +1,167 @@
+//! `lanefuse autotune`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use lanefuse::internal::{Finding, Tuner, Workload};
+use lanefuse::{DType, Error};
+use lanefuse_engine::formats::{ModelConfig, ModelFolder};
+use serde_json::json;
+
+use crate::global::{Global, Path};
+use crate::values::{Float, count};
+
+/// The numbers of sequences that a decoding step is tuned for: one for each bucket that a matvec may win.
+const DECODING_ROWS: [usize; 6] = [1, 2, 4, 8, 16, 32];
+
+#[derive(Args)]
+pub struct Autotune {
+    /// Tune the shapes of this transformers folder or hub id, of which only config.json is read
+    #[arg(long, short)]
+    model: Option<PathBuf>,
+    /// The tokens of a training batch or a prompt; several may be given
+    #[arg(long, value_delimiter = ',', default_value = "2048,512", value_parser = count(1 << 20))]
+    tokens: Vec<usize>,
+    /// The type to tune
+    #[arg(long, value_enum, default_value_t = Float::Bf16)]
+    dtype: Float,
+    /// Start no further shape after this many seconds
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = count(1 << 20))]
+    budget: usize,
+}
+
+/// What a decoder's matmuls and attention depend on.
+struct Decoder {
+    hidden: usize,
+    feed_forward: usize,
+    vocabulary: usize,
+    /// Of queries and of keys.
+    heads: [usize; 2],
+    head_dim: usize,
+}
+
+/// Models of about 8, 1 and 0.6 billion parameters.
+const STANDARD: [Decoder; 3] = [
+    Decoder { hidden: 4096, feed_forward: 14_336, vocabulary: 128_256, heads: [32, 8], head_dim: 128 },
+    Decoder { hidden: 2048, feed_forward: 8192, vocabulary: 128_256, heads: [32, 8], head_dim: 64 },
+    Decoder { hidden: 1024, feed_forward: 3072, vocabulary: 151_936, heads: [16, 8], head_dim: 128 },
+];
+
+impl Decoder {
+    fn of(config: &ModelConfig) -> Self {
+        let &ModelConfig { hidden, feed_forward, vocabulary, heads, kv_heads, head_dim, .. } = config;
+        Self { hidden, feed_forward, vocabulary, heads: [heads, kv_heads], head_dim }
+    }
+
+    /// The outputs and inputs of each linear layer, with q, k and v fused, and gate and up.
+    fn linears(&self) -> [[usize; 2]; 5] {
+        let Self { hidden, feed_forward, vocabulary, heads: [heads, kv_heads], head_dim } = *self;
+        [
+            [2 * feed_forward, hidden],
+            [hidden, feed_forward],
+            [(heads + 2 * kv_heads) * head_dim, hidden],
+            [hidden, heads * head_dim],
+            [vocabulary, hidden],
+        ]
+    }
+
+    fn training(&self, dtype: DType, tokens: usize) -> impl Iterator<Item = Workload> + use<> {
+        let products = self.linears().into_iter().flat_map(move |[outputs, inputs]| {
+            [("nt", [tokens, outputs, inputs]), ("nn", [tokens, inputs, outputs]), ("tn", [outputs, inputs, tokens])]
+        });
+        let products = products.map(move |(layout, sizes)| Workload::matmul(dtype, layout, sizes));
+        Workload::attention(dtype, self.heads, self.head_dim, tokens).into_iter().chain(products)
+    }
+
+    fn decoding(&self, dtype: DType, rows: usize) -> [Workload; 5] {
+        self.linears().map(|[outputs, inputs]| Workload::matmul(dtype, "nt", [rows, outputs, inputs]))
+    }
+}
+
+/// What matters most comes first, in case the budget runs out.
+fn workloads(decoders: &[Decoder], dtype: DType, tokens: &[usize]) -> Vec<Workload> {
+    let decoding = |rows| decoders.iter().flat_map(move |decoder| decoder.decoding(dtype, rows));
+    let training = |&tokens| decoders.iter().flat_map(move |decoder| decoder.training(dtype, tokens));
+    let [one, several @ ..] = DECODING_ROWS;
+    decoding(one).chain(tokens.iter().flat_map(training)).chain(several.into_iter().flat_map(decoding)).collect()
+}
+
+impl Autotune {
+    pub fn run(self, global: &Global) -> Result<()> {
+        ensure!(global.path == Path::Auto, "autotune compares the variants of both paths; leave out --path");
+        let decoders = match &self.model {
+            Some(model) => vec![Decoder::of(ModelFolder::open(model)?.config())],
+            None => STANDARD.into(),
+        };
+        let workloads = workloads(&decoders, self.dtype.into(), &self.tokens);
+        let device = global.open_device()?;
+        let mut tuner = Tuner::new(&device, &workloads, &chrono::Local::now().date_naive().to_string())?;
+        let (table, total) = (tuner.path().display().to_string(), tuner.len());
+        tracing::info!("tuning {total} rows of {table}");
+
+        let (start, mut findings) = (Instant::now(), Vec::new());
+        while start.elapsed().as_secs() < self.budget as u64 {
+            match tuner.next() {
+                None => break,
+                Some(Err(error @ Error::OutOfMemory { .. })) => tracing::warn!("skipping a shape: {error}"),
+                Some(finding) => {
+                    let finding = finding?;
+                    log(&finding, total - tuner.len(), total);
+                    findings.push(finding);
+                }
+            }
+        }
+        if tuner.len() > 0 {
+            tracing::warn!("the budget ran out with {} rows to go; a larger --budget reaches them", tuner.len());
+        }
+
+        let rows = Vec::from_iter(findings.iter().map(|Finding { workloads, default, winner, microseconds, wrong }| {
+            let problems = Vec::from_iter(workloads.iter().map(Workload::to_string));
+            json!({ "problems": problems, "default": default, "winner": winner, "microseconds": microseconds, "wrong": wrong })
+        }));
+        let report = json!({ "device": device.to_string(), "table": table, "not_reached": tuner.len(), "rows": rows });
+        global.report(&report, || {
+            let winners = || findings.iter().filter_map(|finding| Some((finding.winner?, finding.default)));
+            let changed = winners().filter(|(winner, default)| winner != default).count();
+            format!("wrote {} rows to {table}; {changed} differ from the shipped table", winners().count())
+        })?;
+        let all_right = findings.iter().all(|finding| finding.wrong.is_empty());
+        ensure!(
+            all_right,
+            "some variants gave wrong results, and did not win. Please report `lanefuse selftest`'s output"
+        );
+        Ok(())
+    }
+}
+
+fn log(Finding { workloads, default, winner, microseconds, wrong }: &Finding, number: usize, total: usize) {
+    let problem = workloads[0];
+    for (variant, fault) in wrong {
+        tracing::warn!("{problem}: {variant} differs from the reference ({fault})");
+    }
+    let Some(winner) = winner else { return };
+    let instead =
+        if winner == default { String::new() } else { format!(", not {default} {} µs", microseconds[default]) };
+    tracing::info!("[{number}/{total}] {problem}: {winner} {} µs{instead}", microseconds[winner]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_gives_its_fused_shapes() {
+        let shapes = Vec::from_iter(workloads(&STANDARD[2..], DType::BF16, &[300]).iter().map(Workload::to_string));
+        for wanted in [
+            "matmul bf16 nt 1 x 4096 x 1024",
+            "matmul bf16 nt 300 x 6144 x 1024",
+            "matmul bf16 nn 300 x 2048 x 1024",
+            "matmul bf16 tn 1024 x 3072 x 300",
+            "attention bf16 backward 16/8 heads of 128, 300 x 300, causal",
+        ] {
+            assert!(shapes.iter().any(|shape| shape == wanted), "{wanted} is not among {shapes:?}");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! `lanefuse bench`.
+
+mod kernel;
+mod shapes;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use lanefuse::Device;
+use lanefuse::internal::{has_true_clock, pin_like_large, pin_variant};
+
+use crate::global::Global;
+use crate::values::count;
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(subcommand)]
+    subject: Subject,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Subcommand)]
+enum Subject {
+    /// A matrix product of [m, k] and [k, n]
+    Matmul(shapes::Matmul),
+    /// Flash attention's forward or backward pass
+    Attention(shapes::Attention),
+    /// One step of an optimiser
+    Optimizer(shapes::Optimizer),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every benchmark")]
+struct Options {
+    /// Samples to take the median of; 1 is a single run with no warm-up [default: about a second's worth]
+    #[arg(long, global = true, value_parser = count(1_000_000))]
+    iterations: Option<usize>,
+    /// Use this variant, such as mma_large; `lanefuse kernels` lists them
+    #[arg(long, global = true, value_name = "NAME")]
+    variant: Option<String>,
+    /// Use the variants that the table picks for large shapes
+    #[arg(long, global = true, conflicts_with = "variant")]
+    like_large: bool,
+    /// Also measure the device's copy bandwidth, and its best large matmul on each path
+    #[arg(long, global = true)]
+    ceiling: bool,
+}
+
+impl Bench {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let workload = match self.subject {
+            Subject::Matmul(shape) => shape.into(),
+            Subject::Attention(shape) => shape.into(),
+            Subject::Optimizer(shape) => shape.into(),
+        };
+        kernel::run(global, &self.options, workload)
+    }
+}
+
+impl Options {
+    /// Opens the device with the variants pinned, and says so if its times are not a GPU's.
+    fn open_device(&self, global: &Global) -> Result<Device> {
+        let device = global.open_device()?;
+        pin_variant(&device, self.variant.as_deref());
+        pin_like_large(&device, self.like_large);
+        if device.target().is_none() {
+            tracing::info!("no GPU is in use, so these are the CPU's times");
+        } else if !has_true_clock(&device) {
+            tracing::info!("this GPU is not real hardware, so the work runs but no speed is reported");
+        }
+        Ok(device)
+    }
+}

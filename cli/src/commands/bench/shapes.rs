@@ -1,0 +1,121 @@
+//! The flags that describe one op's problem.
+
+use clap::{Args, ValueEnum};
+use lanefuse::internal::{AttentionShape, MatmulShape, Workload};
+use lanefuse::{Adafactor, AdamW};
+
+use crate::values::{Float, count};
+
+/// Past any op's own limit, and small enough that no size overflows.
+const LONGEST: u64 = 1 << 28;
+
+#[derive(Args)]
+pub struct Matmul {
+    /// Rows of the result
+    #[arg(long, default_value_t = 4096, value_parser = count(LONGEST))]
+    m: usize,
+    /// Columns of the result
+    #[arg(long, default_value_t = 4096, value_parser = count(LONGEST))]
+    n: usize,
+    /// The length of each sum
+    #[arg(long, default_value_t = 4096, value_parser = count(LONGEST))]
+    k: usize,
+    /// How the operands are stored
+    #[arg(long, value_enum, default_value_t = Layout::Nt)]
+    layout: Layout,
+    /// Products in one launch
+    #[arg(long, default_value_t = 1, value_parser = count(LONGEST))]
+    batch: usize,
+    /// The type of the operands and the result
+    #[arg(long, value_enum, default_value_t = Float::Bf16)]
+    dtype: Float,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Layout {
+    /// The second is transposed: a linear layer's forward pass
+    Nt,
+    /// Neither is: the gradient of its input
+    Nn,
+    /// The first is: the gradient of its weight
+    Tn,
+}
+
+impl From<Matmul> for Workload {
+    fn from(Matmul { m, n, k, layout, batch, dtype }: Matmul) -> Self {
+        let layout = ["nt", "nn", "tn"][layout as usize];
+        Self::Matmul(MatmulShape { dtype: dtype.into(), layout, batch, sizes: [m, n, k] })
+    }
+}
+
+#[derive(Args)]
+pub struct Attention {
+    /// Query heads
+    #[arg(long, default_value_t = 32, value_parser = count(LONGEST))]
+    heads: usize,
+    /// Key and value heads [default: as many as --heads]
+    #[arg(long, value_parser = count(LONGEST))]
+    kv_heads: Option<usize>,
+    /// The size of a head
+    #[arg(long, default_value_t = 128, value_parser = count(LONGEST))]
+    head_dim: usize,
+    /// Queries in a sequence
+    #[arg(long, default_value_t = 2048, value_parser = count(LONGEST))]
+    queries: usize,
+    /// Keys in a sequence [default: as many as --queries]
+    #[arg(long, value_parser = count(LONGEST))]
+    keys: Option<usize>,
+    /// Sequences
+    #[arg(long, default_value_t = 1, value_parser = count(LONGEST))]
+    batch: usize,
+    /// Hide the keys after each query
+    #[arg(long)]
+    causal: bool,
+    /// Time the backward pass, and not the forward
+    #[arg(long)]
+    backward: bool,
+    /// The type of every tensor
+    #[arg(long, value_enum, default_value_t = Float::Bf16)]
+    dtype: Float,
+}
+
+impl From<Attention> for Workload {
+    fn from(flags: Attention) -> Self {
+        let Attention { heads, head_dim, queries, batch, causal, backward, .. } = flags;
+        let (dtype, kv_heads, keys) =
+            (flags.dtype.into(), flags.kv_heads.unwrap_or(heads), flags.keys.unwrap_or(queries));
+        Self::Attention(AttentionShape { dtype, batch, heads, kv_heads, head_dim, queries, keys, causal, backward })
+    }
+}
+
+#[derive(Args)]
+pub struct Optimizer {
+    /// The rule
+    #[arg(long, value_enum, default_value_t = Rule::Adamw)]
+    optim: Rule,
+    /// Weights in all tensors together
+    #[arg(long, default_value_t = 1 << 26, value_parser = count(1 << 37))]
+    parameters: usize,
+    /// The type of the weights and their gradients
+    #[arg(long, value_enum, default_value_t = Float::Bf16)]
+    dtype: Float,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Rule {
+    Adamw,
+    #[value(name = "adamw_8bit")]
+    Adamw8Bit,
+    Adafactor,
+}
+
+impl From<Optimizer> for Workload {
+    fn from(Optimizer { optim, parameters, dtype }: Optimizer) -> Self {
+        let algorithm = match optim {
+            Rule::Adamw => AdamW::new().into(),
+            Rule::Adamw8Bit => AdamW::new().eight_bit(true).into(),
+            Rule::Adafactor => Adafactor::new().into(),
+        };
+        Self::Optimizer { dtype: dtype.into(), algorithm, parameters }
+    }
+}
