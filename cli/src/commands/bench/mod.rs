@@ -2,12 +2,14 @@
 
 mod kernel;
 mod shapes;
+mod train;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use lanefuse::Device;
 use lanefuse::internal::{has_true_clock, pin_like_large, pin_variant};
 
+use crate::commands::train::StepFlags;
 use crate::global::Global;
 use crate::values::count;
 
@@ -27,6 +29,8 @@ enum Subject {
     Attention(shapes::Attention),
     /// One step of an optimiser
     Optimizer(shapes::Optimizer),
+    /// Whole training steps, on rows of random tokens; a model with only a config.json gets random weights
+    Train(Box<StepFlags>),
 }
 
 #[derive(Args)]
@@ -52,6 +56,7 @@ impl Bench {
             Subject::Matmul(shape) => shape.into(),
             Subject::Attention(shape) => shape.into(),
             Subject::Optimizer(shape) => shape.into(),
+            Subject::Train(flags) => return train::run(global, &self.options, &flags),
         };
         kernel::run(global, &self.options, workload)
     }

@@ -1,0 +1,67 @@
+//! Times training steps on full-length rows of random tokens, all of them labelled.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use lanefuse::internal::{Random, has_true_clock};
+use lanefuse_engine::data::Example;
+use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::model::Source;
+use lanefuse_engine::train::{Bytes, Learner, Planner, Recipe};
+use serde_json::json;
+
+use super::Options;
+use crate::commands::train::StepFlags;
+use crate::global::Global;
+
+const DEFAULT_STEPS: usize = 5;
+
+pub fn run(global: &Global, options: &Options, flags: &StepFlags) -> Result<()> {
+    let folder = ModelFolder::open(flags.model.as_ref().context("--model is required; its config.json is enough")?)?;
+    let device = options.open_device(global)?;
+    let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length as usize);
+    let step_tokens = settings.rows_per_step().saturating_mul(length);
+    ensure!(step_tokens <= 1 << 26, "a step would have {step_tokens} tokens; use fewer rows or shorter ones");
+    let recipe = Recipe { config, settings: &settings, checkpointing: flags.checkpointing(), longest_row: length };
+    let plan = Planner { device: &device, recipe, step_tokens, cap: flags.memory }.plan(None)?;
+    let weights = folder.has_weights()?.then(|| folder.weights()).transpose()?;
+    let source = weights.as_ref().map_or(Source::Random(settings.seed), Source::Saved);
+    device.set_memory_limit(flags.memory.unwrap_or(usize::MAX));
+    plan.reserve(&device)?;
+    let mut learner = Learner::new(&device, recipe, source, None, plan.pass_tokens)?;
+
+    let mut random = Random::new(settings.seed);
+    let mut step = || {
+        let row = |_| Example {
+            tokens: (0..length).map(|_| random.range(0..config.vocabulary) as u32).collect(),
+            labelled: (0..length).map(|at| at > 0).collect(),
+        };
+        let (rows, start): (Vec<_>, _) = ((0..settings.rows_per_step()).map(row).collect(), Instant::now());
+        // A step ends by reading its loss, so the host's clock covers the device's work and its own.
+        let loss = learner.step(&Vec::from_iter(&rows), settings.learning_rate)?.loss;
+        ensure!(loss.is_finite(), "the loss is {loss}; try a lower --learning-rate");
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let steps = options.iterations.unwrap_or(DEFAULT_STEPS);
+    if steps > 1 {
+        step()?;
+    }
+    let mut times = (0..steps).map(|_| step()).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+
+    let seconds = has_true_clock(&device).then(|| times[steps / 2]);
+    let (speed, peak) = (seconds.map(|seconds| step_tokens as f64 / seconds), device.memory_use().peak);
+    let report = json!({
+        "device": device.to_string(), "iterations": steps, "tokens": step_tokens, "seconds": seconds,
+        "tokens_per_second": speed, "peak_memory_bytes": peak, "plan": plan,
+    });
+    global.report(&report, || {
+        let speed =
+            speed.map_or("no speed to report".into(), |speed| format!("{speed:.0} tokens/s (median of {steps})"));
+        format!(
+            "steps of {step_tokens} tokens, up to {} a pass: {speed}, peak memory {}",
+            plan.pass_tokens,
+            Bytes(peak)
+        )
+    })
+}
