@@ -17,12 +17,14 @@ struct Dequantise : Kernel {
     Group group = {};
     float zero = 0;
     if (source < p.weights.rows)
-      with_format(p.weights.quant_id, [&]<class F>(F) INLINE {
-        group = F::read(p.weights, source * p.weights.groups_per_row + half / 2);
-        zero = F::zero;
+      with_type(p.weights.quant_id, [&](auto packed) INLINE {
+        packed.fetch(p.weights, source * p.weights.groups_per_row + half / 2);
+        group = packed.unpack(p.weights.table);
+        zero = packed.zero;
       });
-    auto codes = bits_as<Vec<i8, half_size>>(half % 2 ? group.codes.hi : group.codes.lo);
-    auto values = group.scales[half % 2] * (convert<float>(codes) - zero) + group.minimums[half % 2];
+    auto mine = [&](auto both) INLINE { return half % 2 ? both.hi : both.lo; };
+    auto codes = convert<float>(bits_as<Vec<i8, half_size>>(mine(group.codes)));
+    auto values = mine(group.scales) * (codes - zero) + mine(group.minimums);
     store_to<half_size>(p.out, row, half * half_size, values);
   }
 };

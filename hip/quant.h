@@ -26,116 +26,129 @@ template <int bits> DEVICE u32 field(Vec<u32, bits> plane, int word) {
   return plane[word % bits] >> word / bits * bits & ((1u << bits) - 1) * each_byte;
 }
 
-template <Codes codes, int low_bits, int high_bits, int zero_code, Scales scales> struct Format {
+template <class T, int count = 1> DEVICE Vec<T, count> entry(const void *plane, u32 index) {
+  return load<count>(static_cast<const T *>(plane) + u64(index) * count);
+}
+
+// A group as it is stored. Loading is apart from unpacking, so that a kernel can have several groups in flight.
+template <Codes codes, int low_bits, int high_bits, int zero_code, Scales kind> class Packed {
+public:
   static constexpr int zero = zero_code;
-  static constexpr bool halves_differ = scales == Scales::two_bytes || scales == Scales::nibbles;
+  static constexpr bool halves_differ = kind == Scales::two_bytes || kind == Scales::nibbles;
   static constexpr bool has_minimums =
-      scales == Scales::half_and_minimum || scales == Scales::byte_and_minimum || scales == Scales::nibbles;
+      kind == Scales::half_and_minimum || kind == Scales::byte_and_minimum || kind == Scales::nibbles;
 
-  template <class T, int count = 1> static DEVICE Vec<T, count> entry(const void *plane, u32 index) {
-    return load<count>(static_cast<const T *>(plane) + u64(index) * count);
+  DEVICE void fetch(const QuantWeights &w, u32 index) {
+    using enum Scales;
+    low = entry<u32, low_bits>(w.low, index);
+    if constexpr (high_bits > 0) high = entry<u32, high_bits>(w.high, index);
+    using Entry = Choose<kind == half_and_minimum, u32, Choose<kind == exponent || kind == byte, u8, u16>>;
+    scales = kind == nibble ? entry<u8>(w.scales, index / 2).x >> index % 2 * 4 : entry<Entry>(w.scales, index).x;
+    if constexpr (kind != half && kind != half_and_minimum && kind != exponent)
+      block_scales = entry<Choose<has_minimums, u32, u16>>(w.block_scales, index / 8).x;
   }
 
-  static DEVICE void read_codes(const QuantWeights &w, u32 index, Vec<u32, 8> &out) {
-    auto low = entry<u32, low_bits>(w.low, index);
-    if constexpr (codes == Codes::book) {
-      UNROLL
-      for (int word = 0; word < 4; word++) {
-        Vec<u32, 2> found = look_up_nibbles(low[word], load_words<4>(w.table));
-        out[word] = found[0], out[word + 4] = found[1];
-      }
-    } else if constexpr (codes == Codes::grid) {
-      auto signs = entry<u32>(w.high, index);
-      u32 ninth_bits = scales == Scales::grid_byte ? entry<u16>(w.scales, index)[0] >> 8 : 0;
-      UNROLL
-      for (int word = 0; word < 8; word++) {
-        u32 point = (low[word / 4] >> word % 4 * 8 & 0xff) | (ninth_bits >> word & 1) << 8;
-        // No magnitude is zero, so negating one never carries into the next.
-        u32 negative = field<1>(signs, word);
-        out[word] = (w.table[point] ^ ((negative << 8) - negative)) + negative;
-      }
-    } else {
-      UNROLL
-      for (int word = 0; word < 8; word++) {
-        out[word] = field<low_bits>(low, word);
-        if constexpr (high_bits > 0)
-          out[word] |= field<high_bits>(entry<u32, high_bits>(w.high, index), word) << low_bits;
-      }
-    }
-  }
-
-  static DEVICE void read_scales(const QuantWeights &w, u32 index, Group &out) {
-    constexpr int factors = has_minimums ? 2 : 1;
-    auto of_group = [&] INLINE { return convert<float>(entry<f16, factors>(w.scales, index)); };
-    auto of_block = [&] INLINE { return convert<float>(entry<f16, factors>(w.block_scales, index / 8)); };
-    if constexpr (scales == Scales::half) {
-      out.scales = of_group()[0];
-    } else if constexpr (scales == Scales::half_and_minimum) {
-      out.scales = of_group()[0], out.minimums = of_group()[1];
-    } else if constexpr (scales == Scales::exponent) {
-      u32 exponent = entry<u8>(w.scales, index)[0];
-      out.scales = bits_as<float>(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23);
-    } else if constexpr (scales == Scales::byte) {
-      out.scales = of_block()[0] * entry<i8>(w.scales, index)[0];
-    } else if constexpr (scales == Scales::byte_and_minimum) {
-      Vec<float, 2> both = of_block() * convert<float>(entry<u8, 2>(w.scales, index));
-      out.scales = both[0], out.minimums = -both[1];
-    } else if constexpr (scales == Scales::two_bytes) {
-      out.scales = of_block()[0] * convert<float>(entry<i8, 2>(w.scales, index));
-    } else if constexpr (scales == Scales::nibbles) {
-      auto pairs = convert<u32>(entry<u8, 2>(w.scales, index));
-      out.scales = of_block()[0] * convert<float>(pairs & 15),
-      out.minimums = -of_block()[1] * convert<float>(pairs >> 4);
-    } else if constexpr (scales == Scales::grid_byte) {
-      out.scales = of_block()[0] * (entry<u16>(w.scales, index)[0] & 0xff);
-    } else {
-      out.scales = of_block()[0] * (0.25f + 0.5f * (entry<u8>(w.scales, index / 2)[0] >> index % 2 * 4 & 15));
-    }
-  }
-
-  static DEVICE Group read(const QuantWeights &w, u32 index) {
-    Group group = {};
-    read_codes(w, index, group.codes);
-    read_scales(w, index, group);
+  DEVICE Group unpack(const u32 *table) const {
+    Group group = {unpack_codes(table), 0, 0};
+    unpack_scales(group);
     return group;
+  }
+
+private:
+  Vec<u32, low_bits> low;
+  Vec<u32, high_bits ? high_bits : 1> high;
+  u32 scales, block_scales = 0;
+
+  DEVICE Vec<u32, 8> unpack_codes(const u32 *table) const {
+    Vec<u32, 8> out;
+    UNROLL
+    for (int word = 0; word < 8; word++) {
+      if constexpr (codes == Codes::book) {
+        out[word] = look_up_nibbles(low[word % 4], load_words<4>(table))[word / 4];
+      } else if constexpr (codes == Codes::grid) {
+        u32 point = (low[word / 4] >> word % 4 * 8 & 0xff) | (scales >> word & 0x100);
+        // No magnitude is zero, so negating one never carries into the next.
+        u32 negative = field<1>(high, word);
+        out[word] = (table[point] ^ ((negative << 8) - negative)) + negative;
+      } else {
+        out[word] = field<low_bits>(low, word);
+        if constexpr (high_bits > 0) out[word] |= field<high_bits>(high, word) << low_bits;
+      }
+    }
+    return out;
+  }
+
+  DEVICE void unpack_scales(Group &out) const {
+    using enum Scales;
+    auto halves = convert<float>(bits_as<Vec<f16, 2>>(scales)),
+         block = convert<float>(bits_as<Vec<f16, 2>>(block_scales));
+    auto bytes = convert<u32>(bits_as<Vec<u8, 4>>(scales).lo);
+    auto signed_bytes = convert<float>(bits_as<Vec<i8, 4>>(scales).lo);
+    switch (kind) {
+    case half:
+      out.scales = halves.x;
+      break;
+    case half_and_minimum:
+      out.scales = halves.x, out.minimums = halves.y;
+      break;
+    case exponent:
+      out.scales = bits_as<float>(scales < 2 ? 0x200000u << scales : (scales - 1) << 23);
+      break;
+    case byte:
+    case grid_byte:
+      out.scales = block.x * signed_bytes.x;
+      break;
+    case byte_and_minimum:
+      out.scales = block.x * bytes.x, out.minimums = -block.y * bytes.y;
+      break;
+    case two_bytes:
+      out.scales = block.x * signed_bytes;
+      break;
+    case nibbles:
+      out.scales = block.x * convert<float>(bytes & 15), out.minimums = -block.y * convert<float>(bytes >> 4);
+      break;
+    case nibble:
+      out.scales = block.x * (0.25f + 0.5f * (scales & 15));
+      break;
+    }
   }
 };
 
-// Calls `body` with the type's format. The branch is the same for the whole grid, and lies outside every loop.
-template <class Body> DEVICE void with_format(u32 quant_id, Body body) {
+// Calls `body` with a blank group of the type. The branch is the same for the whole grid, and lies outside every loop.
+template <class Body> DEVICE void with_type(u32 quant_id, Body body) {
   using enum Codes;
   using enum Scales;
   switch (quant_id) {
   case QUANT_Q4_0:
-    return body(Format<plain, 4, 0, 8, half>{});
+    return body(Packed<plain, 4, 0, 8, half>{});
   case QUANT_Q4_1:
-    return body(Format<plain, 4, 0, 0, half_and_minimum>{});
+    return body(Packed<plain, 4, 0, 0, half_and_minimum>{});
   case QUANT_Q5_0:
-    return body(Format<plain, 4, 1, 16, half>{});
+    return body(Packed<plain, 4, 1, 16, half>{});
   case QUANT_Q5_1:
-    return body(Format<plain, 4, 1, 0, half_and_minimum>{});
+    return body(Packed<plain, 4, 1, 0, half_and_minimum>{});
   case QUANT_Q8_0:
-    return body(Format<plain, 8, 0, 0, half>{});
+    return body(Packed<plain, 8, 0, 0, half>{});
   case QUANT_Q2_K:
-    return body(Format<plain, 2, 0, 0, nibbles>{});
+    return body(Packed<plain, 2, 0, 0, nibbles>{});
   case QUANT_Q3_K:
-    return body(Format<plain, 2, 1, 4, two_bytes>{});
+    return body(Packed<plain, 2, 1, 4, two_bytes>{});
   case QUANT_Q4_K:
-    return body(Format<plain, 4, 0, 0, byte_and_minimum>{});
+    return body(Packed<plain, 4, 0, 0, byte_and_minimum>{});
   case QUANT_Q5_K:
-    return body(Format<plain, 4, 1, 0, byte_and_minimum>{});
+    return body(Packed<plain, 4, 1, 0, byte_and_minimum>{});
   case QUANT_Q6_K:
-    return body(Format<plain, 4, 2, 32, two_bytes>{});
+    return body(Packed<plain, 4, 2, 32, two_bytes>{});
   case QUANT_IQ3_XXS:
-    return body(Format<grid, 2, 1, 0, nibble>{});
+    return body(Packed<grid, 2, 1, 0, nibble>{});
   case QUANT_IQ3_S:
-    return body(Format<grid, 2, 1, 0, grid_byte>{});
+    return body(Packed<grid, 2, 1, 0, grid_byte>{});
   case QUANT_IQ4_NL:
-    return body(Format<book, 4, 0, 0, half>{});
+    return body(Packed<book, 4, 0, 0, half>{});
   case QUANT_IQ4_XS:
-    return body(Format<book, 4, 0, 0, byte>{});
+    return body(Packed<book, 4, 0, 0, byte>{});
   case QUANT_MXFP4:
-    return body(Format<book, 4, 0, 0, exponent>{});
+    return body(Packed<book, 4, 0, 0, exponent>{});
   }
 }
 

@@ -34,29 +34,30 @@ struct QuantiseInput : Kernel {
 
 struct InputGroup {
   Vec<u32, 4> codes[2];
-  float scale;
-  int sums[2];
+  Vec<u32, 2> summary;
 
-  DEVICE InputGroup(QuantInput input, u32 groups, u32 row, u32 group) {
+  DEVICE void fetch(QuantInput input, u32 groups, u32 row, u32 group) {
     UNROLL
     for (int half = 0; half < 2; half++)
       codes[half] = load_words<4>(input.codes + ((2 * row + half) * groups + group) * 4);
-    Vec<u32, 2> summary = load_words<2>(input.summaries + 2 * (row * groups + group));
-    scale = bits_as<float>(summary[0]), sums[0] = short(summary[1]), sums[1] = int(summary[1]) >> 16;
+    summary = load_words<2>(input.summaries + 2 * (row * groups + group));
   }
 
+  DEVICE float scale() const { return bits_as<float>(summary.x); }
+
   // The dot product, but for this group's own scale.
-  template <class F> DEVICE float dot(const Group &weights) const {
-    constexpr int parts = F::halves_differ ? 2 : 1, words = 8 / parts;
+  template <class Type> DEVICE float dot(const Group &weights) const {
+    constexpr int parts = Type::halves_differ ? 2 : 1, words = 8 / parts;
+    int sums[2] = {short(summary.y), int(summary.y) >> 16};
     float total = 0;
     UNROLL
     for (int part = 0; part < parts; part++) {
-      int sum = parts == 2 ? sums[part] : sums[0] + sums[1], products = -F::zero * sum;
+      int sum = parts == 2 ? sums[part] : sums[0] + sums[1], products = -Type::zero * sum;
       UNROLL
       for (int word = part * words; word < (part + 1) * words; word++)
         products = dot4(weights.codes[word], codes[word / 4][word % 4], products);
       total += weights.scales[part] * products;
-      if (F::has_minimums) total += weights.minimums[part] * sum;
+      if (Type::has_minimums) total += weights.minimums[part] * sum;
     }
     return total;
   }
@@ -66,29 +67,37 @@ template <int rows, int columns, int depth> struct QuantMatvec : Kernel {
   using Params = QuantMatvecParams;
   static constexpr int threads = 128, team_lanes = 32, teams = threads / team_lanes;
   static constexpr int tile[2] = {rows, teams * columns};
+  static constexpr int resident_blocks = rows == 1 ? 6 : 4;
 
-  // Past an edge the last row or group is read again, and its products are dropped.
-  template <class F>
+  // Past an edge the last row or group is read again. A group is dropped through its scale: a selection among the sums
+  // would become a branch, and take its loads along.
+  template <class Type>
   static DEVICE void add_products(const Params &p, u32 row, u32 column, float (&sums)[rows][columns]) {
     u32 groups = p.weights.groups_per_row;
     ROLLED
     for (u32 first = u32(thread_index()) % team_lanes; first < groups; first += depth * team_lanes) {
+      auto group_of = [&](int step) INLINE { return min(first + step * team_lanes, groups - 1); };
+      Type packed[depth][columns];
+      InputGroup inputs[depth][rows];
       UNROLL
       for (int step = 0; step < depth; step++) {
-        u32 wanted = first + step * team_lanes, group = min(wanted, groups - 1);
-        Group weights[columns];
         UNROLL
         for (int j = 0; j < columns; j++)
-          weights[j] = F::read(p.weights, min(column + j, p.weights.rows - 1) * groups + group);
+          packed[step][j].fetch(p.weights, min(column + j, p.weights.rows - 1) * groups + group_of(step));
         UNROLL
-        for (int i = 0; i < rows; i++) {
-          InputGroup input(p.input, groups, min(row + i, p.input_rows - 1), group);
+        for (int i = 0; i < rows; i++)
+          inputs[step][i].fetch(p.input, groups, min(row + i, p.input_rows - 1), group_of(step));
+      }
+      keep_order();
+      UNROLL
+      for (int step = 0; step < depth; step++) {
+        bool inside = first + step * team_lanes < groups;
+        UNROLL
+        for (int j = 0; j < columns; j++) {
+          Group weights = packed[step][j].unpack(p.weights.table);
           UNROLL
-          for (int j = 0; j < columns; j++) {
-            float sum = sums[i][j] + input.scale * input.dot<F>(weights[j]);
-            settle(sum); // Or the selection becomes a branch, which this step's loads wait behind.
-            sums[i][j] = wanted < groups ? sum : sums[i][j];
-          }
+          for (int i = 0; i < rows; i++)
+            sums[i][j] += (inside ? inputs[step][i].scale() : 0) * inputs[step][i].template dot<Type>(weights);
         }
       }
     }
@@ -99,7 +108,7 @@ template <int rows, int columns, int depth> struct QuantMatvec : Kernel {
     u32 down = ceil_div<u32>(p.input_rows, rows), row = block_x() % down * rows;
     u32 column = (block_x() / down * teams + u32(thread_index()) / team_lanes) * columns;
     float sums[rows][columns] = {};
-    with_format(p.weights.quant_id, [&]<class F>(F) INLINE { add_products<F>(p, row, column, sums); });
+    with_type(p.weights.quant_id, [&]<class Type>(Type) INLINE { add_products<Type>(p, row, column, sums); });
 
     // Each of a team's first lanes writes one element.
     u32 lane = u32(thread_index()) % team_lanes;

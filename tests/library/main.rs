@@ -6,6 +6,7 @@ mod decode_attention;
 mod decoder;
 mod matmul;
 mod optimizer;
+mod quant;
 mod references;
 mod sample;
 

@@ -1,26 +1,44 @@
-//! The matvec's inner loop with AVX2, in which a group is one register.
+//! The inner loops with AVX2, in which a group is one register.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
 
-use super::cpu::{InputGroup, Planes, Products};
-use super::types::{Codes, Format, QuantType};
+use super::cpu::{InputGroup, Loops, Planes};
+use super::types::{Codes, Format, GROUP, QuantType};
 
-/// The type's inner loop, if the processor can run it.
-pub fn products(quant: QuantType) -> Option<Products> {
+/// The type's loops, if the processor can run them.
+pub fn loops(quant: QuantType) -> Option<Loops> {
     macro_rules! for_each_type {
         ($($index:literal)*) => {
-            // SAFETY: these are returned only if the processor has both features.
-            [$(|planes, scales, input, sums| unsafe { products_of::<$index>(planes, scales, input, sums) }),*]
+            [$(Loops {
+                // SAFETY: this is returned only if the processor has both features.
+                unpack: |planes, codes| unsafe { unpack::<$index>(planes, codes) },
+                // SAFETY: likewise.
+                products: |planes, scales, input, sums| unsafe { products::<$index>(planes, scales, input, sums) },
+            }),*]
         };
     }
-    let loops: [Products; QuantType::ALL.len()] = for_each_type!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
+    const LOOPS: [Loops; QuantType::ALL.len()] = for_each_type!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
     let index = QuantType::ALL.iter().position(|&other| other == quant)?;
-    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(loops[index])
+    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(LOOPS[index])
+}
+
+#[inline(always)]
+fn assert_holds(planes: &Planes, format: Format, groups: usize) {
+    assert_eq!([planes.low.len(), planes.high.len()], [4 * format.low_bits * groups, 4 * format.high_bits * groups]);
 }
 
 #[target_feature(enable = "avx2,fma")]
-fn products_of<const TYPE: usize>(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]) {
+fn unpack<const TYPE: usize>(planes: &Planes, out: &mut [[i8; GROUP]]) {
+    assert_holds(planes, const { QuantType::ALL[TYPE].format() }, out.len());
+    for (group, out) in out.iter_mut().enumerate() {
+        // SAFETY: the planes hold this group, and its codes are 32 bytes.
+        unsafe { _mm256_storeu_si256(out.as_mut_ptr().cast(), codes::<TYPE>(planes, group)) };
+    }
+}
+
+#[target_feature(enable = "avx2,fma")]
+fn products<const TYPE: usize>(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]) {
     if input.len() == planes.groups_per_row {
         tiles::<TYPE, 2, 1>(planes, scales, input, sums);
     } else {
@@ -40,9 +58,7 @@ fn tiles<const TYPE: usize, const ROWS: usize, const INPUTS: usize>(
     let format = const { QuantType::ALL[TYPE].format() };
     let (groups, parts) = (planes.groups_per_row, format.scales.per_group());
     let (input_rows, all_groups) = (input.len() / groups, planes.rows * groups);
-    assert!(
-        planes.low.len() == 4 * format.low_bits * all_groups && planes.high.len() == 4 * format.high_bits * all_groups
-    );
+    assert_holds(planes, format, all_groups);
     assert!(scales.len() == parts * all_groups);
     let unsigned = matches!(format, Format { codes: Codes::Plain, zero: 0, low_bits: ..8, .. });
 
@@ -122,7 +138,7 @@ unsafe fn fields(plane: &[u8], bits: usize, group: usize) -> __m256i {
     // SAFETY: passed on to the caller; each arm reads the group's `4 * bits` bytes.
     unsafe {
         let start = plane.as_ptr().add(4 * bits * group);
-        // Where the fields come from memory: asking well ahead keeps more lines in flight than the hardware does alone.
+        // Asking well ahead keeps more lines in flight than the hardware does alone.
         if bits > 0 {
             _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(2048).cast());
         }

@@ -195,7 +195,7 @@ mod tests {
     use super::*;
     use crate::Device;
     use crate::ops::host::Host;
-    use crate::ops::quant::cpu::{Planes, matvec_with, portable_products};
+    use crate::ops::quant::cpu::{Loops, Planes, matvec};
 
     /// The cases above take AVX2 wherever there is any.
     #[test]
@@ -205,7 +205,7 @@ mod tests {
             let blocks = random_blocks(quant, 5 * 512, &mut random);
             let matrix = QuantMatrix::new(&Device::cpu(), quant, 5, 512, &blocks).unwrap();
             let input: Vec<_> = (0..3 * 512).map(|_| random.normal() as f32).collect();
-            let found = matvec_with(portable_products, Planes::of(&matrix, &Host::new(&turn.lock().unwrap())), &input);
+            let found = matvec(Loops::PORTABLE, Planes::of(&matrix, &Host::new(&turn.lock().unwrap())), &input);
             let input = reference::rounded_input(&input.into_iter().map(f64::from).collect::<Vec<_>>());
             let expected = reference::product(&reference::weights(quant, &blocks), &input, 512);
             let limit = tolerance(DType::F32) * expected.iter().map(|sum| sum.abs()).sum::<f64>() / 15.0;

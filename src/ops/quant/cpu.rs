@@ -111,18 +111,20 @@ impl<'a> Planes<'a> {
         }
     }
 
-    pub fn dequantise(&self, out: &mut [f32]) {
-        let per_group = self.quant.format().scales.per_group();
+    pub fn dequantise(&self, loops: Loops, out: &mut [f32]) {
+        let mut codes = vec![[0; GROUP]; self.rows * self.groups_per_row];
+        (loops.unpack)(self, &mut codes);
+        // Whether a scale serves one half of a group or both.
+        let shift = 2 - self.quant.format().scales.per_group();
         vectorised(
             #[inline(always)]
             || {
                 let Factors { scales, minimums } = self.factors();
-                for (group, out) in out.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-                    let codes = self.codes(group);
-                    for half in 0..2 {
-                        let at = group * per_group + half * (per_group - 1);
-                        let (scale, minimum) = (scales[at], minimums.get(at).copied().unwrap_or(0.0));
-                        (16 * half..16 * half + 16).for_each(|at| out[at] = scale * f32::from(codes[at]) + minimum);
+                let halves = out.as_chunks_mut::<16>().0.iter_mut().zip(codes.as_flattened().as_chunks::<16>().0);
+                for (half, (out, &codes)) in halves.enumerate() {
+                    let (scale, minimum) = (scales[half >> shift], minimums.get(half >> shift).copied().unwrap_or(0.0));
+                    for (out, code) in out.iter_mut().zip(codes) {
+                        *out = scale * f32::from(code) + minimum;
                     }
                 }
             },
@@ -152,9 +154,12 @@ fn fields(plane: &[u8], bits: usize, group: usize) -> [u8; GROUP] {
 }
 
 #[inline(always)]
-fn widened(halves: &[u8]) -> Vec<f32> {
-    let halves: Vec<_> = halves.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes)).collect();
-    halves.to_f32_vec()
+fn widened(bytes: &[u8]) -> Vec<f32> {
+    // SAFETY: any two bytes are an f16.
+    let ([], halves, []) = (unsafe { bytes.align_to::<f16>() }) else { unreachable!("planes are aligned") };
+    let mut floats = vec![0.0; halves.len()];
+    halves.convert_to_f32_slice(&mut floats);
+    floats
 }
 
 /// The value of each entry, times the factor of its block of `COUNT`.
@@ -190,19 +195,33 @@ impl InputGroup {
     }
 }
 
-/// Sets `sums[weight row][input row]` to the products of codes and scales.
-pub type Products = fn(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]);
-
-/// The products with whole rows of `input`, as `[weight row][input row]`.
-pub fn matvec(planes: Planes, input: &[f32]) -> Vec<f32> {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(products) = super::avx2::products(planes.quant) {
-        return matvec_with(products, planes, input);
-    }
-    matvec_with(portable_products, planes, input)
+/// The inner loops, which the compiler cannot vectorise by itself.
+#[derive(Clone, Copy)]
+pub struct Loops {
+    /// Sets every group's codes, less the type's zero.
+    pub unpack: fn(planes: &Planes, codes: &mut [[i8; GROUP]]),
+    /// Sets `sums[weight row][input row]` to the products of codes and scales.
+    pub products: fn(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]),
 }
 
-pub fn matvec_with(products: Products, planes: Planes, input: &[f32]) -> Vec<f32> {
+impl Loops {
+    pub const PORTABLE: Self = Self {
+        unpack: |planes, codes| codes.iter_mut().enumerate().for_each(|(group, codes)| *codes = planes.codes(group)),
+        products: portable_products,
+    };
+
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub fn fastest(quant: QuantType) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(loops) = super::avx2::loops(quant) {
+            return loops;
+        }
+        Self::PORTABLE
+    }
+}
+
+/// The products with whole rows of `input`, as `[weight row][input row]`.
+pub fn matvec(loops: Loops, planes: Planes, input: &[f32]) -> Vec<f32> {
     let (groups, parts) = (planes.groups_per_row, planes.quant.format().scales.per_group());
     let mut rounded = Vec::with_capacity(input.len() / GROUP);
     // What each minimum is multiplied by.
@@ -227,7 +246,7 @@ pub fn matvec_with(products: Products, planes: Planes, input: &[f32]) -> Vec<f32
             #[inline(always)]
             || {
                 let Factors { scales, minimums } = planes.factors();
-                products(&planes, &scales, &rounded, sums);
+                (loops.products)(&planes, &scales, &rounded, sums);
                 for (minimums, sums) in minimums.chunks(groups * parts).zip(sums.chunks_mut(input_rows)) {
                     for (sum, totals) in sums.iter_mut().zip(totals.chunks(groups * parts)) {
                         *sum += dot(minimums, totals);
@@ -239,7 +258,7 @@ pub fn matvec_with(products: Products, planes: Planes, input: &[f32]) -> Vec<f32
     sums
 }
 
-pub fn portable_products(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]) {
+fn portable_products(planes: &Planes, scales: &[f32], input: &[InputGroup], sums: &mut [f32]) {
     let (groups, parts) = (planes.groups_per_row, planes.quant.format().scales.per_group());
     for (row, sums) in sums.chunks_mut(input.len() / groups).enumerate() {
         sums.fill(0.0);

@@ -1,6 +1,6 @@
 //! A quantised matrix's rows as floats.
 
-use super::cpu::Planes;
+use super::cpu::{Loops, Planes};
 use super::{QuantMatrix, float_rows};
 use crate::ops::check::{Checker, Operands};
 use crate::ops::copy::Copy;
@@ -68,10 +68,10 @@ impl Op for Dequantise<'_> {
 
     fn cpu(&self, host: &Host) -> Result<()> {
         let indices = self.indices.map(|indices| host.elements::<u32>(indices));
-        let planes = Planes::of(self.matrix, host);
+        let (loops, planes) = (Loops::fastest(self.matrix.quant_type), Planes::of(self.matrix, host));
         host.write_rows(self.out, |row, out| {
             match indices.as_ref().map_or(self.first_row + row, |indices| indices[row] as usize) {
-                source if source < self.matrix.rows => planes.rows(source, 1).dequantise(out),
+                source if source < self.matrix.rows => planes.rows(source, 1).dequantise(loops, out),
                 _ => out.fill(0.0),
             }
         });

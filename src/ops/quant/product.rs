@@ -1,5 +1,6 @@
 //! Products with a quantised matrix: a matvec in integers for a few rows, and matmuls on dequantised slabs for more.
 
+use super::cpu::{Loops, Planes};
 use super::{GROUP, QuantMatrix, cpu, float_rows};
 use crate::ops::check::{Checker, Operands};
 use crate::ops::{Host, Op, Plan};
@@ -169,7 +170,7 @@ impl Op for Matvec<'_> {
         if out.is_empty() {
             return Ok(());
         }
-        let sums = cpu::matvec(cpu::Planes::of(matrix, host), &host.floats(input));
+        let sums = cpu::matvec(Loops::fastest(matrix.quant_type), Planes::of(matrix, host), &host.floats(input));
         let (bias, addend) = (bias.map(|bias| host.floats(bias)), addend.map(|addend| host.rows(addend)));
         host.write_rows(out, |row, values| {
             match addend {
