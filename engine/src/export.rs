@@ -21,6 +21,7 @@ type Rows<'a> = Box<dyn Fn(usize) -> Vec<f32> + Sync + 'a>;
 
 /// Writes `model` to `output`, atomically, with the peft adapter in the folder `adapter` merged into it in f32.
 pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_type: FileType) -> Result<()> {
+    refuse_gguf(model)?;
     let config = model.config();
     let adapter = adapter.map(|folder| Adapter::open(folder, config)).transpose()?;
     let tokenizer = model.adapted_tokenizer(adapter.as_ref())?;
@@ -45,6 +46,7 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
 
 /// Writes a model of `model`'s shape with random weights, for benchmarks. It needs no file but `config.json`.
 pub fn export_random(model: &ModelFolder, output: &Path, file_type: FileType) -> Result<()> {
+    refuse_gguf(model)?;
     let tokenizer = model.has_tokenizer()?.then(|| model.tokenizer()).transpose()?;
     // A uniform distribution of this half-width has the config's standard deviation.
     let reach = model.config().initializer_range * 3f32.sqrt();
@@ -58,6 +60,12 @@ pub fn export_random(model: &ModelFolder, output: &Path, file_type: FileType) ->
         drawn += rows * columns;
         Ok(Box::new(move |row| (0..columns).map(|column| reach * uniform(first + row * columns + column)).collect()))
     })
+}
+
+fn refuse_gguf(model: &ModelFolder) -> Result<()> {
+    let problem = "it is a GGUF file already. Export from the folder or hub id that it was made from, which takes the \
+                   same --adapter; `generate`, `chat` and `serve` take an adapter beside a GGUF file";
+    if model.is_gguf() { Err(model.error(problem.into())) } else { Ok(()) }
 }
 
 fn write<'a>(

@@ -55,6 +55,11 @@ impl<'a> Generator<'a> {
         Ok(Self { model, pages: (0..cache.pages() as u32).collect(), cache, context, cached: Vec::new() })
     }
 
+    /// Keeps only the first `tokens` in the cache.
+    pub fn forget_after(&mut self, tokens: usize) {
+        self.cached.truncate(tokens);
+    }
+
     /// The token that follows `tokens`. Only what differs from the tokens of the last call is computed.
     pub fn next(&mut self, tokens: &[u32], sampler: &mut Sampler) -> Result<u32> {
         if tokens.is_empty() || tokens.len() > self.context {

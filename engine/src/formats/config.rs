@@ -1,6 +1,10 @@
 //! A model's `config.json`: its family, its sizes, and the tensors that follow from them.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+
+use lanefuse::DType;
+use lanefuse::internal::QuantType;
 
 use super::json::{self, Object, optional, present, required};
 use super::rope::{self, RopeScaling};
@@ -25,6 +29,13 @@ impl Family {
     /// Its `model_type` in `config.json`, which is also its architecture in GGUF.
     pub fn name(self) -> &'static str {
         FAMILIES[self as usize].model_type
+    }
+
+    pub(super) fn named(name: &str) -> Result<Self, String> {
+        FAMILIES.iter().find(|traits| traits.model_type == name).map(|traits| traits.family).ok_or_else(|| {
+            let known = FAMILIES.map(|traits| traits.model_type).join(", ");
+            format!("the architecture {name:?} is not supported; use a model of one of: {known}")
+        })
     }
 }
 
@@ -127,6 +138,10 @@ pub struct ModelConfig {
     pub rope_theta: f32,
     /// How they are stretched.
     pub rope_scaling: RopeScaling,
+    /// What each is divided by after that, which is how GGUF gives Llama 3's scaling.
+    pub rope_divisors: Option<Vec<f32>>,
+    /// The types of the matrices that are quantised, by name. They keep them on the device, whatever their source.
+    pub quantised: BTreeMap<String, QuantType>,
 }
 
 /// A linear layer inside a decoder layer. Its weight has `outputs` rows of `inputs` elements.
@@ -150,7 +165,9 @@ impl ModelConfig {
 
     /// The angle that each of a head's `head_dim / 2` pairs turns by from one position to the next.
     pub fn rope_frequencies(&self) -> Vec<f32> {
-        self.unscaled_rope_frequencies().map(|frequency| self.rope_scaling.apply(frequency)).collect()
+        let divisors = self.rope_divisors.iter().flatten().chain(std::iter::repeat(&1.0));
+        let scaled = self.unscaled_rope_frequencies().map(|frequency| self.rope_scaling.apply(frequency));
+        scaled.zip(divisors).map(|(frequency, divisor)| frequency / divisor).collect()
     }
 
     pub(crate) fn unscaled_rope_frequencies(&self) -> impl Iterator<Item = f32> {
@@ -196,12 +213,18 @@ impl ModelConfig {
         tensors
     }
 
-    fn parse(config: &Object) -> Result<Self, String> {
-        let model_type: String = required(config, "model_type")?;
-        let Some(traits) = FAMILIES.iter().find(|traits| traits.model_type == model_type) else {
-            let known = FAMILIES.map(|traits| traits.model_type).join(", ");
-            return Err(format!("the architecture {model_type:?} is not supported; use a model of one of: {known}"));
+    /// The bytes of weights that generating a token reads, with those that are not quantised in `dtype`.
+    pub fn weight_bytes_per_token(&self, dtype: DType) -> usize {
+        let bytes = |(name, shape): (String, Vec<usize>)| {
+            let elements = if name == EMBEDDING && !self.tied { self.hidden } else { shape.iter().product() };
+            let blocks = |kind: &QuantType| elements / kind.block_elements() * kind.block_bytes();
+            self.quantised.get(&name).map_or(elements * dtype.size(), blocks)
         };
+        self.tensors().into_iter().map(bytes).sum()
+    }
+
+    fn parse(config: &Object) -> Result<Self, String> {
+        let traits = &FAMILIES[Family::named(&required::<String>(config, "model_type")?)? as usize];
         // The limits are far above any real model, and keep every product of sizes within 64 bits.
         let size = |key, default: Option<usize>, limit: usize| match optional(config, key)?.or(default) {
             Some(size) if (1..=limit).contains(&size) => Ok(size),
@@ -259,6 +282,8 @@ impl ModelConfig {
             padding_token: padding_token.map(|id| id as u32),
             rope_theta,
             rope_scaling,
+            rope_divisors: None,
+            quantised: BTreeMap::new(),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A model in transformers' layout, in a local folder or on the hub.
+//! A model's files: in transformers' layout, in a local folder or on the hub, or in GGUF.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::config::{EMBEDDING, HEAD};
+use super::gguf::GgufModel;
 use super::hub::HubModel;
 use super::json::{self, Object};
 use super::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
@@ -21,7 +22,8 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE: &str = "chat_template.jinja";
 
-/// A model's files. Only `config.json` has to exist: the others are read, or downloaded, when they are asked for.
+/// A model's files. Of a folder, only `config.json` has to exist: the others are read, or downloaded, when they are
+/// asked for.
 pub struct ModelFolder {
     name: String,
     source: Source,
@@ -31,6 +33,7 @@ pub struct ModelFolder {
 enum Source {
     Local(PathBuf),
     Hub(HubModel),
+    Gguf(GgufModel),
 }
 
 impl Source {
@@ -39,20 +42,34 @@ impl Source {
             // A dangling link counts as a file, so that reading it fails by name.
             Self::Local(folder) => Ok(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
             Self::Hub(model) => model.file(name),
+            Self::Gguf(_) => Ok(None),
         }
     }
 }
 
 impl ModelFolder {
-    /// Opens the folder `model` or, if there is none, the hub's model of that id.
+    /// Opens the folder or the GGUF file `model` or, if there is none, the hub's model of that id.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        let path = model.as_ref();
+        Self::open_path(model.as_ref(), true)
+    }
+
+    /// As [`open`](Self::open), for a memory plan: a GGUF file may end after its header.
+    pub fn open_header(model: impl AsRef<Path>) -> Result<Self> {
+        Self::open_path(model.as_ref(), false)
+    }
+
+    fn open_path(path: &Path, whole: bool) -> Result<Self> {
         let name = path.to_string_lossy().into_owned();
         let refuse = |problem: &str| Error::Model { model: name.clone(), problem: problem.into() };
         let source = if path.is_dir() {
             Source::Local(path.into())
+        } else if path.is_file() {
+            let (model, config) = GgufModel::open(path, whole)?;
+            return Ok(Self { name, source: Source::Gguf(model), config });
         } else if path.exists() {
-            return Err(refuse("this is a file; pass the folder that holds config.json"));
+            return Err(refuse("this is neither a folder nor a file that can be mapped into memory"));
+        } else if is_gguf_name(path) {
+            return Err(refuse("there is no such file"));
         } else {
             let unknown = || refuse("there is no such folder, and a hub id has the form owner/name");
             Source::Hub(HubModel::new(&name).ok_or_else(unknown)?)
@@ -63,10 +80,11 @@ impl ModelFolder {
                     "there is no such folder, and no such model with a config.json on the hub (or, with \
                      HF_HUB_OFFLINE, in its cache). Check the spelling"
                 }
-                Source::Local(_) if path.join(super::lora_config::FILE).exists() => {
+                _ if path.join(super::lora_config::FILE).exists() => {
                     "this folder is an adapter; pass it as --adapter, and its base model as --model"
                 }
-                Source::Local(_) => "the folder has no config.json; pass one that a model was saved into",
+                _ if holds_gguf(path) => "the folder has no config.json; pass the GGUF file in it",
+                _ => "the folder has no config.json; pass one that a model was saved into",
             }));
         };
         Ok(Self { config: ModelConfig::read(&config)?, name, source })
@@ -82,18 +100,29 @@ impl ModelFolder {
         &self.config
     }
 
-    /// Whether it has safetensors weights. This downloads them unless they are sharded.
+    /// Whether it is a GGUF file.
+    pub fn is_gguf(&self) -> bool {
+        matches!(self.source, Source::Gguf(_))
+    }
+
+    /// Whether it has weights. This downloads them unless they are sharded.
     pub fn has_weights(&self) -> Result<bool> {
-        Ok(self.file(WEIGHTS_FILE)?.is_some() || self.file(INDEX_FILE)?.is_some())
+        Ok(self.is_gguf() || self.file(WEIGHTS_FILE)?.is_some() || self.file(INDEX_FILE)?.is_some())
     }
 
     /// Whether it has a tokenizer.
     pub fn has_tokenizer(&self) -> Result<bool> {
-        Ok(self.file(TOKENIZER)?.is_some())
+        match &self.source {
+            Source::Gguf(model) => model.has_tokenizer(),
+            _ => Ok(self.file(TOKENIZER)?.is_some()),
+        }
     }
 
     /// Maps the weights, and checks that every tensor of [`ModelConfig::tensors`] is there in its shape.
     pub fn weights(&self) -> Result<Weights> {
+        if let Source::Gguf(model) = &self.source {
+            return model.weights();
+        }
         let weights = if let Some(path) = self.file(WEIGHTS_FILE)? {
             Weights::open(&path)?
         } else if let Some(index) = self.file(INDEX_FILE)? {
@@ -130,12 +159,14 @@ impl ModelFolder {
 
     /// As [`tokenizer`](Self::tokenizer), with the chat template that `adapter` was saved with, if there is one.
     pub fn adapted_tokenizer(&self, adapter: Option<&Adapter>) -> Result<Tokenizer> {
+        let adapted = adapter.map(|adapter| adapter.folder().join(TEMPLATE)).filter(|path| path.exists());
+        let template = adapted.or(self.file(TEMPLATE)?).map(|path| json::read_text(&path)).transpose()?;
+        if let Source::Gguf(model) = &self.source {
+            return model.tokenizer(&self.config, template.as_deref());
+        }
         let mut settings = self.object(SPECIAL_TOKENS)?;
         settings.extend(self.object(TOKENIZER_CONFIG)?);
-        let adapted = adapter.map(|adapter| adapter.folder().join(TEMPLATE)).filter(|path| path.exists());
-        if let Some(path) = adapted.or(self.file(TEMPLATE)?) {
-            settings.insert("chat_template".into(), json::read_text(&path)?.into());
-        }
+        settings.extend(template.map(|source| ("chat_template".into(), source.into())));
         let path = self.required_file(TOKENIZER)?;
         let tokenizer = Tokenizer::read(&path, &settings, self.eos_tokens()?)?;
         if tokenizer.vocabulary() > self.config.vocabulary {
@@ -184,6 +215,12 @@ impl ModelFolder {
 
     /// Writes the tokenizer's files alone, as an adapter's folder has them. A `template` replaces the model's own.
     pub fn write_tokenizer(&self, folder: &Path, template: Option<&ChatTemplate>) -> Result<()> {
+        if self.is_gguf() {
+            // The rest is in the file, and in the folder that it was made from.
+            let write =
+                |template: &ChatTemplate| atomic::write_bytes(&folder.join(TEMPLATE), template.source().as_bytes());
+            return template.map_or(Ok(()), write);
+        }
         for name in [TOKENIZER, SPECIAL_TOKENS] {
             if let Some(path) = self.file(name)? {
                 atomic::write_bytes(&folder.join(name), json::read_text(&path)?.as_bytes())?;
@@ -222,6 +259,14 @@ impl ModelFolder {
     pub(crate) fn error(&self, problem: String) -> Error {
         Error::Model { model: self.name.clone(), problem }
     }
+}
+
+fn is_gguf_name(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
+fn holds_gguf(folder: &Path) -> bool {
+    fs::read_dir(folder).into_iter().flatten().flatten().any(|entry| is_gguf_name(&entry.path()))
 }
 
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {

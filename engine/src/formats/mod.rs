@@ -20,5 +20,5 @@ pub use folder::ModelFolder;
 pub use json::read_text;
 pub use lora_config::LoraConfig;
 pub use rope::RopeScaling;
-pub use weights::{Tensor, Weights};
+pub use weights::{Rows, Tensor, Weights};
 pub use weights_writer::{SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};

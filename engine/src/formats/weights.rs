@@ -1,10 +1,12 @@
-//! Reads safetensors files through memory maps.
+//! Stored tensors, read through memory maps, and the safetensors files that hold them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use lanefuse::internal::QuantType;
 use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 
@@ -14,56 +16,98 @@ use crate::{Error, Result};
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The tensors of one safetensors file, or of a set of shards.
+/// The tensors of one file, or of a set of shards.
 pub struct Weights {
-    /// The one file, or the index of the shards.
+    /// The one file, the index of the shards, or the first of them.
     path: PathBuf,
-    shards: Vec<(PathBuf, Mmap)>,
+    shards: Vec<Shard>,
     entries: BTreeMap<String, Entry>,
 }
 
-struct Entry {
-    shard: usize,
-    dtype: safetensors::Dtype,
-    shape: Vec<usize>,
-    bytes: Range<usize>,
+/// A mapped file.
+#[derive(Clone)]
+pub(super) struct Shard {
+    pub(super) path: PathBuf,
+    pub(super) map: Arc<Mmap>,
 }
 
-/// A stored tensor. Dropping it releases its pages, so loading a model never holds more than a tensor of it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Storage {
+    Float(Dtype),
+    Quantised(QuantType),
+    Other(safetensors::Dtype),
+}
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub(super) shard: usize,
+    pub(super) storage: Storage,
+    pub(super) shape: Vec<usize>,
+    pub(super) bytes: Range<usize>,
+    /// The rows in a head, if the file has each head's two halves interleaved.
+    pub(super) interleaved: Option<usize>,
+}
+
+/// A stored tensor of floats.
 pub struct Tensor<'a> {
     dtype: Dtype,
+    rows: Rows<'a>,
+}
+
+/// A stored tensor's bytes. Dropping them releases their pages, so loading a model never holds more than a tensor of it.
+pub struct Rows<'a> {
     map: &'a Mmap,
     bytes: Range<usize>,
+    /// A copy in the right order, if the file has another.
+    reordered: Option<Vec<u8>>,
+}
+
+impl Shard {
+    pub(super) fn map(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(Error::io("read", path))?;
+        // SAFETY: the map is read-only and nothing here writes to a weights file in place: outputs are renamed over
+        // their target. Like every reader of mapped weights, this trusts other programs to do the same.
+        let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))?;
+        Ok(Self { path: path.into(), map: Arc::new(map) })
+    }
+
+    pub(super) fn check_holds(&self, tensor: &str, bytes: &Range<usize>) -> Result<()> {
+        match bytes.end <= self.map.len() {
+            true => Ok(()),
+            false => Err(Error::tensor(&self.path, tensor, "runs past the end of the file; download the file again")),
+        }
+    }
 }
 
 impl Weights {
-    /// Maps one file, and checks that it holds all that its header lists.
+    /// Maps one safetensors file, and checks that it holds all that its header lists.
     pub fn open(path: &Path) -> Result<Self> {
         Self::open_shards(path, &[path.into()])
     }
 
+    /// The shards must hold their entries' bytes.
+    pub(super) fn new(path: &Path, shards: Vec<Shard>, entries: BTreeMap<String, Entry>) -> Self {
+        Self { path: path.into(), shards, entries }
+    }
+
     pub(super) fn open_shards(index: &Path, paths: &[PathBuf]) -> Result<Self> {
-        let mut weights = Self { path: index.into(), shards: Vec::new(), entries: BTreeMap::new() };
+        let mut weights = Self::new(index, Vec::new(), BTreeMap::new());
         for (shard, path) in paths.iter().enumerate() {
-            let file = File::open(path).map_err(Error::io("read", path))?;
-            // SAFETY: the map is read-only and nothing here writes to a weights file in place: outputs are renamed
-            // over their target. Like every reader of mapped weights, this trusts other programs to do the same.
-            let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))?;
-            let (data_start, header) = read_header(&map).map_err(|problem| Error::file(path, problem))?;
+            let file = Shard::map(path)?;
+            let (data_start, header) = read_header(&file.map).map_err(|problem| Error::file(path, problem))?;
             let mut tensors = Vec::from_iter(header.tensors());
             tensors.sort_by_key(|(_, info)| info.data_offsets);
             for (name, info) in tensors {
                 let (start, end) = info.data_offsets;
-                if end > map.len() - data_start {
-                    return Err(Error::tensor(path, &name, "runs past the end of the file; download the file again"));
-                }
-                let bytes = data_start + start..data_start + end;
-                let entry = Entry { shard, dtype: info.dtype, shape: info.shape.clone(), bytes };
+                let bytes = start.saturating_add(data_start)..end.saturating_add(data_start);
+                file.check_holds(&name, &bytes)?;
+                let storage = Dtype::from_safetensors(info.dtype).map_or(Storage::Other(info.dtype), Storage::Float);
+                let entry = Entry { shard, storage, shape: info.shape.clone(), bytes, interleaved: None };
                 if weights.entries.insert(name.clone(), entry).is_some() {
                     return Err(Error::tensor(path, &name, "is also in another shard; are they of one model?"));
                 }
             }
-            weights.shards.push((path.clone(), map));
+            weights.shards.push(file);
         }
         Ok(weights)
     }
@@ -78,25 +122,51 @@ impl Weights {
         self.entries.get(name).map(|entry| &entry.shape[..])
     }
 
-    /// The tensor `name`, which must have `shape`.
+    /// The tensor `name`, which must be of floats and have `shape`.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>> {
-        let Some(entry) = self.entries.get(name) else {
-            return Err(Error::tensor(
-                &self.path,
-                name,
-                "is missing; do the weights belong to the config beside them?",
-            ));
+        let entry = self.entry(name)?;
+        let kind = match entry.storage {
+            Storage::Float(dtype) => return Ok(Tensor { dtype, rows: self.rows(name, entry, shape)? }),
+            Storage::Quantised(kind) => kind.to_string(),
+            Storage::Other(dtype) => format!("{dtype:?}"),
         };
-        let (path, map) = &self.shards[entry.shard];
-        let Some(dtype) = Dtype::from_safetensors(entry.dtype) else {
-            let problem = format!("is of type {:?}; use weights in bf16, f16 or f32", entry.dtype);
-            return Err(Error::tensor(path, name, problem));
-        };
+        let problem = format!("is of type {kind}; use weights in bf16, f16 or f32");
+        Err(Error::tensor(&self.shards[entry.shard].path, name, problem))
+    }
+
+    /// The blocks of the matrix `name`, which must be of type `kind` and have `shape`.
+    pub fn blocks(&self, name: &str, kind: QuantType, shape: &[usize]) -> Result<Rows<'_>> {
+        match self.entry(name)? {
+            entry if entry.storage == Storage::Quantised(kind) => self.rows(name, entry, shape),
+            entry => Err(Error::tensor(&self.shards[entry.shard].path, name, format!("is not of type {kind}"))),
+        }
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        let problem = "is missing; do the weights belong to the config beside them?";
+        self.entries.get(name).ok_or_else(|| Error::tensor(&self.path, name, problem))
+    }
+
+    fn rows(&self, name: &str, entry: &Entry, shape: &[usize]) -> Result<Rows<'_>> {
+        let Shard { path, map } = &self.shards[entry.shard];
         if entry.shape != shape {
             let problem = format!("has the shape {:?}, but the config implies {shape:?}", entry.shape);
             return Err(Error::tensor(path, name, problem));
         }
-        Ok(Tensor { dtype, map, bytes: entry.bytes.clone() })
+        let reordered = entry.interleaved.map(|head_rows| {
+            let row_bytes = entry.bytes.len() / shape[0];
+            let heads = map[entry.bytes.clone()].chunks(head_rows * row_bytes);
+            let rows = heads.flat_map(|head| [0, 1].map(|half| head.chunks(row_bytes).skip(half).step_by(2))).flatten();
+            Vec::from_iter(rows).concat()
+        });
+        Ok(Rows { map, bytes: entry.bytes.clone(), reordered })
+    }
+}
+
+impl Rows<'_> {
+    /// One row after another. They need not be aligned.
+    pub fn bytes(&self) -> &[u8] {
+        self.reordered.as_deref().unwrap_or(&self.map[self.bytes.clone()])
     }
 }
 
@@ -108,7 +178,7 @@ impl Tensor<'_> {
 
     /// Its elements, row by row. They need not be aligned.
     pub fn bytes(&self) -> &[u8] {
-        &self.map[self.bytes.clone()]
+        self.rows.bytes()
     }
 
     /// A copy of its elements as `f32`.
@@ -118,7 +188,7 @@ impl Tensor<'_> {
 }
 
 #[cfg(unix)]
-impl Drop for Tensor<'_> {
+impl Drop for Rows<'_> {
     fn drop(&mut self) {
         let (start, len) = (self.bytes.start, self.bytes.len());
         // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same bytes, and no

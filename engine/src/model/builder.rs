@@ -1,19 +1,24 @@
 //! Makes a model's weights and their gradients, and keeps the list of them by name.
 
 use lanefuse::internal::ops::fill_normal;
+use lanefuse::internal::{QuantMatrix, Random};
 use lanefuse::{DType, Device, Tensor};
 
 use super::lora::Adapters;
-use crate::Result;
+use super::matrix::Matrix;
+use crate::formats::gguf::random_blocks;
 use crate::formats::{self, Adapter, Dtype, LoraConfig, ModelConfig, Weights};
+use crate::{Error, Result};
 
 /// The most that is on the device in its stored type, on its way to another.
 const STAGING_ELEMENTS: usize = 1 << 24;
+/// A random quantised matrix repeats after so many rows, since they are drawn on the host.
+const RANDOM_ROWS: usize = 509;
 
 /// All that it takes to make a model.
 #[derive(Clone, Copy)]
 pub struct Blueprint<'a> {
-    /// Its shape.
+    /// Its shape, and which of its matrices are quantised.
     pub config: &'a ModelConfig,
     /// The type to compute in, whichever the weights were saved in.
     pub dtype: DType,
@@ -32,8 +37,10 @@ pub struct Blueprint<'a> {
 pub enum Source<'a> {
     /// From files.
     Saved(&'a Weights),
-    /// From a seed, for benchmarks and memory plans.
+    /// From a seed, for benchmarks.
     Random(u64),
+    /// From nowhere: their values are never set. For memory plans on a dry twin.
+    Blank,
 }
 
 /// Where adapters come from.
@@ -119,6 +126,10 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(device: &'a Device, blueprint: Blueprint<'a>) -> Result<Self> {
+        if blueprint.gradients != Gradients::None && blueprint.lora.is_none() && !blueprint.config.quantised.is_empty()
+        {
+            return Err(Error::Setting("quantised weights cannot be trained; train an adapter with --lora-r".into()));
+        }
         let adapters = blueprint.lora.map(|lora| Adapters::new(device, lora, &blueprint)).transpose()?;
         let (config, group) = (blueprint.config, Group::Embedding);
         Ok(Self { config, adapters, device, blueprint, weights: Vec::new(), group, shared: (Vec::new(), 0) })
@@ -145,6 +156,33 @@ impl<'a> Builder<'a> {
             start += rows;
         }
         Ok(weight)
+    }
+
+    /// As [`fused`](Self::fused), of parts that are all dense or all of one quantised type.
+    pub fn matrix(&mut self, parts: &[(String, usize)], columns: usize) -> Result<Matrix> {
+        let Some(&kind) = self.config.quantised.get(&parts[0].0) else {
+            return Ok(Matrix::Dense(self.fused(parts, &[columns])?));
+        };
+        let matrix = QuantMatrix::empty(self.device, kind, parts.iter().map(|(_, rows)| rows).sum(), columns)?;
+        match self.blueprint.source {
+            Source::Saved(weights) => {
+                let mut start = 0;
+                for (name, rows) in parts {
+                    matrix.write_rows(start, weights.blocks(name, kind, &[*rows, columns])?.bytes())?;
+                    start += rows;
+                }
+            }
+            Source::Random(seed) => {
+                let mut random = Random::stream(seed, self.weights.len() as u64);
+                let rows = RANDOM_ROWS.min(matrix.rows());
+                let blocks = random_blocks(kind, rows * columns, &mut random);
+                for first in (0..matrix.rows()).step_by(rows) {
+                    matrix.write_rows(first, &blocks[..blocks.len() / rows * rows.min(matrix.rows() - first)])?;
+                }
+            }
+            Source::Blank => {}
+        }
+        Ok(Matrix::Quantised(matrix))
     }
 
     pub fn add_adapter(&mut self, projections: &[formats::Projection]) -> Result<Option<super::lora::Adapter>> {
@@ -182,6 +220,7 @@ impl<'a> Builder<'a> {
             Source::Random(seed) => {
                 Ok(fill_normal(tensor, self.config.initializer_range, seed.wrapping_add(self.weights.len() as u64))?)
             }
+            Source::Blank => Ok(()),
         }
     }
 }

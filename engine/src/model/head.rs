@@ -1,11 +1,12 @@
 //! The final norm, the output head and the loss. Only tokens that are labelled or asked for get this far.
 
 use lanefuse::internal::ops::{cross_entropy, gather_rows, scatter_add_rows};
-use lanefuse::{DType, Matmul, Tensor};
+use lanefuse::{DType, Tensor};
 
 use super::beside;
-use super::builder::{Builder, Group, Weight};
+use super::builder::{Builder, Group};
 use super::layer::Norm;
+use super::matrix::Matrix;
 use crate::Result;
 
 /// The most logits that exist at a time: 1,024 tokens of a vocabulary of 152,000 in bf16.
@@ -15,23 +16,27 @@ const CHUNK_UNIT: usize = 128;
 
 pub struct Head {
     norm: Norm,
-    weight: Weight,
+    matrix: Matrix,
 }
 
 impl Head {
-    pub fn new(builder: &mut Builder, embedding: &Weight) -> Result<Self> {
+    pub fn new(builder: &mut Builder, embedding: &Matrix) -> Result<Self> {
         builder.start(Group::Head);
         let norm = Norm::new(builder, "model.norm.weight")?;
-        let tied = builder.config.tied;
+        let (tied, [rows, columns]) = (builder.config.tied, embedding.shape());
         Ok(Self {
             norm,
-            weight: if tied { embedding.clone() } else { builder.weight("lm_head.weight", embedding.value.shape())? },
+            matrix: if tied {
+                embedding.clone()
+            } else {
+                builder.matrix(&[("lm_head.weight".into(), rows)], columns)?
+            },
         })
     }
 
     pub fn logits(&self, stream: &Tensor, wanted: &Tensor) -> Result<Tensor> {
-        let logits = Tensor::empty(stream.device(), DType::F32, &[wanted.len(), self.weight.value.shape()[0]])?;
-        Matmul::new(&self.norm.forward(&rows_of(stream, wanted)?)?, &self.weight.value.t()?).run(&logits)?;
+        let logits = Tensor::empty(stream.device(), DType::F32, &[wanted.len(), self.matrix.shape()[0]])?;
+        self.matrix.apply(&self.norm.forward(&rows_of(stream, wanted)?)?, None, None, &logits)?;
         Ok(logits)
     }
 
@@ -47,18 +52,18 @@ impl Head {
     ) -> Result<Option<Tensor>> {
         let picked = rows_of(&stream, labelled)?;
         let normed = self.norm.forward(&picked)?;
-        let vocabulary = self.weight.value.shape()[0];
+        let vocabulary = self.matrix.shape()[0];
         let chunk = (CHUNK_BYTES / (vocabulary * stream.dtype().size()) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
         let room = beside(&stream, &[chunk.min(labelled.len()), vocabulary])?;
         for first in (0..labelled.len()).step_by(chunk) {
             let count = chunk.min(labelled.len() - first);
             let part = |tensor: &Tensor| tensor.narrow(0, first, count);
             let (hidden, logits) = (part(&normed)?, room.narrow(0, 0, count)?);
-            Matmul::new(&hidden, &self.weight.value.t()?).run(&logits)?;
+            self.matrix.apply(&hidden, None, None, &logits)?;
             cross_entropy(&logits, &part(targets)?, None, loss_weight, &part(losses)?)?;
             if loss_weight.is_some() {
-                self.weight.add_gradient(&logits, &hidden, 1.0)?;
-                Matmul::new(&logits, &self.weight.value).run(&hidden)?;
+                self.matrix.trained().map_or(Ok(()), |weight| weight.add_gradient(&logits, &hidden, 1.0))?;
+                self.matrix.apply_transposed(&logits, None, &hidden)?;
             }
         }
         if loss_weight.is_none() {

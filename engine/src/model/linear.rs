@@ -4,13 +4,17 @@ use lanefuse::internal::ops::column_sum;
 use lanefuse::{Matmul, Tensor};
 
 use super::builder::{Builder, Weight};
+use super::matrix::Matrix;
 use super::pass::Pass;
 use super::{beside, lora};
 use crate::Result;
 use crate::formats::Projection;
 
 pub struct Linear {
-    weight: Weight,
+    /// One for each run of projections of one type, with the first output that it gives.
+    matrices: Vec<(usize, Matrix)>,
+    inputs: usize,
+    outputs: usize,
     bias: Option<Weight>,
     adapter: Option<lora::Adapter>,
 }
@@ -41,8 +45,16 @@ impl Weight {
 impl Linear {
     pub fn new(builder: &mut Builder, projections: &[Projection]) -> Result<Self> {
         let parts = |kind| Vec::from_iter(projections.iter().map(|of| (format!("{}.{kind}", of.module), of.outputs)));
+        let (config, inputs) = (builder.config, projections[0].inputs);
+        let (mut matrices, mut outputs) = (Vec::new(), 0);
+        for run in parts("weight").chunk_by(|(a, _), (b, _)| config.quantised.get(a) == config.quantised.get(b)) {
+            matrices.push((outputs, builder.matrix(run, inputs)?));
+            outputs += run.iter().map(|(_, rows)| rows).sum::<usize>();
+        }
         Ok(Self {
-            weight: builder.fused(&parts("weight"), &[projections[0].inputs])?,
+            matrices,
+            inputs,
+            outputs,
             bias: projections[0].bias.then(|| builder.fused(&parts("bias"), &[])).transpose()?,
             adapter: builder.add_adapter(projections)?,
         })
@@ -56,13 +68,12 @@ impl Linear {
 
     pub fn output(&self, record: &Record, residual: Option<&Tensor>) -> Result<Tensor> {
         let input = record.input.as_ref().expect("a record is shed only after its output");
-        let output = beside(input, &[input.shape()[0], self.weight.value.shape()[0]])?;
-        let weight = self.weight.value.t()?;
-        let mut product = Matmul::new(input, &weight);
-        if let Some(bias) = &self.bias {
-            product = product.bias(&bias.value);
+        let output = beside(input, &[input.shape()[0], self.outputs])?;
+        for (first, matrix) in &self.matrices {
+            let own = |tensor: &Tensor| tensor.narrow(tensor.shape().len() - 1, *first, matrix.shape()[0]);
+            let bias = self.bias.as_ref().map(|bias| own(&bias.value)).transpose()?;
+            matrix.apply(input, bias.as_ref(), residual.map(own).transpose()?.as_ref(), &own(&output)?)?;
         }
-        residual.map_or(product, |residual| product.addend(residual)).run(&output)?;
         if let Some((adapter, record)) = self.adapter.as_ref().zip(record.adapter.as_ref()) {
             adapter.add_to(record, &output)?;
         }
@@ -78,19 +89,23 @@ impl Linear {
 
     /// Adds to its own gradients, and returns the input's.
     pub fn backward(&self, record: Record, output_gradient: &Tensor) -> Result<Tensor> {
-        if let Some(input) = record.input {
-            self.weight.add_gradient(output_gradient, &input, 1.0)?;
+        // Only a model without quantised weights has its weights trained, and there all projections are fused.
+        if let Some((input, weight)) = record.input.zip(self.matrices[0].1.trained()) {
+            weight.add_gradient(output_gradient, &input, 1.0)?;
         }
         if let Some(gradient) = self.bias.as_ref().and_then(|bias| bias.gradient.as_ref()) {
             column_sum(output_gradient, gradient)?;
         }
-        let gradient = beside(output_gradient, &[output_gradient.shape()[0], self.weight.value.shape()[1]])?;
-        let mut product = Matmul::new(output_gradient, &self.weight.value);
+        let gradient = beside(output_gradient, &[output_gradient.shape()[0], self.inputs])?;
+        let mut so_far = None;
         if let Some((adapter, record)) = self.adapter.as_ref().zip(record.adapter) {
             adapter.backward(record, output_gradient, &gradient)?;
-            product = product.addend(&gradient);
+            so_far = Some(&gradient);
         }
-        product.run(&gradient)?;
+        for (first, matrix) in &self.matrices {
+            matrix.apply_transposed(&output_gradient.narrow(1, *first, matrix.shape()[0])?, so_far, &gradient)?;
+            so_far = Some(&gradient);
+        }
         Ok(gradient)
     }
 }

@@ -11,19 +11,21 @@ mod head;
 mod layer;
 mod linear;
 mod lora;
+mod matrix;
 mod pass;
 mod save;
 
 pub use builder::{Blueprint, Gradients, Group, Lora, NamedWeight, Source};
 pub use cache::{Cache, Run};
-use lanefuse::internal::ops::{gather_rows, scatter_add_rows};
+use lanefuse::internal::ops::scatter_add_rows;
 use lanefuse::{DType, Device, Sequences, Tensor};
 pub use pass::Noise;
 
-use self::builder::{Builder, Weight};
+use self::builder::Builder;
 use self::head::Head;
 use self::layer::Layer;
 use self::lora::Adapters;
+use self::matrix::Matrix;
 use self::pass::{Mixing, Pass};
 use crate::data::Example;
 use crate::formats::ModelConfig;
@@ -32,11 +34,13 @@ use crate::{Error, Result};
 /// A model on a device.
 pub struct Model {
     config: ModelConfig,
-    embedding: Weight,
+    dtype: DType,
+    embedding: Matrix,
     layers: Vec<Layer>,
     head: Head,
     /// Each position's cosines, then its sines.
     rotations: Tensor,
+    /// All that are not quantised.
     weights: Vec<NamedWeight>,
     adapters: Option<Adapters>,
 }
@@ -56,15 +60,15 @@ pub struct Training<'a> {
 impl Model {
     /// Allocates the model and streams its weights to the device, one tensor at a time.
     pub fn new(device: &Device, blueprint: Blueprint) -> Result<Self> {
-        let config = blueprint.config;
+        let Blueprint { config, dtype, .. } = blueprint;
         refuse_odd_sizes(config)?;
         let mut builder = Builder::new(device, blueprint)?;
-        let embedding = builder.weight("model.embed_tokens.weight", &[config.vocabulary, config.hidden])?;
+        let embedding = builder.matrix(&[("model.embed_tokens.weight".into(), config.vocabulary)], config.hidden)?;
         let layers = (0..config.layers).map(|index| Layer::new(&mut builder, index)).collect::<Result<_>>()?;
         let head = Head::new(&mut builder, &embedding)?;
         let rotations = rotations(device, config, blueprint.positions)?;
         let (weights, adapters) = builder.finish();
-        let model = Self { config: config.clone(), embedding, layers, head, rotations, weights, adapters };
+        let model = Self { config: config.clone(), dtype, embedding, layers, head, rotations, weights, adapters };
         model.weights_changed()?;
         Ok(model)
     }
@@ -79,9 +83,9 @@ impl Model {
         self.rotations.device()
     }
 
-    /// The type of its weights and activations.
+    /// The type of its activations, and of its weights that are not quantised.
     pub fn dtype(&self) -> DType {
-        self.embedding.value.dtype()
+        self.dtype
     }
 
     /// The weights that training changes: the adapters' if there are any.
@@ -138,7 +142,7 @@ impl Model {
             layer.backward(&input, record, &gradient, &pass)?;
             on_gradient(Group::Layer(index))?;
         }
-        if let Some(table) = &self.embedding.gradient {
+        if let Some(table) = self.embedding.trained().and_then(|weight| weight.gradient.as_ref()) {
             scatter_add_rows(&gradient, &learning, table)?;
         }
         on_gradient(Group::Embedding)
@@ -174,7 +178,7 @@ impl Model {
             )));
         }
         let stream = Tensor::empty(self.device(), self.dtype(), &[tokens.len(), self.config.hidden])?;
-        gather_rows(&self.embedding.value, &self.upload(tokens)?, &stream)?;
+        self.embedding.gather_rows(&self.upload(tokens)?, &stream)?;
         Ok(stream)
     }
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use lanefuse::{DType, Matmul, Tensor};
 
 use super::{Model, NamedWeight};
-use crate::Result;
 use crate::formats::{Adapter, Dtype, SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
+use crate::{Error, Result};
 
 /// How many of a weight's elements are merged at a time, so that saving needs less memory than a training pass.
 const MERGED_ELEMENTS: usize = 1 << 20;
@@ -19,6 +19,9 @@ impl Model {
 
     /// Writes the weights into `folder`, with any adapters merged into them.
     pub fn save_weights(&self, folder: &Path) -> Result<()> {
+        if !self.config.quantised.is_empty() {
+            return Err(Error::Setting("quantised weights cannot be saved as safetensors".into()));
+        }
         write_model_weights(folder, &specs(&self.weights), SHARD_BYTES, |index| {
             let NamedWeight { name, value, .. } = &self.weights[index];
             let adapters = self.adapters.as_ref().zip(name.strip_suffix(".weight"));

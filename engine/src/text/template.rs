@@ -21,18 +21,25 @@ pub struct ChatTemplate {
     source: Arc<str>,
     variables: Arc<BTreeMap<String, Value>>,
     environment: Arc<Environment<'static>>,
+    /// Goes before the text unless the template has written it.
+    opening: Arc<str>,
 }
 
 impl ChatTemplate {
     /// The source is compiled at its first use, so that a broken template does not stop work on plain text.
-    pub(super) fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Self {
+    pub(super) fn new(source: &str, special_tokens: &BTreeMap<String, String>, opening: &str) -> Self {
         let variables = special_tokens.iter().map(|(name, text)| (name.clone(), Value::from(text))).collect();
-        Self { source: source.into(), variables: Arc::new(variables), environment: environment(source) }
+        Self {
+            source: source.into(),
+            variables: Arc::new(variables),
+            environment: environment(source),
+            opening: opening.into(),
+        }
     }
 
     /// Another template for the same tokenizer.
     pub fn with_source(&self, source: &str) -> Self {
-        Self { source: source.into(), variables: self.variables.clone(), environment: environment(source) }
+        Self { source: source.into(), environment: environment(source), ..self.clone() }
     }
 
     /// This template with a variable set, such as `enable_thinking`.
@@ -67,13 +74,15 @@ impl ChatTemplate {
         ];
         let variables = self.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let context = Value::from_iter(variables.chain(given));
-        self.environment.get_template(NAME).and_then(|template| template.render(context)).map_err(|cause| {
-            let what = cause.detail().map_or_else(|| cause.kind().to_string(), String::from);
-            Error::Template(format!(
-                "the model's chat template stops at its line {}: {what}",
-                cause.line().unwrap_or(1)
-            ))
-        })
+        let text =
+            self.environment.get_template(NAME).and_then(|template| template.render(context)).map_err(|cause| {
+                let what = cause.detail().map_or_else(|| cause.kind().to_string(), String::from);
+                Error::Template(format!(
+                    "the model's chat template stops at its line {}: {what}",
+                    cause.line().unwrap_or(1)
+                ))
+            })?;
+        Ok(if text.starts_with(&*self.opening) { text } else { format!("{}{text}", self.opening) })
     }
 }
 

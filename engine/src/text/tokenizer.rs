@@ -37,20 +37,32 @@ impl Tokenizer {
             Some(Value::Array(named)) => named.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
             single => single,
         };
-        let source = source.and_then(Value::as_str).filter(|source| !source.trim().is_empty());
-        let template = source.map(|source| ChatTemplate::new(source, &special_tokens));
+        Ok(Self::new(inner, special_tokens, source.and_then(Value::as_str), "", eos_tokens))
+    }
+
+    /// Every conversation starts with `opening`, whether or not the template writes it.
+    pub(crate) fn new(
+        inner: tokenizers::Tokenizer,
+        special_tokens: BTreeMap<String, String>,
+        template: Option<&str>,
+        opening: &str,
+        eos_tokens: Vec<u32>,
+    ) -> Self {
+        let source = template.filter(|source| !source.trim().is_empty());
+        let template = source.map(|source| ChatTemplate::new(source, &special_tokens, opening));
         let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
 
         let mut tokenizer =
             Self { inner, special_tokens, template, stop_tokens: eos_tokens, end_of_turn: None, vocabulary };
         let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
         tokenizer.end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
-        for id in [tokenizer.special_token("eos_token"), tokenizer.end_of_turn].into_iter().flatten() {
+        let listed = std::mem::take(&mut tokenizer.stop_tokens);
+        for id in listed.into_iter().chain(tokenizer.special_token("eos_token")).chain(tokenizer.end_of_turn) {
             if !tokenizer.stop_tokens.contains(&id) {
                 tokenizer.stop_tokens.push(id);
             }
         }
-        Ok(tokenizer)
+        tokenizer
     }
 
     /// One more than the highest id.

@@ -129,7 +129,7 @@ impl Planner<'_> {
     fn measure(&self, pass_tokens: usize) -> Result<MemoryPlan> {
         let device = dry_twin(self.device);
         set_aside(&device, BOUNDLESS)?;
-        let mut learner = Learner::new(&device, self.recipe, Source::Random(0), None, pass_tokens)?;
+        let mut learner = Learner::new(&device, self.recipe, Source::Blank, None, pass_tokens)?;
         let lasting_bytes = device.memory_use().in_use;
         // At worst, every token is labelled.
         let row = |length| Example { tokens: vec![0; length], labelled: (0..length).map(|at| at > 0).collect() };

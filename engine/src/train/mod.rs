@@ -88,6 +88,11 @@ impl Job<'_> {
     /// Plans its memory, without loading any weights.
     pub fn planner(&self) -> Result<Planner<'_>> {
         self.settings.validate()?;
+        if self.model.is_gguf() && self.settings.lora_r == 0 {
+            let problem = "a GGUF file cannot be fine-tuned in full. Train an adapter on it with --lora-r 16, or pass \
+                           the folder or hub id that it was made from";
+            return Err(self.model.error(problem.into()));
+        }
         let Self { device, settings, checkpointing, rows, .. } = *self;
         let recipe = Recipe { config: self.model.config(), settings, checkpointing, longest_row: rows.longest() };
         Ok(Planner { device, recipe, step_tokens: rows.most_tokens(settings.rows_per_step()), cap: self.memory })
@@ -249,13 +254,14 @@ impl<'a> Trainer<'a> {
     }
 
     /// Writes the result into the output folder: the model, or the adapter with the merged model in `merged/`.
+    /// A GGUF file's rounded weights are not worth merging into, so it gets the adapter alone.
     pub fn finish(&mut self) -> Result<()> {
         self.refuse_overflown_weights()?;
         self.state.own.checksums.clear();
         let path = &self.output.path;
         let write = || {
             self.save_trained(path)?;
-            if self.learner.model().has_adapters() {
+            if self.learner.model().has_adapters() && !self.job.model.is_gguf() {
                 atomic::write_folder(&path.join("merged"), |folder| self.save_model(folder))?;
             }
             // Last, so that it marks a result that is whole.

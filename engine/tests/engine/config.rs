@@ -81,7 +81,10 @@ fn missing_parts_are_named() {
     assert_refused(ModelFolder::open(folder.path().join("absent")), &["absent", "no such folder"]);
     assert_refused(ModelFolder::open(folder.path()), &["no config.json"]);
     write_json(folder.path().join("config.json"), &with(config(), json!({"eos_token_id": 2})));
-    assert_refused(ModelFolder::open(folder.path().join("config.json")), &["is a file"]);
+    assert_refused(
+        ModelFolder::open(folder.path().join("config.json")),
+        &["not a GGUF file", "folder that holds config.json"],
+    );
     let model = ModelFolder::open(folder.path()).unwrap();
     assert!(!model.has_weights().unwrap());
     assert_refused(model.weights(), &["model.safetensors"]);

@@ -14,11 +14,12 @@ use tempfile::TempDir;
 
 use crate::fixtures::*;
 
-struct Gguf {
-    metadata: Value,
+#[derive(Clone)]
+pub struct Gguf {
+    pub metadata: Value,
     /// Each tensor's sizes, type and offset.
-    tensors: HashMap<String, (Vec<usize>, usize, usize)>,
-    data: Vec<u8>,
+    pub tensors: HashMap<String, (Vec<usize>, usize, usize)>,
+    pub data: Vec<u8>,
 }
 
 fn number(input: &mut &[u8], bytes: usize) -> usize {
@@ -45,7 +46,7 @@ fn value(input: &mut &[u8], kind: usize) -> Value {
 }
 
 impl Gguf {
-    fn read(path: &Path) -> Self {
+    pub fn read(path: &Path) -> Self {
         let file = fs::read(path).unwrap();
         let input = &mut file.strip_prefix(b"GGUF\x03\0\0\0").unwrap();
         let (tensors, keys) = (number(input, 8), number(input, 8));
@@ -70,7 +71,7 @@ impl Gguf {
 }
 
 /// A model in which each row holds `scale` times its index.
-fn numbered_model(changes: Value, scale: f32) -> TempDir {
+pub fn numbered_model(changes: Value, scale: f32) -> TempDir {
     let folder = model_folder(json!({"chat_template": CHATML}));
     write_json(folder.path().join("config.json"), &with(config(), changes));
     let tensors = ModelFolder::open(folder.path()).unwrap().config().tensors();
@@ -83,7 +84,7 @@ fn numbered_model(changes: Value, scale: f32) -> TempDir {
     folder
 }
 
-fn exported(folder: &TempDir, adapter: Option<&Path>, file_type: &str) -> Result<Gguf> {
+pub fn exported(folder: &TempDir, adapter: Option<&Path>, file_type: &str) -> Result<Gguf> {
     let output = folder.path().join("model.gguf");
     export(&ModelFolder::open(folder.path())?, adapter, &output, file_type.parse()?)?;
     Ok(Gguf::read(&output))

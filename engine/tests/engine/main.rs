@@ -7,6 +7,7 @@ mod config;
 mod export;
 mod fixtures;
 mod generation;
+mod gguf;
 mod labels;
 mod layouts;
 mod real_templates;

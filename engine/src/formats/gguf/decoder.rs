@@ -49,10 +49,15 @@ impl<'a> Place<'a> {
         format!("{block}{}.{}", self.module, self.part)
     }
 
-    /// The row in transformers that is `row` in GGUF. RoPE pairs a head's two halves in transformers, and for `llama`
-    /// it pairs neighbours in llama.cpp, so the rows of q and k are interleaved.
+    /// RoPE pairs a head's two halves in transformers, and for `llama` it pairs neighbours in llama.cpp, so the rows of
+    /// q and k are interleaved.
+    pub(crate) fn is_interleaved(&self, config: &ModelConfig) -> bool {
+        config.family == Family::Llama && ["attn_q", "attn_k"].contains(&self.module)
+    }
+
+    /// The row in transformers that is `row` in GGUF.
     pub(crate) fn source_row(&self, config: &ModelConfig, row: usize) -> usize {
-        if config.family != Family::Llama || !["attn_q", "attn_k"].contains(&self.module) {
+        if !self.is_interleaved(config) {
             return row;
         }
         let within = row % config.head_dim;

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use lanefuse::internal::QuantType;
+
 use super::TensorType;
 use super::decoder::Place;
 use crate::Error;
@@ -35,6 +37,28 @@ impl FromStr for FileType {
             "q4_k_m" => Ok(Self::Q4KM),
             _ => Err(Error::Setting(format!("the type {name:?} is unknown; use f32, f16, bf16, q8_0 or q4_k_m"))),
         }
+    }
+}
+
+impl ModelConfig {
+    /// The same shape with the quantised types that a file of `file_type` has, for random weights and memory plans.
+    pub fn in_file_type(&self, file_type: FileType) -> Self {
+        self.with_types(|name, shape| {
+            QuantType::from_ggml_id(file_type.tensor_type(self, &Place::of(name)?, shape) as u32)
+        })
+    }
+
+    /// The same shape with every matrix in `kind`, or in Q8_0 if its rows are not whole blocks of that.
+    pub fn in_quant_type(&self, kind: QuantType) -> Self {
+        self.with_types(|_, shape| {
+            let &[_, columns] = shape else { return None };
+            [kind, QuantType::Q8_0].into_iter().find(|kind| columns.is_multiple_of(kind.block_elements()))
+        })
+    }
+
+    fn with_types(&self, choose: impl Fn(&str, &[usize]) -> Option<QuantType>) -> Self {
+        let types = self.tensors().into_iter().filter_map(|(name, shape)| Some((name.clone(), choose(&name, &shape)?)));
+        Self { quantised: types.collect(), ..self.clone() }
     }
 }
 

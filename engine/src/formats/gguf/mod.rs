@@ -1,13 +1,19 @@
 //! GGUF, llama.cpp's file format: metadata, a table of tensors, and then their data.
 
+mod config;
 pub(crate) mod decoder;
 mod file_type;
+mod header;
 mod quantise;
+mod reader;
+mod tokenizer;
 mod types;
 pub(crate) mod vocabulary;
 pub(crate) mod writer;
 
 pub use file_type::FileType;
+pub(crate) use quantise::random_blocks;
+pub(super) use reader::GgufModel;
 pub(crate) use types::{Metadata, TensorInfo, TensorType, Value};
 
 const MAGIC: &[u8; 4] = b"GGUF";

@@ -7,6 +7,7 @@
 use std::array;
 
 use half::f16;
+use lanefuse::internal::{QuantType, Random};
 
 use super::TensorType;
 use crate::formats::Dtype;
@@ -30,6 +31,20 @@ impl TensorType {
             Self::Q6K => blocks(values, q6_k),
         }
     }
+}
+
+/// Blocks of small random weights, in any type.
+pub(crate) fn random_blocks(kind: QuantType, weights: usize, random: &mut Random) -> Vec<u8> {
+    let mut bytes =
+        Vec::from_iter((0..weights / kind.block_elements() * kind.block_bytes()).map(|_| random.bits() as u8));
+    if kind == QuantType::MXFP4 {
+        // A block opens with its step's exponent.
+        bytes.iter_mut().step_by(kind.block_bytes()).for_each(|exponent| *exponent = 120);
+    } else {
+        // Any bits will do for levels. Steps are f16 at even places, so make every such pair about 2^-13, of either sign.
+        bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high = *high & 0x83 | 0x08);
+    }
+    bytes
 }
 
 fn blocks<const N: usize>(values: &[f32], encode: impl Fn(&[f32; N], &mut Vec<u8>)) -> Vec<u8> {

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::text::Tokenizer;
 
 /// llama.cpp has its splitting rules built in. These are the ones that `tokenizer.ggml.pre` can name, by their steps.
-const SPLITTING_RULES: [(&str, &[&str]); 4] = [
+pub(super) const SPLITTING_RULES: [(&str, &[&str]); 4] = [
     ("gpt-2", &["words"]),
     ("smollm", &["digits", "words"]),
     (
@@ -26,7 +26,7 @@ const SPLITTING_RULES: [(&str, &[&str]); 4] = [
 
 /// The discriminants are llama.cpp's.
 #[derive(Clone, Copy)]
-enum TokenKind {
+pub(super) enum TokenKind {
     Normal = 1,
     Unknown = 2,
     Control = 3,

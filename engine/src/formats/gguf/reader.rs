@@ -1,0 +1,196 @@
+//! A model in one GGUF file or in several parts, read through memory maps.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use lanefuse::internal::QuantType;
+
+use super::decoder::{Place, ROPE_DIVISORS};
+use super::header::{Header, Listed, Settings};
+use super::{TensorType, config, tokenizer};
+use crate::formats::weights::{Entry, Shard, Storage};
+use crate::formats::{Dtype, ModelConfig, Weights};
+use crate::text::Tokenizer;
+use crate::{Error, Result};
+
+/// ggml's other types, which are refused by these names.
+const UNSUPPORTED_TYPES: [(u32, &str); 14] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (19, "IQ1_S"),
+    (22, "IQ2_S"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+];
+
+pub(crate) struct GgufModel {
+    /// The first has the metadata.
+    parts: Vec<Shard>,
+    /// By their names in transformers.
+    tensors: BTreeMap<String, Entry>,
+}
+
+impl GgufModel {
+    /// Reads every part's header, and checks the tensors against the metadata. With `whole`, their data must be there.
+    pub(crate) fn open(path: &Path, whole: bool) -> Result<(Self, ModelConfig)> {
+        let first = Shard::map(path)?;
+        let in_first = |problem| Error::file(path, problem);
+        let Header { settings, tensors: listed } = Header::parse(&first.map).map_err(in_first)?;
+        let mut stored = BTreeMap::new();
+        let mut parts = vec![first.clone()];
+        add_tensors(&mut stored, &parts, listed, whole)?;
+        for path in later_parts(path, &settings).map_err(in_first)? {
+            let part = Shard::map(&path)?;
+            let in_part = |problem| Error::file(&path, problem);
+            let header = Header::parse(&part.map).map_err(in_part)?;
+            if header.settings.get("split.no").map_err(in_part)? != Some(parts.len() as u32) {
+                return Err(in_part("is not the part that its name says; download it again".into()));
+            }
+            parts.push(part.clone());
+            add_tensors(&mut stored, &parts, header.tensors, whole)?;
+        }
+
+        let mut config = config::read(&settings, &stored).map_err(in_first)?;
+        if let Some(entry) = stored.remove(ROPE_DIVISORS) {
+            let divisors = rope_divisors(&entry, &parts[entry.shard], &config);
+            config.rope_divisors = divisors.map_err(|problem| Error::tensor(path, ROPE_DIVISORS, problem))?;
+        }
+        let mut tensors = BTreeMap::new();
+        for (name, shape) in config.tensors() {
+            let place = Place::of(&name).expect("every tensor of a decoder has a GGUF name");
+            let own_name = place.gguf_name();
+            let refuse = |problem: String| Error::tensor(path, &own_name, problem);
+            let mut entry = stored.remove(&own_name).ok_or_else(|| refuse("is missing; download it again".into()))?;
+            if entry.shape != shape {
+                return Err(refuse(format!("has the shape {:?}, but the metadata implies {shape:?}", entry.shape)));
+            }
+            if let Storage::Quantised(kind) = entry.storage {
+                if shape.len() == 1 {
+                    return Err(refuse(format!("is of type {kind}, but only matrices may be quantised")));
+                }
+                config.quantised.insert(name.clone(), kind);
+            }
+            entry.interleaved = place.is_interleaved(&config).then_some(config.head_dim);
+            tensors.insert(name, entry);
+        }
+        if let Some(name) = stored.keys().next() {
+            let problem = format!("has no place in a model of the architecture {}", config.family.name());
+            return Err(Error::tensor(path, name, problem));
+        }
+        Ok((Self { parts, tensors }, config))
+    }
+
+    /// Its tensors, by transformers' names and in transformers' order of rows.
+    pub(crate) fn weights(&self) -> Result<Weights> {
+        for (name, entry) in &self.tensors {
+            self.parts[entry.shard].check_holds(name, &entry.bytes)?;
+        }
+        Ok(Weights::new(&self.parts[0].path, self.parts.clone(), self.tensors.clone()))
+    }
+
+    pub(crate) fn has_tokenizer(&self) -> Result<bool> {
+        self.with_settings(tokenizer::is_present)
+    }
+
+    /// A `template` takes the place of the file's own.
+    pub(crate) fn tokenizer(&self, config: &ModelConfig, template: Option<&str>) -> Result<Tokenizer> {
+        self.with_settings(|settings| tokenizer::read(settings, config.vocabulary, template))
+    }
+
+    fn with_settings<T>(&self, read: impl FnOnce(&Settings) -> Result<T, String>) -> Result<T> {
+        let Shard { path, map } = &self.parts[0];
+        Header::parse(map).and_then(|header| read(&header.settings)).map_err(|problem| Error::file(path, problem))
+    }
+}
+
+/// The other parts of a file whose name ends as `-00001-of-00003.gguf` does.
+fn later_parts(first: &Path, settings: &Settings) -> Result<Vec<PathBuf>, String> {
+    let count = settings.get::<u32>("split.count")?.unwrap_or(1);
+    if count <= 1 {
+        return Ok(Vec::new());
+    }
+    if count > u16::MAX.into() {
+        return Err(format!("claims to have {count} parts; download it again"));
+    }
+    let ending = |number: u32| format!("-{number:05}-of-{count:05}.gguf");
+    if settings.required::<u32>("split.no")? != 0 {
+        return Err(format!("is a later part of a split model; pass the one whose name ends in {}", ending(1)));
+    }
+    let Some(stem) = first.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(1))) else {
+        return Err(format!(
+            "is the first of {count} parts, so its name must end in {} for the rest to be found",
+            ending(1)
+        ));
+    };
+    let part = |number| match first.with_file_name(format!("{stem}{}", ending(number))) {
+        path if path.exists() => Ok(path),
+        path => Err(format!("is the first of {count} parts, and {} is missing; download them all", path.display())),
+    };
+    (2..=count).map(part).collect()
+}
+
+/// Adds the tensors of the last of `parts`.
+fn add_tensors(all: &mut BTreeMap<String, Entry>, parts: &[Shard], mut listed: Vec<Listed>, whole: bool) -> Result<()> {
+    let (shard, mut end) = (parts.len() - 1, 0);
+    listed.sort_by_key(|tensor| tensor.start);
+    for Listed { name, shape, kind, start } in listed {
+        let refuse = |problem: &str| Error::tensor(&parts[shard].path, name, problem);
+        let (storage, length) = layout(kind, &shape).map_err(|problem| refuse(&problem))?;
+        // Without this, a small file could hold a model of any size.
+        if start < end {
+            return Err(refuse("overlaps another; download the file again"));
+        }
+        end = start.saturating_add(length);
+        if whole {
+            parts[shard].check_holds(name, &(start..end))?;
+        }
+        if all.insert(name.into(), Entry { shard, storage, shape, bytes: start..end, interleaved: None }).is_some() {
+            return Err(refuse("comes twice; download the file again"));
+        }
+    }
+    Ok(())
+}
+
+/// How a tensor of ggml's type `kind` is stored, and in how many bytes.
+fn layout(kind: u32, shape: &[usize]) -> Result<(Storage, usize), String> {
+    let elements = shape.iter().product::<usize>();
+    let floats = [(TensorType::F32, Dtype::F32), (TensorType::F16, Dtype::F16), (TensorType::Bf16, Dtype::Bf16)];
+    if let Some((_, dtype)) = floats.into_iter().find(|&(float, _)| float as u32 == kind) {
+        return Ok((Storage::Float(dtype), elements * dtype.size()));
+    }
+    let Some(kind) = QuantType::from_ggml_id(kind) else {
+        let name = UNSUPPORTED_TYPES.iter().find(|(id, _)| *id == kind).map(|(_, name)| format!(" ({name})"));
+        let name = name.unwrap_or_default();
+        return Err(format!(
+            "is of type {kind}{name}, which is not supported; use another quantisation, such as Q4_K_M"
+        ));
+    };
+    let (columns, block) = (shape.last().copied().unwrap_or(1), kind.block_elements());
+    if !columns.is_multiple_of(block) {
+        return Err(format!(
+            "has rows of {columns} elements, but {kind} has blocks of {block}; download the file again"
+        ));
+    }
+    Ok((Storage::Quantised(kind), elements / block * kind.block_bytes()))
+}
+
+/// A header without its data gives none.
+fn rope_divisors(entry: &Entry, part: &Shard, config: &ModelConfig) -> Result<Option<Vec<f32>>, String> {
+    let pairs = config.head_dim / 2;
+    let divisors = match entry.storage {
+        Storage::Float(dtype) if entry.shape == [pairs] => part.map.get(entry.bytes.clone()).map(|at| dtype.decode(at)),
+        _ => return Err(format!("must be {pairs} floats, one for each pair of a head")),
+    };
+    match divisors.iter().flatten().find(|divisor| !(divisor.is_normal() && divisor.is_sign_positive())) {
+        Some(divisor) => Err(format!("holds {divisor}, but must hold positive numbers; download the file again")),
+        None => Ok(divisors),
+    }
+}

@@ -1,0 +1,119 @@
+//! A quantised model against a dense one that holds the same values.
+
+use lanefuse::internal::{CacheType, QuantMatrix, QuantType, dry_twin};
+use lanefuse::{DType, Device, Tensor};
+use lanefuse_engine::data::Example;
+use lanefuse_engine::export::export_random;
+use lanefuse_engine::formats::{Adapter, Dtype, LoraConfig, ModelConfig, TensorSpec, write_model_weights};
+use lanefuse_engine::model::{Blueprint, Cache, Gradients, Lora, Model, Noise, Run, Source, Training};
+
+use super::*;
+
+/// A q4_k_m file, whose second layer has v in another type than q and k, and a folder of its dequantised weights.
+fn twins(changes: Value) -> (TempDir, [ModelFolder; 2]) {
+    let folder = model_folder(json!({"chat_template": CHATML}));
+    let sizes = json!({"hidden_size": 256, "intermediate_size": 96, "head_dim": 64, "initializer_range": 0.06});
+    write_json(folder.path().join("config.json"), &with(with(config(), sizes), changes));
+    let (dense, path) = (ModelFolder::open(folder.path()).unwrap(), folder.path().join("model.gguf"));
+    export_random(&dense, &path, "q4_k_m".parse().unwrap()).unwrap();
+    let file = ModelFolder::open(&path).unwrap();
+    assert_eq!(file.config().quantised, dense.config().in_file_type("q4_k_m".parse().unwrap()).quantised);
+    let kind = |name| file.config().quantised[&format!("model.layers.1.self_attn.{name}_proj.weight")];
+    assert_eq!(["k", "v"].map(kind), [QuantType::Q4_K, QuantType::Q6_K]);
+
+    let (weights, tensors) = (file.weights().unwrap(), file.config().tensors().into_iter());
+    let specs = Vec::from_iter(tensors.map(|(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape }));
+    write_model_weights(folder.path(), &specs, usize::MAX, |index| {
+        let (TensorSpec { name, shape, .. }, cpu) = (&specs[index], Device::cpu());
+        let Some(&kind) = file.config().quantised.get(name) else {
+            return Ok(weights.get(name, shape)?.bytes().into());
+        };
+        let values = Tensor::empty(&cpu, DType::F32, shape)?;
+        QuantMatrix::new(&cpu, kind, shape[0], shape[1], weights.blocks(name, kind, shape)?.bytes())?
+            .dequantise(0, &values)?;
+        Ok(Dtype::F32.encode(&values.to_vec()?))
+    })
+    .unwrap();
+    (folder, [file, dense])
+}
+
+fn blueprint<'a>(config: &'a ModelConfig, source: Source<'a>) -> Blueprint<'a> {
+    Blueprint { config, dtype: DType::F32, positions: 32, source, lora: None, gradients: Gradients::None }
+}
+
+fn logits(model: &Model, tokens: u32) -> Vec<f32> {
+    let (cache, tokens) = (Cache::new(model, 32, [CacheType::F32; 2]).unwrap(), Vec::from_iter(1..=tokens));
+    let run = Run { pages: &Vec::from_iter(0..cache.pages() as u32), cached: 0, tokens: &tokens };
+    model.infer(&cache, &[run], &Vec::from_iter(0..tokens.len() as u32)).unwrap().to_vec().unwrap()
+}
+
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f32], relative: f32) {
+    let error: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+    assert!(found.len() == expected.len() && error < relative, "the relative error is {error}");
+}
+
+#[test]
+fn quantised_weights_give_the_logits_of_their_values() {
+    for changes in [json!({"tie_word_embeddings": true}), json!({"model_type": "qwen2"})] {
+        let (_folder, models) = twins(changes);
+        let [quantised, dense] = models.map(|model| {
+            Model::new(&Device::cpu(), blueprint(model.config(), Source::Saved(&model.weights().unwrap()))).unwrap()
+        });
+        assert_close(&logits(&quantised, 20), &logits(&dense, 20), 1e-5);
+        // For a few tokens, each product's input is rounded to 8 bits.
+        assert_close(&logits(&quantised, 3), &logits(&dense, 3), 0.03);
+        assert!(5 * quantised.device().memory_use().in_use < dense.device().memory_use().in_use);
+    }
+}
+
+#[test]
+fn an_adapter_learns_the_same_on_quantised_weights_and_loads_on_both() {
+    let (folder, models) = twins(json!({}));
+    let lora = LoraConfig::new(4, 8.0, 0.0, &["k_proj", "v_proj", "down_proj"]).unwrap();
+    let row = Example { tokens: (1..25).collect(), labelled: (0..24).map(|at| at > 0).collect() };
+    let [found, expected] = models.each_ref().map(|files| {
+        let (weights, lora) = (files.weights().unwrap(), Some(Lora::Fresh(&lora, 1)));
+        let base = Blueprint { gradients: Gradients::Whole, ..blueprint(files.config(), Source::Saved(&weights)) };
+        if files.is_gguf() {
+            assert_refused(Model::new(&Device::cpu(), base), &["quantised", "--lora-r"]);
+        }
+        let model = Model::new(&Device::cpu(), Blueprint { lora, ..base }).unwrap();
+        let (noise, losses) = (Noise { seed: 0, first_token: 0 }, Tensor::empty(model.device(), DType::F32, &[23]));
+        let training = Training { loss_weight: 1.0, checkpointing: true, noise, on_gradient: &mut |_| Ok(()) };
+        model.learn(&[&row], &losses.unwrap(), Some(training)).unwrap();
+        model
+    });
+    for (found, expected) in found.trained_weights().iter().zip(expected.trained_weights()) {
+        if found.name.contains("lora_B") {
+            let [ours, theirs] = [found, expected].map(|weight| weight.gradient.as_ref().unwrap());
+            assert_close(&ours.to_vec().unwrap(), &theirs.to_vec().unwrap(), 1e-4);
+            found.value.copy_from(ours).unwrap();
+        }
+    }
+    found.weights_changed().unwrap();
+    found.save_adapters(&folder.path().join("adapter"), "base").unwrap();
+    assert_refused(found.save_weights(folder.path()), &["quantised"]);
+    for files in &models {
+        let adapter = Adapter::open(&folder.path().join("adapter"), files.config()).unwrap();
+        let (weights, lora) = (files.weights().unwrap(), Some(Lora::Saved(&adapter)));
+        let model =
+            Model::new(&Device::cpu(), Blueprint { lora, ..blueprint(files.config(), Source::Saved(&weights)) });
+        assert_close(&logits(&model.unwrap(), 20), &logits(&found, 20), 1e-4);
+    }
+}
+
+#[test]
+fn random_weights_of_every_type_run_in_the_memory_that_a_dry_twin_counts() {
+    let (_folder, [_, dense]) = twins(json!({}));
+    for kind in QuantType::ALL {
+        let (config, device) = (dense.config().in_quant_type(kind), Device::cpu());
+        let twin = dry_twin(&device);
+        let _planned = Model::new(&twin, blueprint(&config, Source::Blank)).unwrap();
+        let model = Model::new(&device, blueprint(&config, Source::Random(0))).unwrap();
+        assert_eq!(twin.memory_use().in_use, device.memory_use().in_use, "{kind}");
+        let logits = logits(&model, 2);
+        assert!(logits.iter().all(|logit| logit.is_finite()) && logits[0] != logits[1], "{kind}");
+    }
+}
