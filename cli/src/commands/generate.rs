@@ -18,7 +18,7 @@ use crate::output;
 
 #[derive(Args)]
 pub struct Generate {
-    /// A transformers folder or a hub id
+    /// A transformers folder, a GGUF file or a hub id
     #[arg(long, short)]
     model: PathBuf,
     /// A peft adapter's folder

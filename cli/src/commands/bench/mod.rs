@@ -1,6 +1,7 @@
 //! `lanefuse bench`.
 
 mod kernel;
+mod model;
 mod shapes;
 mod train;
 
@@ -29,6 +30,8 @@ enum Subject {
     Attention(shapes::Attention),
     /// One step of an optimiser
     Optimizer(shapes::Optimizer),
+    /// A model reading a prompt and generating, in tokens a second
+    Model(model::Model),
     /// Whole training steps, on rows of random tokens; a model with only a config.json gets random weights
     Train(Box<StepFlags>),
 }
@@ -56,6 +59,7 @@ impl Bench {
             Subject::Matmul(shape) => shape.into(),
             Subject::Attention(shape) => shape.into(),
             Subject::Optimizer(shape) => shape.into(),
+            Subject::Model(model) => return model.run(global, &self.options),
             Subject::Train(flags) => return train::run(global, &self.options, &flags),
         };
         kernel::run(global, &self.options, workload)

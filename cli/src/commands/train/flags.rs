@@ -21,7 +21,7 @@ fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
 /// What a step does. `bench train` takes these too.
 #[derive(Args)]
 pub struct StepFlags {
-    /// A transformers folder or a hub id
+    /// A transformers folder, a GGUF file or a hub id
     #[arg(long, short)]
     pub model: Option<PathBuf>,
     /// Rows are cut to this many tokens

@@ -24,7 +24,8 @@ const PREVIEWED_ROWS: usize = 3;
 impl Train {
     pub fn run(self, global: &Global) -> Result<()> {
         // These may come from the config, so the parser cannot require them.
-        let model = self.step.model.as_ref().context("--model is required: a transformers folder or a hub id")?;
+        let model =
+            self.step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
         let data = self.data.as_ref().context("--data is required: a file of JSON, JSON Lines or Parquet")?;
         let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
         let output = if self.dry_run { None } else { Some(output?) };
@@ -69,6 +70,11 @@ impl Train {
 
     fn train(&self, job: Job, output: &Path, report: &Report, global: &Global) -> Result<()> {
         let (device, has_adapters, resume) = (job.device, job.settings.lora_r > 0, self.resume());
+        let written = match has_adapters {
+            true if job.model.is_gguf() => "the adapter (for --adapter; a GGUF base gets no merged/)",
+            true => "the adapter, and the merged model in merged/,",
+            false => "the model",
+        };
         let mut trainer = Trainer::new(job, output, resume.as_ref())?;
         tracing::info!("plan: {}", trainer.plan());
         match trainer.steps() {
@@ -102,9 +108,8 @@ impl Train {
             "tokens_per_second": speed, "peak_memory_bytes": peak, "data": report, "log_history": log,
         });
         global.report(&summary, || {
-            let what = if has_adapters { "the adapter, and the merged model in merged/," } else { "the model" };
             format!(
-                "{steps} steps in {seconds:.0} s, peak memory {}; wrote {what} to {}",
+                "{steps} steps in {seconds:.0} s, peak memory {}; wrote {written} to {}",
                 Bytes(peak),
                 output.display()
             )

@@ -1,0 +1,228 @@
+//! Times a whole model: reading a prompt, and generating.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use lanefuse::DType;
+use lanefuse::internal::{QuantType, Random, Sampling, has_true_clock};
+use lanefuse_engine::export::FileType;
+use lanefuse_engine::formats::{ModelConfig, ModelFolder};
+use lanefuse_engine::generate::{Generator, Sampler};
+use lanefuse_engine::model::{self, Blueprint, Gradients, Source};
+use lanefuse_engine::train::Bytes;
+use serde::Serialize;
+
+use super::{Options, kernel};
+use crate::commands::generate::Float;
+use crate::global::Global;
+use crate::values::count;
+
+const DEFAULT_ITERATIONS: usize = 3;
+
+#[derive(Args)]
+pub struct Model {
+    /// A GGUF file, a transformers folder or a hub id; a folder with only config.json gets random weights
+    #[arg(long, short)]
+    model: PathBuf,
+    /// The tokens of the prompt; 0 to time none
+    #[arg(short = 'p', long, default_value_t = 512)]
+    n_prompt: u32,
+    /// The tokens to generate; 0 to time none
+    #[arg(short = 'n', long, alias = "n-gen", default_value_t = 128)]
+    n_predict: u32,
+    /// The tokens that are in the cache before either
+    #[arg(long, short, default_value_t = 0)]
+    depth: u32,
+    /// The CPU's threads [default: one for each core]
+    #[arg(long, short, value_parser = count(4096))]
+    threads: Option<usize>,
+    /// Use random weights of this type: f32, f16, bf16, the mixture q4_k_m, or a tensor type such as q8_0 or iq4_nl
+    #[arg(long = "type", value_name = "TYPE", value_parser = weight_type)]
+    weight_type: Option<WeightType>,
+    /// The type to compute in [default: bf16 on a GPU, f32 on the CPU]
+    #[arg(long, value_enum)]
+    dtype: Option<Float>,
+}
+
+#[derive(Clone, Copy)]
+enum WeightType {
+    Float(DType),
+    Mixture(FileType),
+    Quantised(QuantType),
+}
+
+fn weight_type(name: &str) -> Result<WeightType, String> {
+    if let Some(kind) = QuantType::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(name)) {
+        return Ok(WeightType::Quantised(kind));
+    }
+    match name.parse() {
+        Ok(FileType::F32) => Ok(WeightType::Float(DType::F32)),
+        Ok(FileType::F16) => Ok(WeightType::Float(DType::F16)),
+        Ok(FileType::Bf16) => Ok(WeightType::Float(DType::BF16)),
+        Ok(mixture) => Ok(WeightType::Mixture(mixture)),
+        Err(_) => {
+            let kinds = QuantType::ALL.map(|kind| kind.to_string().to_lowercase()).join(", ");
+            Err(format!("use one of f32, f16, bf16, q4_k_m, {kinds}"))
+        }
+    }
+}
+
+/// The rates are `None` for what was not timed, and on a device that is not real hardware.
+#[derive(Serialize)]
+struct Report {
+    device: String,
+    target: Option<&'static str>,
+    random_weights: bool,
+    threads: usize,
+    iterations: usize,
+    depth: usize,
+    prompt_n: usize,
+    prompt_per_second: Option<f64>,
+    predicted_n: usize,
+    predicted_per_second: Option<f64>,
+    weight_bytes_per_token: usize,
+    weight_bytes_per_second: Option<f64>,
+    peak_memory_bytes: usize,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ceiling: Vec<kernel::Measurement>,
+}
+
+impl Model {
+    pub(super) fn run(self, global: &Global, options: &Options) -> Result<()> {
+        let [prompt, predicted, depth] = [self.n_prompt, self.n_predict, self.depth].map(|tokens| tokens as usize);
+        ensure!(prompt + predicted > 0, "-p and -n are both 0, so there is nothing to time");
+        if let Some(threads) = self.threads {
+            rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+        }
+        let (device, folder) = (options.open_device(global)?, ModelFolder::open(&self.model)?);
+        let (positions, limit) = (depth + prompt.max(predicted), folder.config().max_positions);
+        ensure!(positions <= limit, "--depth with -p or -n makes {positions} tokens, and the model takes {limit}");
+
+        let weights = (self.weight_type.is_none() && folder.has_weights()?).then(|| folder.weights()).transpose()?;
+        if weights.is_none() {
+            tracing::info!("the weights are random");
+        }
+        let (config, dtype) = self.types(folder.config(), Float::or_default(self.dtype, &device))?;
+        let source = weights.as_ref().map_or(Source::Random(0), Source::Saved);
+        let blueprint = Blueprint { config: &config, dtype, positions, source, lora: None, gradients: Gradients::None };
+        let model = model::Model::new(&device, blueprint)?;
+
+        let timed = has_true_clock(&device);
+        let iterations = options.iterations.unwrap_or(if timed { DEFAULT_ITERATIONS } else { 1 });
+        let mut sequence = Sequence::new(&model, positions, depth)?;
+        let mut rate = |tokens: usize, steps: usize| -> Result<Option<f64>> {
+            if tokens * steps == 0 {
+                return Ok(None);
+            }
+            if iterations > 1 {
+                sequence.time(tokens, 1)?;
+            }
+            let mut seconds = (0..iterations).map(|_| sequence.time(tokens, steps)).collect::<Result<Vec<_>>>()?;
+            seconds.sort_by(f64::total_cmp);
+            Ok(timed.then(|| (tokens * steps) as f64 / seconds[iterations / 2]))
+        };
+        let (prompt_per_second, predicted_per_second) = (rate(prompt, 1)?, rate(1, predicted)?);
+        let weight_bytes_per_token = config.weight_bytes_per_token(dtype);
+        let report = Report {
+            device: device.to_string(),
+            target: device.target(),
+            random_weights: weights.is_none(),
+            threads: rayon::current_num_threads(),
+            iterations,
+            depth,
+            prompt_n: prompt,
+            prompt_per_second,
+            predicted_n: predicted,
+            predicted_per_second,
+            weight_bytes_per_token,
+            weight_bytes_per_second: predicted_per_second.map(|rate| rate * weight_bytes_per_token as f64),
+            peak_memory_bytes: device.memory_use().peak,
+            ceiling: if options.ceiling { kernel::ceiling(&device, dtype)? } else { Vec::new() },
+        };
+        global.report(&report, || report.text())
+    }
+
+    /// The model in `--type`, and the type to compute in.
+    fn types(&self, config: &ModelConfig, dtype: DType) -> Result<(ModelConfig, DType)> {
+        Ok(match self.weight_type {
+            None => (config.clone(), dtype),
+            Some(WeightType::Mixture(file_type)) => (config.in_file_type(file_type), dtype),
+            Some(WeightType::Quantised(kind)) => (config.in_quant_type(kind), dtype),
+            Some(WeightType::Float(float)) => {
+                let agree = self.dtype.is_none() || dtype == float;
+                ensure!(agree, "weights that are not quantised are computed in their own type; leave out --dtype");
+                (config.in_file_type(FileType::F32), float)
+            }
+        })
+    }
+}
+
+/// A sequence that starts each run from the same cached tokens.
+struct Sequence<'a> {
+    generator: Generator<'a>,
+    sampler: Sampler,
+    random: Random,
+    vocabulary: u64,
+    tokens: Vec<u32>,
+    depth: usize,
+}
+
+impl<'a> Sequence<'a> {
+    fn new(model: &'a model::Model, positions: usize, depth: usize) -> Result<Self> {
+        let mut sequence = Self {
+            generator: Generator::new(model, positions)?,
+            sampler: Sampler::new(Sampling { temperature: 0.0, ..Sampling::default() }, 0, 0)?,
+            random: Random::new(0),
+            vocabulary: model.config().vocabulary as u64,
+            tokens: Vec::new(),
+            depth,
+        };
+        if depth > 0 {
+            sequence.step(depth)?;
+        }
+        Ok(sequence)
+    }
+
+    /// The seconds that `steps` of `tokens` each take.
+    fn time(&mut self, tokens: usize, steps: usize) -> Result<f64> {
+        self.tokens.truncate(self.depth);
+        self.generator.forget_after(self.depth);
+        let started = Instant::now();
+        (0..steps).try_for_each(|_| self.step(tokens))?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    /// Adds random tokens, and waits until the host has the one that would follow.
+    fn step(&mut self, tokens: usize) -> Result<()> {
+        self.tokens.extend((0..tokens).map(|_| (self.random.bits() % self.vocabulary) as u32));
+        self.generator.next(&self.tokens, &mut self.sampler)?;
+        Ok(())
+    }
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let phases = [
+            ("prompt", self.prompt_n, self.prompt_per_second),
+            ("generation", self.predicted_n, self.predicted_per_second),
+        ];
+        let phases = phases.into_iter().filter(|&(_, tokens, _)| tokens > 0).map(|(phase, tokens, rate)| {
+            let speed = |rate| format!("{rate:.1} tokens/s (median of {})", self.iterations);
+            let speed = rate.map_or("ran, with no speed to report".into(), speed);
+            format!("{phase} of {tokens} tokens at depth {}: {speed}", self.depth)
+        });
+        let bandwidth = self.weight_bytes_per_second.map(|rate| format!(", {:.1} GB/s", rate / 1e9));
+        let memory = [
+            format!(
+                "weights read for a token: {}{}",
+                Bytes(self.weight_bytes_per_token),
+                bandwidth.unwrap_or_default()
+            ),
+            format!("peak memory: {}", Bytes(self.peak_memory_bytes)),
+        ];
+        let limits = self.ceiling.iter().map(|limit| format!("ceiling: {limit}"));
+        Vec::from_iter(phases.chain(memory).chain(limits)).join("\n")
+    }
+}
