@@ -11,7 +11,7 @@ use crate::{Result, Tensor};
 pub enum Executor {
     /// The lock is the CPU's stream: whoever holds it may touch the device's memory.
     Cpu(Mutex<()>),
-    Gpu(Driver),
+    Gpu(Box<Driver>),
     /// Only counts memory; this is the next address to hand out.
     Dry(AtomicUsize),
 }

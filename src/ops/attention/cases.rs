@@ -104,8 +104,14 @@ impl Problem {
     fn expected(&self, inputs: [&[f64]; 4]) -> Head {
         let (Self { size, causal, window, heads: [heads, key_heads], .. }, sides) = (self, [0, 1, 1, 0]);
         let scale = self.scale.map_or(1.0 / (*size as f64).sqrt(), f64::from);
-        let settings =
-            Settings { size: *size, causal: *causal, window: *window, scale, soft_cap: self.soft_cap.map(f64::from) };
+        let settings = Settings {
+            dtype: self.dtype,
+            size: *size,
+            causal: *causal,
+            window: *window,
+            scale,
+            soft_cap: self.soft_cap.map(f64::from),
+        };
         let mut tasks: Vec<([Range<usize>; 2], [usize; 2])> = Vec::new();
         let mut starts = [0; 2];
         for lengths in &self.lengths {
@@ -147,6 +153,8 @@ impl Problem {
         let [queries, keys, values, out_gradient] = inputs.each_ref().map(|(tensor, _)| self.stored(check, tensor));
         let (queries, keys, values, out_gradient) = (queries?, keys?, values?, out_gradient?);
 
+        let exact_out = self.stored(check, &check.tensor(self.dtype, &self.shape(0), &expected.out)?)?;
+
         let lengths = [0, 1].map(|side| self.lengths.iter().map(|lengths| lengths[side]).collect::<Vec<_>>());
         let sequences = Sequences::with_key_lengths(check.device, &lengths[0], &lengths[1])?;
         let mut attention =
@@ -164,9 +172,9 @@ impl Problem {
             let (out, gradients) = (fresh(0)?, [fresh(0)?, fresh(1)?, fresh(1)?]);
             let log_sums = check.poisoned(DType::F32, &log_sums_shape)?;
             attention.forward(&out, &log_sums)?;
-            attention.backward(&out, &log_sums, &out_gradient, gradients.each_ref())?;
-            // The weights are rounded to the inputs' type for the second product, and so is the result. A gradient also
-            // starts from the rounded output, in a difference that mostly cancels.
+            attention.backward(&exact_out, &log_sums, &out_gradient, gradients.each_ref())?;
+            // The weights are rounded to the inputs' type for the second product, and so is the result. A gradient's terms
+            // are rounded likewise, and mostly cancel.
             check.close("out", &out, &expected.out, 2.0 * tolerance(self.dtype))?;
             check.close("log_sums", &log_sums.t()?, &expected.log_sums, tolerance(DType::F32))?;
             (0..3).try_for_each(|input| {

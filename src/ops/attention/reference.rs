@@ -1,6 +1,11 @@
 //! The definition, in f64, for one head of one sequence.
 
+use crate::DType;
+use crate::verify::round_to;
+
 pub struct Settings {
+    /// The backward pass takes the output as an argument, so it gets it rounded to this.
+    pub dtype: DType,
     pub size: usize,
     pub causal: bool,
     pub window: Option<usize>,
@@ -26,7 +31,7 @@ fn add_scaled(sum: &mut [f64], factor: f64, values: &[f64]) {
 
 /// The inputs are the queries, keys, values and the output's gradient, each as `[tokens, size]`.
 pub fn head([queries, keys, values, out_gradient]: [&[f64]; 4], settings: &Settings) -> Head {
-    let &Settings { size, causal, window, scale, soft_cap } = settings;
+    let &Settings { dtype, size, causal, window, scale, soft_cap } = settings;
     let row = |index: usize| index * size..(index + 1) * size;
     let (query_count, key_count) = (queries.len() / size, keys.len() / size);
     let (mut out, mut log_sums) = (vec![0.0; queries.len()], Vec::new());
@@ -47,7 +52,8 @@ pub fn head([queries, keys, values, out_gradient]: [&[f64]; 4], settings: &Setti
         for &(j, score) in &scores {
             add_scaled(&mut out[row(i)], (score - log_sum).exp(), &values[row(j)]);
         }
-        let (upstream, delta) = (&out_gradient[row(i)], dot(&out[row(i)], &out_gradient[row(i)]));
+        let upstream = &out_gradient[row(i)];
+        let delta: f64 = out[row(i)].iter().zip(upstream).map(|(&out, upstream)| round_to(dtype, out) * upstream).sum();
         for &(j, score) in &scores {
             let (weight, slope) = ((score - log_sum).exp(), soft_cap.map_or(1.0, |cap| 1.0 - (score / cap).powi(2)));
             let change = weight * (dot(upstream, &values[row(j)]) - delta) * slope * scale;
