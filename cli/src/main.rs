@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::commands::{Command, train};
+use crate::commands::{Command, serve, train};
 use crate::interrupt::Interrupted;
 
 /// Fine-tunes and runs language models on AMD GPUs.
@@ -29,7 +29,7 @@ struct Arguments {
 impl Arguments {
     /// The command line, after the flags of the config that it names, if any.
     fn with_config() -> Result<Self> {
-        let arguments = Self::parse();
+        let arguments = Self::parse_from(serve::spell_out(std::env::args_os().collect()));
         let Command::Train(flags) = &arguments.command else { return Ok(arguments) };
         let Some(path) = &flags.config else { return Ok(arguments) };
         let mut definition = Self::command();

@@ -45,6 +45,16 @@ pub enum Error {
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
 
+    /// A prompt leaves no room for a reply.
+    #[error(
+        "the prompt has {tokens} tokens, and the context holds {context} with the reply; shorten it, or raise --ctx-size"
+    )]
+    PromptTooLong { tokens: usize, context: usize },
+
+    /// The engine panicked, which is a fault of its own.
+    #[error("an internal error stopped this request; standard error has the details")]
+    Internal,
+
     /// Training reached a number that is not finite.
     #[error("{0}")]
     Diverged(String),

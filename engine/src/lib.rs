@@ -10,6 +10,7 @@ pub mod export;
 pub mod formats;
 pub mod generate;
 pub mod model;
+pub mod reply;
 pub mod text;
 pub mod train;
 

@@ -2,10 +2,12 @@
 
 mod autotune;
 mod bench;
+mod chat;
 mod export;
 mod generate;
 mod kernels;
 mod selftest;
+pub mod serve;
 pub mod train;
 
 use anyhow::Result;
@@ -19,6 +21,10 @@ pub enum Command {
     Train(Box<train::Train>),
     /// Continue a prompt, or answer it
     Generate(generate::Generate),
+    /// Talk with a model
+    Chat(chat::Chat),
+    /// Serve a model over HTTP, in llama-server's place
+    Serve(Box<serve::Serve>),
     /// Write a model, with its adapter merged in, as a GGUF file for llama.cpp
     Export(export::Export),
     /// Measure the speed of an operation
@@ -36,6 +42,8 @@ impl Command {
         match self {
             Self::Train(command) => command.run(global),
             Self::Generate(command) => command.run(global),
+            Self::Chat(command) => command.run(global),
+            Self::Serve(command) => command.run(global),
             Self::Export(command) => command.run(global),
             Self::Bench(command) => command.run(global),
             Self::Kernels(command) => command.run(global),

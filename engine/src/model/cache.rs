@@ -3,18 +3,21 @@
 use std::ops::Range;
 
 use lanefuse::internal::{CacheType, DecodeAttention, KvCache, PAGE_TOKENS};
-use lanefuse::{Attention, Device, Tensor};
+use lanefuse::{Attention, DType, Device, Tensor};
 
 use super::{Model, beside};
 use crate::Result;
 
 /// Up to this many new tokens each read the cache in place. More share one copy of it, in flash attention.
-const MAX_DECODED: usize = 16;
+/// It is a token and a draft model's 16 guesses.
+const MAX_DECODED: usize = 17;
 
 /// Pages of keys and values. Which sequence has which pages is the caller's business.
 pub struct Cache {
     device: Device,
     layers: Vec<KvCache>,
+    /// The number of heads, and their size.
+    heads: [usize; 2],
 }
 
 /// The next tokens of one sequence.
@@ -34,17 +37,43 @@ impl Run<'_> {
     }
 }
 
+impl Model {
+    /// The type that holds its keys and values without rounding.
+    pub fn cache_type(&self) -> CacheType {
+        match self.dtype() {
+            DType::BF16 => CacheType::BF16,
+            DType::F16 => CacheType::F16,
+            _ => CacheType::F32,
+        }
+    }
+}
+
 impl Cache {
     /// Room for `tokens`, with keys and values in their own types.
     pub fn new(model: &Model, tokens: usize, [keys, values]: [CacheType; 2]) -> Result<Self> {
         let (config, device) = (model.config(), model.device().clone());
         let layer = |_| KvCache::new(&device, tokens, config.kv_heads, config.head_dim, keys, values);
-        Ok(Self { layers: (0..config.layers).map(layer).collect::<lanefuse::Result<_>>()?, device })
+        let layers = (0..config.layers).map(layer).collect::<lanefuse::Result<_>>()?;
+        Ok(Self { layers, device, heads: [config.kv_heads, config.head_dim] })
     }
 
     /// The number of pages.
     pub fn pages(&self) -> usize {
         self.layers[0].pages()
+    }
+
+    /// Copies the first `tokens` of one page to another. They pass through f32, which holds every stored type exactly.
+    pub fn copy(&self, from: u32, to: u32, tokens: usize) -> Result<()> {
+        let slots = Vec::from_iter((to * PAGE_TOKENS as u32..).take(tokens));
+        let slots = Tensor::from_slice(&self.device, &[tokens], &slots)?;
+        let page = Tensor::from_slice(&self.device, &[1], &[from])?;
+        let room = || Tensor::empty(&self.device, DType::F32, &[tokens, self.heads[0], self.heads[1]]);
+        let (keys, values) = (room()?, room()?);
+        for layer in &self.layers {
+            layer.read(&page, 0, &keys, &values)?;
+            layer.write(&keys, &values, &slots)?;
+        }
+        Ok(())
     }
 
     pub(super) fn visit(&self, runs: &[Run]) -> Result<Visit<'_>> {

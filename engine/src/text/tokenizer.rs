@@ -16,6 +16,8 @@ pub struct Tokenizer {
     /// By the names that templates use, such as `bos_token`.
     special_tokens: BTreeMap<String, String>,
     template: Option<ChatTemplate>,
+    /// What every conversation starts with.
+    opening: String,
     stop_tokens: Vec<u32>,
     end_of_turn: Option<u32>,
     vocabulary: usize,
@@ -52,8 +54,9 @@ impl Tokenizer {
         let template = source.map(|source| ChatTemplate::new(source, &special_tokens, opening));
         let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
 
+        let (opening, stop_tokens) = (opening.into(), eos_tokens);
         let mut tokenizer =
-            Self { inner, special_tokens, template, stop_tokens: eos_tokens, end_of_turn: None, vocabulary };
+            Self { inner, special_tokens, template, opening, stop_tokens, end_of_turn: None, vocabulary };
         let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
         tokenizer.end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
         let listed = std::mem::take(&mut tokenizer.stop_tokens);
@@ -96,6 +99,11 @@ impl Tokenizer {
         })
     }
 
+    /// A chat template of this source, which knows the special tokens.
+    pub fn template_from(&self, source: &str) -> ChatTemplate {
+        ChatTemplate::new(source, &self.special_tokens, &self.opening)
+    }
+
     /// The ids of plain text, after the opening token if the model has one and the text does not start with it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.encode_plain(text)?.get_ids().to_vec())
@@ -127,6 +135,17 @@ impl Tokenizer {
             (stream.ids, stream.shown_ids, stream.shown) = (vec![last], 1, text);
         }
         stream
+    }
+
+    /// How the vocabulary spells `id`.
+    pub(crate) fn spelling(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    /// The text of `id`, if that is a control token.
+    pub(crate) fn special(&self, id: u32) -> Option<&str> {
+        let token = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id)?;
+        token.special.then_some(&token.content)
     }
 
     /// The token that the template ends a reply with.

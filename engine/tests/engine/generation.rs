@@ -1,6 +1,6 @@
 //! The cache changes no token.
 
-use lanefuse::internal::{PAGE_TOKENS, Random, Sampling};
+use lanefuse::internal::{PAGE_TOKENS, Random};
 use lanefuse::{DType, Device, Tensor};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::generate::{Generator, Sampler};
@@ -22,10 +22,6 @@ fn model() -> Model {
     Model::new(&Device::cpu(), blueprint).unwrap()
 }
 
-fn greedy() -> Sampler {
-    Sampler::new(Sampling { temperature: 0.0, ..Sampling::default() }, 0, 0).unwrap()
-}
-
 #[test]
 fn cached_generation_equals_recomputing_from_scratch() {
     let (model, mut random) = (model(), Random::new(1));
@@ -35,8 +31,8 @@ fn cached_generation_equals_recomputing_from_scratch() {
     for length in [1, PAGE_TOKENS - 2, 590, 510, 2 * PAGE_TOKENS] {
         let mut tokens = text[..length].to_vec();
         for _ in 0..5 {
-            let cached = generator.next(&tokens, &mut greedy()).unwrap();
-            assert_eq!(cached, Generator::new(&model, CONTEXT).unwrap().next(&tokens, &mut greedy()).unwrap());
+            let cached = generator.next(&tokens, &Sampler::greedy()).unwrap();
+            assert_eq!(cached, Generator::new(&model, CONTEXT).unwrap().next(&tokens, &Sampler::greedy()).unwrap());
             tokens.push(cached);
         }
     }
@@ -54,7 +50,7 @@ fn the_greedy_token_is_the_one_of_least_training_loss() {
             model.learn(&[&Example { tokens: [&prompt[..], &[next]].concat(), labelled }], &loss, None).unwrap();
             loss.to_vec::<f32>().unwrap()[0]
         }));
-        let token = Generator::new(&model, CONTEXT).unwrap().next(&prompt, &mut greedy()).unwrap();
+        let token = Generator::new(&model, CONTEXT).unwrap().next(&prompt, &Sampler::greedy()).unwrap();
         assert!(losses.iter().all(|&loss| loss >= losses[token as usize]));
     }
 }

@@ -11,6 +11,8 @@ mod gguf;
 mod labels;
 mod layouts;
 mod real_templates;
+mod replies;
+mod scheduler;
 mod text;
 mod tiny_model;
 mod training;

@@ -52,3 +52,14 @@ fn a_template_that_rejects_a_row_says_why() {
     let Some(gemma) = real("gemma") else { return };
     assert_refused(load(&gemma, &[colours()]), &["line 1", "System role"]);
 }
+
+#[test]
+fn tool_call_formats_are_recognised() {
+    use lanefuse_engine::reply::CallFormat::{self, Bare, Tagged};
+    let known = [("qwen2_5", Tagged), ("qwen3", Tagged), ("llama3_1", Bare), ("llama3_2", Bare)];
+    let unknown = ["qwen3_coder", "gemma3", "smollm2"].map(|name| (name, None));
+    for (name, format) in known.map(|(name, format)| (name, Some(format))).into_iter().chain(unknown) {
+        let Some(tokenizer) = real(name) else { return };
+        assert_eq!(CallFormat::of(tokenizer.template().unwrap()).ok(), format, "{name}");
+    }
+}

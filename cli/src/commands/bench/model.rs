@@ -197,7 +197,7 @@ impl<'a> Sequence<'a> {
     /// Adds random tokens, and waits until the host has the one that would follow.
     fn step(&mut self, tokens: usize) -> Result<()> {
         self.tokens.extend((0..tokens).map(|_| (self.random.bits() % self.vocabulary) as u32));
-        self.generator.next(&self.tokens, &mut self.sampler)?;
+        self.generator.next(&self.tokens, &self.sampler)?;
         Ok(())
     }
 }

@@ -1,0 +1,91 @@
+//! `lanefuse generate`, and what `chat` and `serve` share with it.
+
+pub mod models;
+pub mod sampling;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use lanefuse::{DType, Device};
+use lanefuse_engine::generate::{Event, Finish, Request};
+use lanefuse_engine::text::{Message, Role};
+use serde_json::json;
+
+use self::models::{ModelFlags, Room};
+use self::sampling::SamplingFlags;
+use crate::global::Global;
+use crate::output;
+
+#[derive(Args)]
+pub struct Generate {
+    /// The text to go on from
+    #[arg(long, short, allow_hyphen_values = true)]
+    prompt: String,
+    /// Take the prompt as a user's message, in the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// The most tokens to generate
+    #[arg(short, long = "n-predict", default_value_t = 256)]
+    n: usize,
+    #[command(flatten)]
+    models: ModelFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Float {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Float {
+    pub fn or_default(choice: Option<Self>, device: &Device) -> DType {
+        match choice {
+            Some(Self::F16) => DType::F16,
+            Some(Self::Bf16) => DType::BF16,
+            None if device.target().is_some() => DType::BF16,
+            Some(Self::F32) | None => DType::F32,
+        }
+    }
+}
+
+impl Generate {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let (sampler, opened) = (self.sampling.sampler()?, self.models.open(global)?);
+        let prompt = if self.chat {
+            opened.tokenizer.encode_prompt(&vec![Message::new(Role::User, self.prompt)].into())?
+        } else {
+            opened.tokenizer.encode(&self.prompt)?
+        };
+        let limit = opened.config().max_positions;
+        ensure!(prompt.len() < limit, "the prompt has {} tokens, and the model takes {limit} in all", prompt.len());
+
+        let (mut tokens, mut text) = (Vec::new(), String::new());
+        let context = prompt.len().saturating_add(self.n.max(1)).min(limit);
+        let outcome = opened.run(Room::single(context), |scheduler| {
+            scheduler.submit(Request::new(prompt.clone(), self.n, sampler))?;
+            loop {
+                for (_, event) in scheduler.step() {
+                    match event {
+                        Event::Token(token) => {
+                            if !global.json {
+                                output::print(&token.text)?;
+                            }
+                            tokens.push(token.id);
+                            text += &token.text;
+                        }
+                        Event::Done(outcome) => return Ok(outcome),
+                        Event::Failed(error) => return Err(error.into()),
+                    }
+                }
+            }
+        })?;
+        if outcome.finish == Finish::Context {
+            tracing::warn!("stopping, since the model takes only {limit} tokens");
+        }
+        let timings = outcome.timings.to_json();
+        global
+            .report(&json!({"prompt_tokens": prompt, "tokens": tokens, "text": text, "timings": timings}), String::new)
+    }
+}

@@ -1,0 +1,105 @@
+//! Speculative decoding: a small model guesses the next tokens, and one pass of the target checks them all.
+//!
+//! The target draws at every position as it would alone, and a guess stands only if it is that draw, so the reply does
+//! not depend on the draft. The draft draws with the same random numbers, which makes the two agree more often.
+
+use std::ops::RangeInclusive;
+
+use super::paged::{Feed, PagedModel};
+use super::sampler::draw_tokens;
+use super::scheduler::{Layout, Work};
+use super::task::Task;
+use crate::model::Model;
+use crate::text::Tokenizer;
+use crate::{Error, Result};
+
+const MAX_GUESSES: usize = 256;
+/// After a step, the draft lacks the target's last token, and its own last guess if that was right.
+const USUAL_LAG: usize = 2;
+
+/// A draft model, and how far ahead it guesses.
+#[derive(Clone, Copy)]
+pub struct Draft<'a> {
+    /// Its tokens must pass [`check_draft_tokens`].
+    pub model: &'a Model,
+    /// The fewest guesses that are worth a step.
+    pub min: usize,
+    /// The most guesses in a step.
+    pub max: usize,
+}
+
+/// Refuses a draft model whose ids mean other tokens than the target's. Either may have more.
+pub fn check_draft_tokens(target: &Tokenizer, draft: &Tokenizer) -> Result<()> {
+    // GGUF files name the embedding's spare rows.
+    let spelling = |tokenizer: &Tokenizer, id| tokenizer.spelling(id).filter(|text| !text.starts_with("[PAD"));
+    for id in 0..target.vocabulary().min(draft.vocabulary()) as u32 {
+        if let (Some(ours), Some(theirs)) = (spelling(target, id), spelling(draft, id))
+            && ours != theirs
+        {
+            return Err(Error::Setting(format!(
+                "the draft model has other tokens than the target: id {id} is {theirs:?}, not {ours:?}. Use a draft \
+                 model of the same family"
+            )));
+        }
+    }
+    Ok(())
+}
+
+pub(super) struct Drafter<'a> {
+    pub paged: PagedModel<'a>,
+    pub lengths: RangeInclusive<usize>,
+    /// The tokens that both models have.
+    vocabulary: usize,
+    chunk: usize,
+}
+
+impl<'a> Drafter<'a> {
+    pub fn new(Draft { model, min, max }: Draft<'a>, target: &Model, layout: &Layout) -> Result<Self> {
+        if min > max || max > MAX_GUESSES {
+            return Err(Error::Setting(format!(
+                "--draft-min is {min} and --draft-max is {max}; they must be in that order, and at most {MAX_GUESSES}"
+            )));
+        }
+        Ok(Self {
+            paged: PagedModel::new(model, layout.slots, layout.capacity, [model.cache_type(); 2])?,
+            lengths: min.max(1).min(max)..=max,
+            vocabulary: model.config().vocabulary.min(target.config().vocabulary),
+            chunk: layout.prompt_chunk,
+        })
+    }
+
+    /// How many guesses to make after `accepted` of `made` were right.
+    pub fn next_length(&self, made: usize, accepted: usize) -> usize {
+        (if accepted == made { made + 2 } else { made - 1 }).clamp(*self.lengths.start(), *self.lengths.end())
+    }
+
+    /// Reads the tokens that the target is about to, and makes the guesses that there is room for.
+    pub fn guess(&mut self, plan: &mut [Work], tasks: &[Task]) -> Result<()> {
+        for work in plan.iter().filter(|work| work.with_draft) {
+            let tokens = &tasks[work.task].tokens[..work.tokens.end];
+            if work.room == 0 || tokens.len() - self.paged.held(work.slot) > USUAL_LAG {
+                // The last token is left for the round that needs its logits.
+                let end = tokens.len() - usize::from(work.draws);
+                for chunk in tokens[self.paged.held(work.slot).min(end)..end].chunks(self.chunk) {
+                    self.paged.run(&[Feed { slot: work.slot, tokens: chunk.into(), wanted: 0 }])?;
+                }
+            }
+        }
+        loop {
+            let guessing = Vec::from_iter(plan.iter_mut().filter(|work| work.guesses.len() < work.room));
+            if guessing.is_empty() {
+                return Ok(());
+            }
+            let (feeds, draws): (Vec<_>, Vec<_>) = (guessing.iter())
+                .map(|work| {
+                    let task = &tasks[work.task];
+                    let unread = task.tokens.iter().chain(&work.guesses).skip(self.paged.held(work.slot));
+                    let feed = Feed { slot: work.slot, tokens: unread.copied().collect(), wanted: 1 };
+                    (feed, task.sampler.draw(&task.tokens, &work.guesses))
+                })
+                .unzip();
+            let logits = self.paged.run(&feeds)?.narrow(1, 0, self.vocabulary)?;
+            guessing.into_iter().zip(draw_tokens(&logits, &draws)?).for_each(|(work, token)| work.guesses.push(token));
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Continues many sequences at once: requests go into a [`Scheduler`], and each of its steps gives [`Event`]s.
+
+mod constraint;
+mod draft;
+mod generator;
+mod paged;
+mod sampler;
+mod scheduler;
+mod stops;
+mod task;
+
+use std::time::Duration;
+
+pub use constraint::{Constraint, Vocabulary};
+pub use draft::{Draft, check_draft_tokens};
+pub use generator::Generator;
+pub use sampler::{Logprobs, Sampler};
+pub use scheduler::{Layout, Load, Scheduler, SlotUse};
+use serde_json::{Map, Value, json};
+pub use stops::StopStrings;
+pub(crate) use stops::before_partial;
+
+use crate::{Error, Result};
+
+/// The most alternatives that a request may ask to see for each token.
+pub const MAX_LOGPROBS: usize = 100;
+
+/// A prompt, and how to go on from it.
+pub struct Request {
+    /// At least one token, and fewer than the context.
+    pub prompt: Vec<u32>,
+    /// The most tokens to generate.
+    pub max_tokens: usize,
+    /// Draws them.
+    pub sampler: Sampler,
+    /// Texts that end the reply, and are left out of it.
+    pub stops: StopStrings,
+    /// Never draws a token that would end the reply.
+    pub ignore_end: bool,
+    /// Is added to these tokens' logits.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Reports each token's probability, and this many of the likeliest.
+    pub logprobs: Option<usize>,
+    /// A grammar that the reply keeps to.
+    pub constraint: Option<Constraint>,
+    /// Whether the start of the prompt may come from the cache.
+    pub reuse_cache: bool,
+}
+
+impl Request {
+    /// A request for plain text.
+    pub fn new(prompt: Vec<u32>, max_tokens: usize, sampler: Sampler) -> Self {
+        Self {
+            prompt,
+            max_tokens,
+            sampler,
+            stops: StopStrings::default(),
+            ignore_end: false,
+            logit_bias: Vec::new(),
+            logprobs: None,
+            constraint: None,
+            reuse_cache: true,
+        }
+    }
+
+    fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
+        if self.prompt.len() >= context {
+            return Err(Error::PromptTooLong { tokens: self.prompt.len(), context });
+        }
+        let mut tokens = self.prompt.iter().chain(self.logit_bias.iter().map(|(token, _)| token));
+        let problem = if self.prompt.is_empty() {
+            "the prompt is empty, and this model has no opening token to start from".into()
+        } else if let Some(token) = tokens.find(|&&token| token as usize >= vocabulary) {
+            format!("token {token} lies past the vocabulary of {vocabulary}")
+        } else if let Some(count) = self.logprobs.filter(|&count| count > MAX_LOGPROBS) {
+            format!("the request asks for the {count} likeliest tokens, and the limit is {MAX_LOGPROBS}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Setting(problem))
+    }
+}
+
+/// Names a request for as long as its scheduler lives. Earlier requests have lower ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// What becomes of a request: any number of tokens, and then one of the other two.
+#[derive(Debug)]
+pub enum Event {
+    /// One more token.
+    Token(Token),
+    /// The reply is complete.
+    Done(Outcome),
+    /// The request cannot go on. Others are not affected.
+    Failed(Error),
+}
+
+/// A generated token.
+#[derive(Clone, Debug)]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// The text that it settles: none while a character or a stop string may be incomplete.
+    pub text: String,
+    /// If they were asked for.
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// The model ended it, or its grammar is complete.
+    End,
+    /// At this stop string.
+    Stop(String),
+    /// At the request's most tokens.
+    Limit,
+    /// The context is full.
+    Context,
+}
+
+/// How a reply ended, and what it took.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// Why it ended.
+    pub finish: Finish,
+    /// The slot that it ran in.
+    pub slot: usize,
+    /// What it took.
+    pub timings: Timings,
+}
+
+/// The work for one request, or the sum of several.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timings {
+    /// The prompt's tokens that came from the cache.
+    pub cached: usize,
+    /// The prompt's other tokens.
+    pub prompt: usize,
+    /// From the first of those to the first generated token.
+    pub prompt_time: Duration,
+    /// The generated tokens, with the one that ends the reply.
+    pub predicted: usize,
+    /// From the first of those to the last.
+    pub predicted_time: Duration,
+    /// The draft model's guesses.
+    pub drafted: usize,
+    /// Those that were right.
+    pub accepted: usize,
+}
+
+impl Timings {
+    /// The prompt's tokens a second.
+    pub fn prompt_rate(&self) -> f64 {
+        ratio(self.prompt as f64, self.prompt_time.as_secs_f64())
+    }
+
+    /// Generated tokens a second. The first one came with the prompt, so it does not count.
+    pub fn predicted_rate(&self) -> f64 {
+        ratio(self.predicted.saturating_sub(1) as f64, self.predicted_time.as_secs_f64())
+    }
+
+    /// In llama-server's names.
+    pub fn to_json(&self) -> Value {
+        let mut object = Map::from_iter([("cache_n".into(), json!(self.cached))]);
+        for (phase, tokens, time, rate) in [
+            ("prompt", self.prompt, self.prompt_time, self.prompt_rate()),
+            ("predicted", self.predicted, self.predicted_time, self.predicted_rate()),
+        ] {
+            object.extend([
+                (format!("{phase}_n"), json!(tokens)),
+                (format!("{phase}_ms"), json!(time.as_secs_f64() * 1e3)),
+                (format!("{phase}_per_token_ms"), json!(ratio(1e3, rate))),
+                (format!("{phase}_per_second"), json!(rate)),
+            ]);
+        }
+        if self.drafted > 0 {
+            object.extend([("draft_n".into(), json!(self.drafted)), ("draft_n_accepted".into(), json!(self.accepted))]);
+        }
+        object.into()
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.cached += other.cached;
+        self.prompt += other.prompt;
+        self.prompt_time += other.prompt_time;
+        self.predicted += other.predicted;
+        self.predicted_time += other.predicted_time;
+        self.drafted += other.drafted;
+        self.accepted += other.accepted;
+    }
+}
+
+/// JSON has no infinity.
+fn ratio(amount: f64, per: f64) -> f64 {
+    if per > 0.0 { amount / per } else { 0.0 }
+}

@@ -1,0 +1,80 @@
+//! The settings of each draw, and the probabilities behind it.
+
+use lanefuse::internal::{Random, Sampling, sample};
+use lanefuse::{DType, Tensor};
+
+use crate::{Error, Result};
+
+/// Draws tokens from logits.
+///
+/// A draw's random number depends only on the seed and the token's position. So a reply is the same whatever shares
+/// its batch, and however many positions one step looks at.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    settings: Sampling,
+    /// How many of the latest tokens the penalties look at.
+    window: usize,
+    seed: u64,
+}
+
+impl Sampler {
+    /// The same seed gives the same draws.
+    pub fn new(settings: Sampling, window: usize, seed: u64) -> Result<Self> {
+        settings.validate().map_err(|cause| Error::Setting(cause.to_string()))?;
+        Ok(Self { settings, window, seed })
+    }
+
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Self {
+        Self { settings: Sampling { temperature: 0.0, ..Sampling::default() }, window: 0, seed: 0 }
+    }
+
+    /// The draw that follows `tokens` and then `guesses`.
+    pub(super) fn draw(&self, tokens: &[u32], guesses: &[u32]) -> Sampling {
+        let position = tokens.len() + guesses.len();
+        let recent = tokens.iter().chain(guesses).skip(position.saturating_sub(self.window)).copied().collect();
+        Sampling { recent, uniform: self.uniform(2 * position), ..self.settings.clone() }
+    }
+
+    /// A second draw after `tokens`, which has nothing to do with the first.
+    pub(super) fn redraw(&self, tokens: &[u32]) -> Sampling {
+        Sampling { uniform: self.uniform(2 * tokens.len() + 1), ..self.draw(tokens, &[]) }
+    }
+
+    fn uniform(&self, index: usize) -> f32 {
+        // 24 bits, so that rounding to f32 cannot give 1.
+        (Random::stream(self.seed, index as u64).bits() >> 40) as f32 / (1 << 24) as f32
+    }
+}
+
+/// One token for each row of `logits`, which this may overwrite.
+pub(super) fn draw_tokens(logits: &Tensor, draws: &[Sampling]) -> Result<Vec<u32>> {
+    let tokens = Tensor::empty(logits.device(), DType::U32, &[draws.len()])?;
+    sample(logits, draws, &tokens)?;
+    Ok(tokens.to_vec()?)
+}
+
+/// The model's own probabilities, before any bias, penalty or temperature, as natural logarithms.
+#[derive(Clone, Debug)]
+pub struct Logprobs {
+    /// Of the token that was drawn.
+    pub drawn: f32,
+    /// The likeliest tokens, in order.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Logprobs {
+    pub(super) fn new(logits: &[f32], drawn: u32, count: usize) -> Self {
+        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let log_sum = logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
+        let logprob = |token: u32| logits[token as usize] - best - log_sum;
+        let likeliest_first = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
+        let mut top = Vec::from_iter(0..logits.len() as u32);
+        if count < top.len() {
+            top.select_nth_unstable_by(count, likeliest_first);
+            top.truncate(count);
+        }
+        top.sort_unstable_by(likeliest_first);
+        Self { drawn: logprob(drawn), top: top.iter().map(|&token| (token, logprob(token))).collect() }
+    }
+}

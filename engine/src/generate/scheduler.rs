@@ -1,0 +1,328 @@
+//! Continuous batching. Each step is one pass of the model, over the next token of every reply and a chunk of prompts.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use lanefuse::Tensor;
+use lanefuse::internal::CacheType;
+
+use super::draft::{Draft, Drafter};
+use super::paged::{Feed, PagedModel};
+use super::sampler::draw_tokens;
+use super::task::Task;
+use super::{Event, Finish, Outcome, Request, RequestId, Timings};
+use crate::model::Model;
+use crate::text::Tokenizer;
+use crate::{Error, Result};
+
+/// How a scheduler spends memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// How many requests run at once. Others wait.
+    pub slots: usize,
+    /// The most tokens of one prompt and its reply.
+    pub context: usize,
+    /// The tokens that the cache holds: at least `context`. When it is full, later requests pause for earlier ones.
+    pub capacity: usize,
+    /// The most prompt tokens in a pass, which bounds its memory and the pause between other replies' tokens.
+    pub prompt_chunk: usize,
+    /// Of the keys, and of the values.
+    pub cache_types: [CacheType; 2],
+}
+
+impl Layout {
+    /// For one request at a time, cached in the model's own type.
+    pub fn single(model: &Model, context: usize) -> Self {
+        Self { slots: 1, context, capacity: context, prompt_chunk: 512, cache_types: [model.cache_type(); 2] }
+    }
+}
+
+/// What a scheduler is doing, and has done.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    /// One for each slot.
+    pub slots: Vec<SlotUse>,
+    /// The requests that wait for one.
+    pub waiting: usize,
+    /// The sum over the requests that have ended, in whichever way.
+    pub totals: Timings,
+    /// The passes of the model.
+    pub passes: usize,
+    /// The sum of the requests in each.
+    pub requests_in_passes: usize,
+    /// The longest sequence so far.
+    pub longest: usize,
+}
+
+/// What a slot is doing.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotUse {
+    /// The tokens in its part of the cache.
+    pub held: usize,
+    /// Its request, and how many tokens that has generated.
+    pub request: Option<(RequestId, usize)>,
+}
+
+/// One task's share of a pass.
+pub(super) struct Work {
+    pub task: usize,
+    pub slot: usize,
+    /// Which of the task's tokens go in.
+    pub tokens: Range<usize>,
+    /// Whether those are its last, so that a draw follows.
+    pub draws: bool,
+    /// Whether the draft model has pages for them.
+    pub with_draft: bool,
+    /// The most guesses.
+    pub room: usize,
+    pub guesses: Vec<u32>,
+}
+
+impl Work {
+    /// Its rows of logits.
+    fn rows(&self) -> usize {
+        usize::from(self.draws) + self.guesses.len()
+    }
+}
+
+/// Runs requests on a model, a [`step`](Self::step) at a time.
+pub struct Scheduler<'a> {
+    target: PagedModel<'a>,
+    drafter: Option<Drafter<'a>>,
+    tokenizer: &'a Tokenizer,
+    layout: Layout,
+    waiting: VecDeque<(RequestId, Request)>,
+    /// The earliest first.
+    tasks: Vec<Task<'a>>,
+    /// The slots without a task, the longest unused first.
+    idle: Vec<usize>,
+    submitted: u64,
+    history: Load,
+}
+
+impl<'a> Scheduler<'a> {
+    /// Allocates the caches. Both models must have been built for `layout.context` positions.
+    pub fn new(model: &'a Model, draft: Option<Draft<'a>>, tokenizer: &'a Tokenizer, layout: Layout) -> Result<Self> {
+        if layout.slots == 0 || layout.prompt_chunk == 0 || !(1..=layout.capacity).contains(&layout.context) {
+            return Err(Error::Setting(format!("{layout:?} leaves no room for a request")));
+        }
+        Ok(Self {
+            target: PagedModel::new(model, layout.slots, layout.capacity, layout.cache_types)?,
+            drafter: draft.map(|draft| Drafter::new(draft, model, &layout)).transpose()?,
+            tokenizer,
+            layout,
+            waiting: VecDeque::new(),
+            tasks: Vec::new(),
+            idle: (0..layout.slots).collect(),
+            submitted: 0,
+            history: Load::default(),
+        })
+    }
+
+    /// Queues a request, or refuses it at once.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        request.check(self.layout.context, self.target.model.config().vocabulary)?;
+        self.submitted += 1;
+        self.waiting.push_back((RequestId(self.submitted), request));
+        Ok(RequestId(self.submitted))
+    }
+
+    /// Drops a request, which has no more events. Returns what it took, if it had a slot.
+    pub fn cancel(&mut self, id: RequestId) -> Option<Timings> {
+        self.waiting.retain(|(waiting, _)| *waiting != id);
+        let task = self.tasks.remove(self.tasks.iter().position(|task| task.id == id)?);
+        self.idle.push(task.slot);
+        self.history.totals.add(&task.timings);
+        self.history.longest = self.history.longest.max(task.tokens.len());
+        Some(task.timings)
+    }
+
+    /// Whether there is nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.tasks.is_empty() && self.waiting.is_empty()
+    }
+
+    /// What it is doing, and has done.
+    pub fn load(&self) -> Load {
+        let request = |slot| self.tasks.iter().find(|task| task.slot == slot);
+        let slots = (0..self.layout.slots).map(|slot| SlotUse {
+            held: self.target.held(slot),
+            request: request(slot).map(|task| (task.id, task.timings.predicted)),
+        });
+        Load { slots: slots.collect(), waiting: self.waiting.len(), ..self.history.clone() }
+    }
+
+    /// Moves the requests on, and returns what became of them.
+    pub fn step(&mut self) -> Vec<(RequestId, Event)> {
+        self.admit();
+        let mut plan = self.plan();
+        if let Some(drafter) = &mut self.drafter
+            && let Err(error) = contained(|| drafter.guess(&mut plan, &self.tasks))
+        {
+            tracing::warn!("going on without the draft model for one step: {error}");
+        }
+        let mut events = Vec::new();
+        if !plan.is_empty() && self.pass(&plan, &mut events).is_err() {
+            // Alone, only the requests that are at fault fail.
+            for work in &plan {
+                if let Err(error) = self.pass(std::slice::from_ref(work), &mut events) {
+                    events.push((self.tasks[work.task].id, Event::Failed(error)));
+                }
+            }
+        }
+        for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Event::Token(_))) {
+            self.cancel(*id);
+        }
+        events
+    }
+
+    fn admit(&mut self) {
+        while !self.idle.is_empty()
+            && let Some((id, request)) = self.waiting.pop_front()
+        {
+            // A conversation goes on in its own slot. Anything else replaces what was unused for longest.
+            let shared =
+                self.idle.iter().enumerate().map(|(at, &slot)| (self.target.shared(slot, &request.prompt), at));
+            let own = shared.filter(|&(shared, at)| 2 * shared > self.target.held(self.idle[at])).max();
+            let slot = self.idle.remove(own.map_or(0, |(_, at)| at));
+            let mut task = Task::new(id, slot, request, self.tokenizer, self.layout.context);
+            task.draft_length = self.drafter.as_ref().map_or(0, |drafter| drafter.next_length(2, 2));
+            self.tasks.push(task);
+        }
+    }
+
+    /// Earlier tasks come first, for the prompt chunk and for pages, so the earliest always moves.
+    fn plan(&mut self) -> Vec<Work> {
+        let mut victims = self.idle.clone();
+        victims.extend(self.tasks.iter().rev().map(|task| task.slot));
+        let (mut plan, mut budget) = (Vec::new(), self.layout.prompt_chunk);
+        for (index, task) in self.tasks.iter_mut().enumerate() {
+            victims.pop();
+            let (slot, length) = (task.slot, task.tokens.len());
+            if task.phase_start.is_none() {
+                if budget == 0 {
+                    continue;
+                }
+                // This is put off until now, when the prompts before it are in the cache. The last token always runs.
+                let reusable = if task.reuse_cache { &task.tokens[..length - 1] } else { &[] };
+                let drafted = self.drafter.as_mut().map(|drafter| &mut drafter.paged);
+                for paged in std::iter::once(&mut self.target).chain(drafted) {
+                    if let Err(error) = paged.adopt(slot, reusable) {
+                        tracing::warn!("computing a page again, since it could not be copied: {error}");
+                    }
+                }
+                let cached = self.target.held(slot);
+                (task.timings.cached, task.timings.prompt) = (cached, length - cached);
+                task.phase_start = Some(Instant::now());
+            }
+
+            let held = self.target.held(slot);
+            let is_decoding = held + 1 == length;
+            let end = if is_decoding { length } else { length.min(held + budget) };
+            if end == held || !self.target.reserve(slot, end, &victims) {
+                continue;
+            }
+            budget -= if is_decoding { 0 } else { end - held };
+            let (mut with_draft, mut room) = (false, 0);
+            if let Some(Drafter { paged, lengths, .. }) = &mut self.drafter {
+                with_draft = paged.reserve(slot, end, &victims);
+                let wanted = task.draft_length.min(task.remaining().saturating_sub(1));
+                // Guesses may take pages from idle slots, but are not worth pausing a request for.
+                let has_room = |paged: &mut PagedModel| paged.reserve(slot, end + wanted, &self.idle);
+                let is_worthwhile =
+                    with_draft && is_decoding && task.timings.predicted > 0 && lengths.contains(&wanted);
+                if is_worthwhile && has_room(&mut self.target) && has_room(paged) {
+                    room = wanted;
+                }
+            }
+            let (tokens, draws) = (held..end, end == length);
+            plan.push(Work { task: index, slot, tokens, draws, with_draft, room, guesses: Vec::new() });
+        }
+        plan
+    }
+
+    /// An error leaves the tasks as they were.
+    fn pass(&mut self, plan: &[Work], events: &mut Vec<(RequestId, Event)>) -> Result<()> {
+        let (logits, drawn) = contained(|| self.draw(plan)).inspect_err(|_| {
+            plan.iter().for_each(|work| self.target.take_back(work.slot, work.tokens.start));
+        })?;
+        self.history.passes += 1;
+        self.history.requests_in_passes += plan.len();
+        let mut first_row = 0;
+        for work in plan.iter().filter(|work| work.draws) {
+            let (id, rows) = (self.tasks[work.task].id, first_row..first_row + work.rows());
+            first_row = rows.end;
+            let settled = contained(|| {
+                let logits = logits.narrow(0, rows.start, rows.len())?;
+                self.settle(work, &drawn[rows], &logits, events)
+            });
+            let task = &self.tasks[work.task];
+            let outcome = |finish| Event::Done(Outcome { finish, slot: work.slot, timings: task.timings });
+            events.extend(settled.transpose().map(|end| (id, end.map_or_else(Event::Failed, outcome))));
+            let drafted = self.drafter.as_mut().map(|drafter| &mut drafter.paged);
+            for paged in std::iter::once(&mut self.target).chain(drafted) {
+                paged.take_back(work.slot, task.tokens.len() - 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the model, and draws on the device. The logits are still the model's own if some task reads them.
+    fn draw(&mut self, plan: &[Work]) -> Result<(Tensor, Vec<u32>)> {
+        let feed = |work: &Work| {
+            let tokens = [&self.tasks[work.task].tokens[work.tokens.clone()], &work.guesses].concat();
+            Feed { slot: work.slot, tokens, wanted: work.rows() }
+        };
+        let logits = self.target.run(&Vec::from_iter(plan.iter().map(feed)))?;
+        if logits.is_empty() {
+            // Without this wait, a whole prompt would be queued before anyone could cancel it.
+            logits.device().synchronize()?;
+            return Ok((logits, Vec::new()));
+        }
+        let is_read = plan.iter().any(|work| work.draws && self.tasks[work.task].reads_logits());
+        let scratch = if is_read { logits.to_dtype(logits.dtype())? } else { logits.clone() };
+        let mut draws = Vec::new();
+        for work in plan.iter().filter(|work| work.draws) {
+            let task = &self.tasks[work.task];
+            task.add_bias(&scratch.narrow(0, draws.len(), work.rows())?)?;
+            draws.extend((0..work.rows()).map(|row| task.sampler.draw(&task.tokens, &work.guesses[..row])));
+        }
+        Ok((logits, draw_tokens(&scratch, &draws)?))
+    }
+
+    /// Adds a task's draws to its reply, up to the first that the draft did not guess.
+    fn settle(
+        &mut self,
+        work: &Work,
+        drawn: &[u32],
+        logits: &Tensor,
+        events: &mut Vec<(RequestId, Event)>,
+    ) -> Result<Option<Finish>> {
+        let task = &mut self.tasks[work.task];
+        if task.remaining() == 0 {
+            task.clock();
+            return Ok(Some(Finish::Limit));
+        }
+        task.timings.drafted += work.guesses.len();
+        for (row, &drawn) in drawn.iter().enumerate() {
+            let (token, finish) = task.advance(drawn, &logits.select(0, row)?)?;
+            let was_guessed = work.guesses.get(row) == Some(&token.id);
+            task.timings.accepted += usize::from(was_guessed);
+            events.push((task.id, Event::Token(token)));
+            if finish.is_some() || !was_guessed {
+                if let Some(drafter) = self.drafter.as_ref().filter(|_| !work.guesses.is_empty()) {
+                    task.draft_length = drafter.next_length(work.guesses.len(), row);
+                }
+                return Ok(finish);
+            }
+        }
+        unreachable!("there is one more draw than there are guesses")
+    }
+}
+
+/// Turns a panic into an error, so that a fault which one request reaches does not end the others.
+fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Internal))
+}

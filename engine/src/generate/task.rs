@@ -1,0 +1,155 @@
+//! One request while it has a slot: its tokens so far, and what turns a draw into the reply's next piece.
+
+use std::time::Instant;
+
+use lanefuse::Tensor;
+
+use super::sampler::draw_tokens;
+use super::{Constraint, Finish, Logprobs, Request, RequestId, Sampler, StopStrings, Timings, Token};
+use crate::reply::MARKS;
+use crate::text::{StreamDecoder, Tokenizer};
+use crate::{Error, Result};
+
+pub struct Task<'a> {
+    pub id: RequestId,
+    pub slot: usize,
+    /// The prompt, and then the reply.
+    pub tokens: Vec<u32>,
+    pub sampler: Sampler,
+    pub reuse_cache: bool,
+    /// How many guesses to ask of a draft model next.
+    pub draft_length: usize,
+    pub timings: Timings,
+    /// When the prompt's turn came, and later when the first token did.
+    pub phase_start: Option<Instant>,
+    max_tokens: usize,
+    context: usize,
+    stops: StopStrings,
+    ignore_end: bool,
+    logit_bias: Vec<(u32, f32)>,
+    logprobs: Option<usize>,
+    constraint: Option<Constraint>,
+    tokenizer: &'a Tokenizer,
+    decoder: Option<StreamDecoder<'a>>,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(id: RequestId, slot: usize, request: Request, tokenizer: &'a Tokenizer, context: usize) -> Self {
+        let Request { prompt, max_tokens, sampler, stops, ignore_end, logit_bias, logprobs, constraint, reuse_cache } =
+            request;
+        Self {
+            id,
+            slot,
+            decoder: Some(tokenizer.stream(&prompt)),
+            tokens: prompt,
+            sampler,
+            reuse_cache,
+            draft_length: 0,
+            timings: Timings::default(),
+            phase_start: None,
+            max_tokens,
+            context,
+            stops,
+            ignore_end,
+            logit_bias,
+            logprobs,
+            constraint,
+            tokenizer,
+        }
+    }
+
+    /// How many more tokens the reply may have.
+    pub fn remaining(&self) -> usize {
+        (self.max_tokens - self.timings.predicted).min(self.context - self.tokens.len())
+    }
+
+    /// Whether [`advance`](Self::advance) may look at the logits.
+    pub fn reads_logits(&self) -> bool {
+        self.logprobs.is_some() || self.constraint.is_some() || self.ignore_end
+    }
+
+    /// Adds the request's bias to some rows of logits.
+    pub fn add_bias(&self, rows: &Tensor) -> Result<()> {
+        if !self.logit_bias.is_empty() {
+            let mut logits = rows.to_vec()?;
+            logits.chunks_mut(rows.shape()[1]).for_each(|row| self.bias(row));
+            rows.copy_from(&Tensor::from_slice(rows.device(), rows.shape(), &logits)?)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the prompt's time at the first call, and extends the reply's at the others.
+    pub fn clock(&mut self) {
+        let (now, start) = (Instant::now(), self.phase_start.expect("the prompt has had its turn"));
+        if self.timings.predicted == 0 {
+            (self.timings.prompt_time, self.phase_start) = (now - start, Some(now));
+        } else {
+            self.timings.predicted_time = now - start;
+        }
+    }
+
+    /// Adds the token that was `drawn` from the model's `logits`, or another if that one is not allowed.
+    ///
+    /// Most draws are allowed, so the logits seldom have to leave the device for a grammar.
+    pub fn advance(&mut self, drawn: u32, logits: &Tensor) -> Result<(Token, Option<Finish>)> {
+        let id = if self.try_take(drawn)? { drawn } else { self.redraw(logits)? };
+        let logprobs = self.logprobs.map(|count| logits.to_vec().map(|logits| Logprobs::new(&logits, id, count)));
+        self.clock();
+        self.tokens.push(id);
+        self.timings.predicted += 1;
+
+        let is_end = self.tokenizer.stop_tokens().contains(&id);
+        let finish = if is_end || self.constraint.as_ref().is_some_and(Constraint::is_complete) {
+            Some(Finish::End)
+        } else if self.timings.predicted == self.max_tokens {
+            Some(Finish::Limit)
+        } else {
+            (self.tokens.len() == self.context).then_some(Finish::Context)
+        };
+        let is_shown = !is_end && self.tokenizer.special(id).is_none_or(|text| MARKS.contains(&text));
+        let mut piece = self.decoder.as_mut().filter(|_| is_shown).map_or(Ok(String::new()), |text| text.push(id))?;
+        if let Some(decoder) = self.decoder.take_if(|_| finish.is_some()) {
+            piece += &decoder.finish()?;
+        }
+        let (mut text, stop) = self.stops.push(&piece);
+        if finish.is_some() {
+            text += &self.stops.finish();
+        }
+        Ok((Token { id, text, logprobs: logprobs.transpose()? }, stop.map(Finish::Stop).or(finish)))
+    }
+
+    fn bias(&self, logits: &mut [f32]) {
+        self.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+    }
+
+    fn may_end(&mut self) -> Result<bool> {
+        Ok(!self.ignore_end && self.constraint.as_mut().map_or(Ok(true), Constraint::may_end)?)
+    }
+
+    fn try_take(&mut self, token: u32) -> Result<bool> {
+        if self.tokenizer.stop_tokens().contains(&token) {
+            return self.may_end();
+        }
+        self.constraint.as_mut().map_or(Ok(true), |constraint| constraint.try_push(token))
+    }
+
+    /// Draws among the allowed tokens only.
+    fn redraw(&mut self, logits: &Tensor) -> Result<u32> {
+        let mut biased = logits.to_vec()?;
+        self.bias(&mut biased);
+        let mut allowed = biased.clone();
+        if let Some(constraint) = &mut self.constraint {
+            constraint.mask(&mut allowed)?;
+        }
+        let may_end = self.may_end()?;
+        for end in self.tokenizer.stop_tokens().iter().map(|&end| end as usize).filter(|&end| end < biased.len()) {
+            allowed[end] = if may_end { biased[end] } else { f32::NEG_INFINITY };
+        }
+        let logits = Tensor::from_slice(logits.device(), &[1, allowed.len()], &allowed)?;
+        let token = draw_tokens(&logits, &[self.sampler.redraw(&self.tokens)])?[0];
+        if allowed[token as usize] == f32::NEG_INFINITY || !self.try_take(token)? {
+            return Err(Error::Setting("no token is left that both the schema and the logit bias allow".into()));
+        }
+        Ok(token)
+    }
+}
