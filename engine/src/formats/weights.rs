@@ -142,6 +142,11 @@ impl Weights {
         }
     }
 
+    /// The bytes of the tensor `name`, which must have `shape`, whatever its type.
+    pub fn stored(&self, name: &str, shape: &[usize]) -> Result<Rows<'_>> {
+        self.rows(name, self.entry(name)?, shape)
+    }
+
     fn entry(&self, name: &str) -> Result<&Entry> {
         let problem = "is missing; do the weights belong to the config beside them?";
         self.entries.get(name).ok_or_else(|| Error::tensor(&self.path, name, problem))

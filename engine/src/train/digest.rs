@@ -30,7 +30,7 @@ pub fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String> {
     let slowest_rotation = config.rope_frequencies().last().copied().unwrap_or_default();
     hasher.update(format!("{} {:.3e} {slowest_rotation:.3e}", config.heads, config.norm_eps).as_bytes());
     for (name, shape) in BTreeMap::from_iter(config.tensors()) {
-        let tensor = weights.get(&name, &shape)?;
+        let tensor = weights.stored(&name, &shape)?;
         let (bytes, sample) = (tensor.bytes(), SAMPLE_BYTES.min(tensor.bytes().len()));
         hasher.update(&bytes[..sample]);
         hasher.update(&bytes[bytes.len() - sample..]);
