@@ -182,7 +182,7 @@ impl<'a> Builder<'a> {
             }
             Source::Blank => {}
         }
-        Ok(Matrix::Quantised(matrix))
+        Ok(Matrix::Quantised(Box::new(matrix)))
     }
 
     pub fn add_adapter(&mut self, projections: &[formats::Projection]) -> Result<Option<super::lora::Adapter>> {

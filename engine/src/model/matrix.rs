@@ -12,7 +12,7 @@ use crate::Result;
 pub enum Matrix {
     Dense(Weight),
     /// Never trained.
-    Quantised(QuantMatrix),
+    Quantised(Box<QuantMatrix>),
 }
 
 impl Matrix {
