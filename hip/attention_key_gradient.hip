@@ -53,6 +53,10 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     auto keys = block.template own<0>(own_rows(p.keys));
     auto values = block.template own<1>(own_rows(p.values));
     typename Block::Output key_gradient, value_gradient;
+    // Worked out now, each destination holds two scalar registers through the sweep, and not all that it comes from.
+    GlobalView<T> key_destination = own_rows(p.key_gradient), value_destination = own_rows(p.value_gradient);
+    if (of_keys) key_destination.corner = afresh(key_destination.corner);
+    if (of_values) value_destination.corner = afresh(value_destination.corner);
     Scoring scoring(p);
     Cursor at{place.head * p.group_size, first};
     if (steps) publish(fetch_statistics(at));
@@ -89,8 +93,8 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
       at = next;
     }
     block.end();
-    if (of_keys) block.store(key_gradient, own_rows(p.key_gradient), p.scale);
-    if (of_values) block.store(value_gradient, own_rows(p.value_gradient), 1);
+    if (of_keys) block.store(key_gradient, key_destination, p.scale);
+    if (of_values) block.store(value_gradient, value_destination, 1);
   }
 };
 

@@ -212,8 +212,10 @@ private:
       shared.partial_scores[wave][f][lane_index()] = scores.fragments[f / across][f % across];
     barrier();
     UNROLL
-    for (int f = 0; f < Scores::down * across; f++)
+    for (int f = 0; f < Scores::down * across; f++) {
       scores.fragments[f / across][f % across] += shared.partial_scores[wave ^ 1][f][lane_index()];
+      settle(scores.fragments[f / across][f % across]);
+    }
   }
 
   // A matrix unit takes the weights from registers. On the tile path each lane needs whole rows, so they go through the
