@@ -126,7 +126,7 @@ fn other_clients_drafts_and_a_full_cache_change_no_token() {
     let request = |index: u64| {
         // They share starts of several lengths.
         let prompt = [text([0, 31, 70][index as usize % 3], 0), text(1 + 9 * index as usize, index + 1)].concat();
-        if index % 2 == 0 { greedy(&prompt, 45) } else { penalised(&prompt, 45, index) }
+        if index.is_multiple_of(2) { greedy(&prompt, 45) } else { penalised(&prompt, 45, index) }
     };
     let expected = Vec::from_iter((0..9).map(|index| setup.alone(request(index)).tokens));
     assert!(expected.iter().all(|tokens| tokens.len() == 45) && expected[0] != expected[2]);
