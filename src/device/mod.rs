@@ -151,11 +151,14 @@ impl Device {
         let Executor::Gpu(driver) = &self.0.executor else { return Ok(()) };
         plan.steps().iter().try_for_each(|step| match step {
             Step::Clear(tensor) => self.clear(tensor),
-            // SAFETY: the plan has checked the argument's size, and the op's checks keep the kernel within its tensors.
-            // Those and the plan's scratch are live now, and the stream orders any later use of their memory after this.
-            Step::Launch { module, kernel, grid, params } => unsafe {
-                driver.launch(module, kernel, *grid, std::ptr::from_ref(params.as_ref()).cast())
-            },
+            Step::Launch { module, kernel, grid, params } => {
+                // From this `lanefuse selftest` learns which kernel took the process down.
+                tracing::trace!(target: "lanefuse::launch", "{}", kernel.name);
+                // SAFETY: the plan has checked the argument's size, and the op's checks keep the kernel within its
+                // tensors. Those and the plan's scratch are live now, and the stream orders any later use of their
+                // memory after this.
+                unsafe { driver.launch(module, kernel, *grid, std::ptr::from_ref(params.as_ref()).cast()) }
+            }
         })
     }
 }

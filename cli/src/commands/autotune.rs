@@ -8,6 +8,7 @@ use clap::Args;
 use lanefuse::internal::{Finding, Tuner, Workload};
 use lanefuse::{DType, Error};
 use lanefuse_engine::formats::{ModelConfig, ModelFolder};
+use lanefuse_engine::model::head_chunk;
 use serde_json::json;
 
 use crate::global::{Global, Path};
@@ -55,7 +56,7 @@ impl Decoder {
         Self { hidden, feed_forward, vocabulary, heads: [heads, kv_heads], head_dim }
     }
 
-    /// The outputs and inputs of each linear layer, with q, k and v fused, and gate and up.
+    /// The outputs and inputs of each linear layer, with q, k and v fused, and gate and up. The head is last.
     fn linears(&self) -> [[usize; 2]; 5] {
         let Self { hidden, feed_forward, vocabulary, heads: [heads, kv_heads], head_dim } = *self;
         [
@@ -68,7 +69,12 @@ impl Decoder {
     }
 
     fn training(&self, dtype: DType, tokens: usize) -> impl Iterator<Item = Workload> + use<> {
-        let products = self.linears().into_iter().flat_map(move |[outputs, inputs]| {
+        let [layers @ .., head] = self.linears();
+        // The head takes whole chunks, and then what is left.
+        let chunk = head_chunk(self.vocabulary, dtype).min(tokens);
+        let chunks = [chunk, tokens % chunk].into_iter().filter(|&tokens| tokens > 0);
+        let linears = layers.map(|linear| (tokens, linear)).into_iter().chain(chunks.map(move |tokens| (tokens, head)));
+        let products = linears.flat_map(|(tokens, [outputs, inputs])| {
             [("nt", [tokens, outputs, inputs]), ("nn", [tokens, inputs, outputs]), ("tn", [outputs, inputs, tokens])]
         });
         let products = products.map(move |(layout, sizes)| Workload::matmul(dtype, layout, sizes));
@@ -162,6 +168,17 @@ mod tests {
             "attention bf16 backward 16/8 heads of 128, 300 x 300, causal",
         ] {
             assert!(shapes.iter().any(|shape| shape == wanted), "{wanted} is not among {shapes:?}");
+        }
+    }
+
+    #[test]
+    fn the_head_is_tuned_at_the_sizes_of_its_chunks() {
+        for (tokens, wanted) in [(300, &[300][..]), (2048, &[1024]), (2100, &[1024, 52])] {
+            let rows = STANDARD[2].training(DType::BF16, tokens).filter_map(|workload| match workload {
+                Workload::Matmul(shape) if shape.sizes[1] == STANDARD[2].vocabulary => Some(shape.sizes[0]),
+                _ => None,
+            });
+            assert_eq!(Vec::from_iter(rows), wanted);
         }
     }
 }

@@ -14,6 +14,11 @@ const CHUNK_BYTES: usize = 320_000_000;
 /// A chunk is a whole number of matmul tiles.
 const CHUNK_UNIT: usize = 128;
 
+/// The most tokens that go through the output head at a time in training.
+pub fn head_chunk(vocabulary: usize, dtype: DType) -> usize {
+    (CHUNK_BYTES / (vocabulary * dtype.size()) / CHUNK_UNIT).max(1) * CHUNK_UNIT
+}
+
 pub struct Head {
     norm: Norm,
     matrix: Matrix,
@@ -53,7 +58,7 @@ impl Head {
         let picked = rows_of(&stream, labelled)?;
         let normed = self.norm.forward(&picked)?;
         let vocabulary = self.matrix.shape()[0];
-        let chunk = (CHUNK_BYTES / (vocabulary * stream.dtype().size()) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
+        let chunk = head_chunk(vocabulary, stream.dtype());
         let room = beside(&stream, &[chunk.min(labelled.len()), vocabulary])?;
         for first in (0..labelled.len()).step_by(chunk) {
             let count = chunk.min(labelled.len() - first);

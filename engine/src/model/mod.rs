@@ -17,6 +17,7 @@ mod save;
 
 pub use builder::{Blueprint, Gradients, Group, Lora, NamedWeight, Source};
 pub use cache::{Cache, Run};
+pub use head::head_chunk;
 use lanefuse::internal::ops::scatter_add_rows;
 use lanefuse::{DType, Device, Sequences, Tensor};
 pub use pass::Noise;
