@@ -9,6 +9,7 @@ mod optimizer;
 mod quant;
 mod references;
 mod sample;
+mod tensor;
 
 use lanefuse::{DType, Device, KernelPath, Tensor};
 
