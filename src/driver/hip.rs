@@ -22,6 +22,8 @@ function_table!(GetProperties {
 pub const PROPERTY_OFFSETS: [[usize; 4]; 2] = [[288, 388, 396, 1160], [256, 336, 652, 396]];
 
 const NO_DEVICE: Status = 100;
+/// What HIP 5 says in its place.
+const INVALID_DEVICE: Status = 101;
 
 /// Newest first. Distributions often ship no unversioned link, and Windows keeps several versions side by side.
 const LIBRARY_NAMES: &[&str] = if cfg!(windows) {
@@ -118,7 +120,7 @@ pub unsafe fn devices_of(find: Find) -> Result<Vec<Found>, String> {
     let functions = unsafe { Functions::load(find, 0)? };
     let check = |status| match status {
         0 => Ok(()),
-        NO_DEVICE => Err("it finds no AMD GPU".to_string()),
+        NO_DEVICE | INVALID_DEVICE => Err("it finds no AMD GPU".to_string()),
         _ => Err(format!("it fails with error {status}: {}", Hip { functions, ordinal: 0 }.describe(status))),
     };
     let mut count = 0;

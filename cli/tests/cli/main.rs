@@ -1,3 +1,27 @@
 //! The command's integration tests, in one binary because linking is slow.
 
+#[cfg(target_os = "linux")]
+mod hip;
+mod tools;
 mod train;
+
+use std::process::Command;
+
+fn lanefuse(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lanefuse"));
+    command.args(arguments.split_whitespace());
+    command
+}
+
+#[track_caller]
+fn refused(command: &mut Command, parts: &[&str]) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.code() == Some(1) && !message.contains("panicked"),
+        "{command:?}: {}: {message}",
+        output.status
+    );
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} does not say all of {parts:?}");
+    message
+}

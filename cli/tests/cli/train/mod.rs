@@ -16,6 +16,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::refused;
+
 const FACTS: [(&str, &str); 4] = [("sky", "blue"), ("grass", "green"), ("1+1", "2"), ("snow", "white")];
 const TRAIN: &str = "train --model model --data rows.jsonl";
 
@@ -90,19 +92,6 @@ impl Workspace {
         steps.sort_unstable();
         steps
     }
-}
-
-#[track_caller]
-fn refused(command: &mut Command, parts: &[&str]) -> String {
-    let output = command.output().unwrap();
-    let message = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.code() == Some(1) && !message.contains("panicked"),
-        "{command:?}: {}: {message}",
-        output.status
-    );
-    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} does not say all of {parts:?}");
-    message
 }
 
 fn read_json(path: &Path) -> Value {

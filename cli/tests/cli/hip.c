@@ -1,0 +1,55 @@
+// Stands in for the HIP runtime. It sees the GPU that GFX names, on which every launch aborts; or else it fails to
+// start, with INIT_STATUS.
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#define SUCCEEDS(name)                                                                                                 \
+  int name() { return 0; }
+
+const char *hipGetErrorString(int status) { return "stand-in error"; }
+
+#ifdef GFX
+SUCCEEDS(hipInit)
+
+int hipGetDevicePropertiesR0600(char *properties, int device) {
+  strcpy(properties, "stand-in");
+  *(uint64_t *)(properties + 288) = 1 << 30;
+  *(int *)(properties + 388) = 20;
+  strcpy(properties + 1160, GFX);
+  return 0;
+}
+#else
+int hipInit(unsigned flags) { return INIT_STATUS; }
+#endif
+
+int hipGetDeviceCount(int *count) { return *count = 1, 0; }
+int hipMemGetInfo(size_t *available, size_t *total) { return *available = *total = 1 << 30, 0; }
+int hipMalloc(void **address, size_t bytes) { return posix_memalign(address, 256, bytes) ? 2 : 0; }
+int hipFree(void *address) { return free(address), 0; }
+
+// A function's handle is its name, which a launch leaves on standard error as the truth to compare with.
+int hipModuleGetFunction(char **function, void *module, const char *name) { return *function = strdup(name), 0; }
+
+int hipModuleLaunchKernel(const char *function) {
+  fprintf(stderr, "aborting in %s\n", function);
+  setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+  abort();
+}
+
+SUCCEEDS(hipSetDevice)
+SUCCEEDS(hipMemcpyHtoDAsync)
+SUCCEEDS(hipMemcpyDtoHAsync)
+SUCCEEDS(hipMemsetD8Async)
+SUCCEEDS(hipModuleLoadData)
+SUCCEEDS(hipModuleUnload)
+SUCCEEDS(hipStreamCreateWithFlags)
+SUCCEEDS(hipStreamDestroy)
+SUCCEEDS(hipStreamSynchronize)
+SUCCEEDS(hipEventCreateWithFlags)
+SUCCEEDS(hipEventDestroy)
+SUCCEEDS(hipEventRecord)
+SUCCEEDS(hipEventElapsedTime)

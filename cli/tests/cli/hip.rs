@@ -1,0 +1,117 @@
+//! `--device hip` with no runtime, and with a stand-in for one.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use lanefuse::internal::BUILDS;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{lanefuse, refused};
+
+/// A folder that holds only `libamdhip64.so.7`, and serves for the user's tables too.
+struct StandIn(TempDir);
+
+impl StandIn {
+    fn new(definition: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/hip.c")]);
+        compiler.args(["-D", definition, "-o"]).arg(folder.path().join("libamdhip64.so.7"));
+        assert!(compiler.status().unwrap().success());
+        Self(folder)
+    }
+
+    /// With a GPU that this build has kernels for.
+    fn with_gpu() -> Option<(Self, &'static str)> {
+        let Some(build) = BUILDS.iter().find(|build| !build.simulated && build.target.starts_with("gfx")) else {
+            eprintln!("skipped: this build has no AMD kernels");
+            return None;
+        };
+        Some((Self::new(&format!("GFX={:?}", build.target)), build.target))
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = lanefuse(arguments);
+        command.args(["--device", "hip"]).env("LD_LIBRARY_PATH", self.0.path()).env("LANEFUSE_DISPATCH", self.0.path());
+        command
+    }
+}
+
+/// Found without the code under test, so that a fault in it cannot make a test skip itself.
+fn hip_is_installed() -> bool {
+    let names_in = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let known_to_the_loader = fs::read("/etc/ld.so.cache").unwrap_or_default();
+    String::from_utf8_lossy(&known_to_the_loader).contains("libamdhip64")
+        || names_in(Path::new("/opt")).any(|name| name.to_string_lossy().starts_with("rocm"))
+}
+
+#[test]
+fn without_a_runtime_every_place_and_the_remedy_are_named() {
+    if hip_is_installed() {
+        return eprintln!("skipped: HIP is installed");
+    }
+    let root = TempDir::new().unwrap();
+    let mut command = lanefuse("kernels --device hip");
+    command.env("ROCM_PATH", root.path()).env_remove("LD_LIBRARY_PATH");
+    let message = refused(&mut command, &["no HIP runtime was found", "Install it", "ROCM_PATH"]);
+    for folder in [Path::new(""), &root.path().join("lib"), Path::new("/opt/rocm/lib")] {
+        for version in [".7", ".6", ".5", ""] {
+            let line = format!("\n  {}: ", folder.join(format!("libamdhip64.so{version}")).display());
+            assert!(message.contains(&line), "{message} lacks {line}");
+        }
+    }
+}
+
+#[test]
+fn a_runtime_without_a_gpu_gives_the_cause_and_the_remedy() {
+    // The search goes on to a real runtime, which may well have a GPU.
+    if Path::new("/dev/kfd").exists() || Path::new("/dev/dxg").exists() {
+        return eprintln!("skipped: an AMD GPU may be present");
+    }
+    let parts = ["libamdhip64.so.7 was loaded, but it finds no AMD GPU", "amdgpu driver", "/dev/kfd", "render"];
+    for status in [100, 101] {
+        refused(&mut StandIn::new(&format!("INIT_STATUS={status}")).command("kernels"), &parts);
+    }
+}
+
+#[test]
+fn a_gpu_of_an_unknown_gfx_is_told_how_to_be_built() {
+    refused(&mut StandIn::new(r#"GFX="gfx803:xnack-""#).command("selftest"), &["gfx803 is not", "LANEFUSE_GFX=gfx803"]);
+}
+
+#[test]
+fn selftest_survives_each_fault_and_names_its_kernel() {
+    let Some((hip, _)) = StandIn::with_gpu() else { return };
+    let output = hip.command("selftest --filter column_sum --json").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{log}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["passed"] == false && report["abandoned"].is_null(), "{report}");
+
+    let aborted = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("aborting in ")));
+    let faults = Vec::from_iter(report["cases"].as_array().unwrap().iter().filter(|case| case["faulted"] == true));
+    assert!(aborted.len() > 1, "{log}");
+    assert_eq!(Vec::from_iter(faults.iter().map(|case| case["kernel"].as_str().unwrap())), aborted);
+    assert!(faults.iter().all(|case| case["failures"][0].as_str().unwrap().contains("SIGABRT")), "{report}");
+}
+
+#[test]
+fn the_users_table_decides_and_a_damaged_one_is_named_and_kept() {
+    let Some((hip, gfx)) = StandIn::with_gpu() else { return };
+    let path = hip.0.path().join(format!("{gfx}-20cu.toml"));
+    let table = "version = 1\n[[row]]\nop = \"attention\"\nvariant = \"tile\"\nsource = \"estimated\"\n";
+    fs::write(&path, table).unwrap();
+    let listing = String::from_utf8(hip.command("kernels").output().unwrap().stdout).unwrap();
+    assert!(listing.contains(&format!("row 1 of table {}", path.display())), "{listing}");
+
+    let (misspelt, later) = (table.replace("variant", "varient"), table.replace("= 1", "= 2"));
+    for (text, cause) in [(&table[..30], "line 3"), (&misspelt, "`varient`"), (&later, "format version 2")] {
+        fs::write(&path, text).unwrap();
+        for command in ["kernels", "autotune"] {
+            refused(&mut hip.command(command), &[path.to_str().unwrap(), cause, "Mend the file or delete it"]);
+        }
+        assert_eq!(fs::read_to_string(&path).unwrap(), text);
+    }
+}

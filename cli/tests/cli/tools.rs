@@ -1,0 +1,69 @@
+//! `kernels`, `selftest`, `bench` and `autotune`, without a GPU.
+
+use crate::{lanefuse, refused};
+
+#[test]
+fn an_unknown_gfx_is_told_how_to_be_built() {
+    let parts = ["gfx803 is not a supported target", "src/targets.rs", "LANEFUSE_GFX=gfx803"];
+    refused(&mut lanefuse("kernels --gfx gfx803"), &parts);
+}
+
+#[test]
+fn the_cpu_has_nothing_to_tune_or_pin() {
+    refused(&mut lanefuse("autotune --device cpu"), &["the CPU has no variants"]);
+    refused(&mut lanefuse("bench matmul --device cpu --variant mma_large"), &["leave out --variant"]);
+}
+
+#[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
+mod simulated {
+    use serde_json::Value;
+
+    use super::*;
+
+    const BENCH: &str = "bench matmul --m 16 --n 32 --k 64";
+
+    fn json(arguments: &str) -> Value {
+        let output = lanefuse(arguments).arg("--json").output().unwrap();
+        assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    #[test]
+    fn autotune_writes_no_table() {
+        let folder = tempfile::tempdir().unwrap();
+        refused(
+            lanefuse("autotune --device sim:gfx1151").env("LANEFUSE_DISPATCH", folder.path()),
+            &["not real hardware", "tune on a GPU"],
+        );
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+
+    #[test]
+    fn bench_reports_no_speed() {
+        let arguments = format!("{BENCH} --device sim:gfx1151 --ceiling");
+        let report = json(&arguments);
+        assert_eq!(report["flops"], 2.0 * 16.0 * 32.0 * 64.0);
+        for speed in ["seconds", "flops_per_second", "bytes_per_second", "ceiling"] {
+            assert!(report[speed].is_null(), "{report}");
+        }
+        let text = String::from_utf8(lanefuse(&arguments).output().unwrap().stdout).unwrap();
+        assert!(text.ends_with(": ran, with no speed to report\n"), "{text}");
+    }
+
+    #[test]
+    fn a_variant_runs_only_where_it_is_legal() {
+        assert_eq!(json(&format!("{BENCH} --device sim:gfx1151 --variant mma_large"))["variant"], "mma_large");
+        for (gfx, variant) in [("gfx1031", "mma_large"), ("gfx1151", "fastest")] {
+            refused(
+                &mut lanefuse(&format!("{BENCH} --device sim:{gfx} --variant {variant}")),
+                &[&format!("the variant `{variant}` cannot run matmul"), gfx, "the variants that can are", "tile_"],
+            );
+        }
+    }
+
+    #[test]
+    fn selftest_passes() {
+        let report = json("selftest --device sim:gfx1151 --filter column_sum");
+        assert!(report["passed"] == true && !report["cases"].as_array().unwrap().is_empty(), "{report}");
+    }
+}
