@@ -1,4 +1,4 @@
-//! The tables' file format, which `docs/kernels.md` describes.
+//! The tables' file format, which `docs/tuning.md` describes.
 
 use std::collections::BTreeMap;
 use std::fmt;
