@@ -38,9 +38,10 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     int first = band.first(row) / step * step, end = band.end(row + Block::rows - 1);
     int steps = first < end ? ceil_div(end - first, step) * p.group_size : 0;
 
+    i64 first_statistic = afresh(place.statistics(p, 0));
     // A column past the end repeats the last one, and is masked.
     auto fetch_statistics = [&](Cursor at) INLINE {
-      i64 start = place.statistics(p, at.head) + at.query;
+      i64 start = first_statistic + i64(at.head) * p.query_count + at.query;
       u32 column = min<u32>(u32(thread_index()) % step, min(end - 1 - at.query, step));
       return Vec<float, 2>{(p.log_sums + start)[column], (p.deltas + start)[column]};
     };
