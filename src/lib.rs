@@ -3,6 +3,11 @@
 //! The kernels are compiled ahead of time and embedded, so a program that uses this crate needs the GPU's driver and
 //! its HIP runtime but no SDK, and starts on any machine. Open a [`Device`], put data in [`Tensor`]s, and run an op.
 
+/// The README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 mod catalog;
 mod device;
 mod dispatch;
