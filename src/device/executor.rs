@@ -1,8 +1,12 @@
 //! Who holds a device's memory and does its work.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::pool::Source;
 use crate::driver::Driver;
@@ -19,6 +23,17 @@ pub enum Executor {
 /// An op that panicked left numbers in tensors, and any numbers are valid.
 pub fn take_turn(stream: &Mutex<()>) -> MutexGuard<'_, ()> {
     stream.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs an op that holds its turn. A rayon worker that waits for part of the op takes up other tasks of its pool, and one
+/// of the caller's could wait for this very turn. So a caller that is itself such a task blocks, and another pool works.
+pub fn apart_from_callers_tasks<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    static POOL: LazyLock<ThreadPool> =
+        LazyLock::new(|| ThreadPoolBuilder::new().build().expect("the system can start threads"));
+    if rayon::current_thread_index().is_none() {
+        return work();
+    }
+    thread::scope(|scope| scope.spawn(|| POOL.install(work)).join()).unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// At this alignment the system hands out zeros lazily.

@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use executor::{Executor, take_turn};
+use executor::{Executor, apart_from_callers_tasks, take_turn};
 pub(crate) use gpu::Gpu;
 pub use pool::MemoryUse;
 use pool::Pool;
@@ -144,7 +144,9 @@ impl Device {
         op.check(checker)?;
         let Some(gpu) = self.gpu() else {
             let Executor::Cpu(stream) = &self.0.executor else { return Ok(()) };
-            return op.cpu(&Host::new(&take_turn(stream)));
+            let turn = take_turn(stream);
+            let host = Host::new(&turn);
+            return apart_from_callers_tasks(|| op.cpu(&host));
         };
         let mut plan = Plan::new(self, gpu, checker);
         op.plan(&mut plan)?;

@@ -32,7 +32,7 @@ use plan::Plan;
 use crate::Result;
 
 /// An operation's arguments. `Device::run` calls `plan` or `cpu` only once the operands and `check` have passed.
-pub(crate) trait Op {
+pub(crate) trait Op: Sync {
     const NAME: &'static str;
 
     /// Every tensor that the op touches. The runner sees to it that they are on its device, and that what is written

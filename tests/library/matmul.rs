@@ -1,4 +1,5 @@
 use lanefuse::{DType, Device, Error, KernelPath, Matmul, Tensor};
+use rayon::prelude::*;
 
 use crate::{assert_error, devices, devices_on_each_path, filled, floats, tensor};
 
@@ -59,4 +60,17 @@ fn forcing_the_mma_path_without_a_matrix_unit_is_an_error() {
     assert!(matches!(error, Error::IllegalOverride { .. }));
     assert_error::<()>(Err(error), "the MMA path cannot run matmul f16 nn 64 x 64 x 64 on gfx1031");
     assert_eq!(floats(&out), [7.0; 4096]);
+}
+
+#[test]
+fn rayon_tasks_can_share_the_cpu() {
+    let device = Device::cpu();
+    let ones = filled(&device, DType::BF16, &[256, 256], 1.0);
+    let product = |_| {
+        let out = Tensor::empty(&device, DType::BF16, &[256, 256]).unwrap();
+        Matmul::new(&ones, &ones).run(&out).unwrap();
+        floats(&out)[0]
+    };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(8).build().unwrap();
+    assert_eq!(pool.install(|| (0..200).into_par_iter().map(product).collect::<Vec<_>>()), [256.0; 200]);
 }
