@@ -39,11 +39,12 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     int steps = first < end ? ceil_div(end - first, step) * p.group_size : 0;
 
     i64 first_statistic = afresh(place.statistics(p, 0));
+    const float *log_sums = p.log_sums + first_statistic, *deltas = p.deltas + first_statistic;
     // A column past the end repeats the last one, and is masked.
     auto fetch_statistics = [&](Cursor at) INLINE {
-      i64 start = first_statistic + i64(at.head) * p.query_count + at.query;
+      i64 start = afresh(i64(at.head) * p.query_count + at.query);
       u32 column = min<u32>(u32(thread_index()) % step, min(end - 1 - at.query, step));
-      return Vec<float, 2>{(p.log_sums + start)[column], (p.deltas + start)[column]};
+      return Vec<float, 2>{(log_sums + start)[column], (deltas + start)[column]};
     };
     auto publish = [&](Vec<float, 2> statistics) INLINE {
       if (thread_index() >= step) return;
@@ -58,6 +59,9 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     GlobalView<T> key_destination = own_rows(p.key_gradient), value_destination = own_rows(p.value_gradient);
     if (of_keys) key_destination.corner = afresh(key_destination.corner);
     if (of_values) value_destination.corner = afresh(value_destination.corner);
+    // On gfx90a the scalar registers are one short, so this waits in a vector one.
+    float scale = p.scale;
+    settle(scale);
     Scoring scoring(p);
     Cursor at{place.head * p.group_size, first};
     if (steps) publish(fetch_statistics(at));
@@ -94,7 +98,7 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
       at = next;
     }
     block.end();
-    if (of_keys) block.store(key_gradient, key_destination, p.scale);
+    if (of_keys) block.store(key_gradient, key_destination, scale);
     if (of_values) block.store(value_gradient, value_destination, 1);
   }
 };
