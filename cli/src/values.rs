@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use lanefuse::DType;
+use lanefuse::{DType, Device};
 
 /// A number from 1 to `most`.
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {
@@ -14,6 +14,13 @@ pub enum Float {
     Bf16,
     F16,
     F32,
+}
+
+impl Float {
+    /// Without a choice, bf16 on a GPU and f32 on the CPU.
+    pub fn or_default(choice: Option<Self>, device: &Device) -> DType {
+        choice.unwrap_or(if device.target().is_some() { Self::Bf16 } else { Self::F32 }).into()
+    }
 }
 
 impl From<Float> for DType {

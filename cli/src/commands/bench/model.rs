@@ -15,8 +15,8 @@ use lanefuse_engine::train::Bytes;
 use serde::Serialize;
 
 use super::{Options, kernel};
-use crate::commands::generate::Float;
 use crate::global::Global;
+use crate::values::Float;
 use crate::values::count;
 
 const DEFAULT_ITERATIONS: usize = 3;

@@ -4,8 +4,7 @@ pub mod models;
 pub mod sampling;
 
 use anyhow::{Result, ensure};
-use clap::{Args, ValueEnum};
-use lanefuse::{DType, Device};
+use clap::Args;
 use lanefuse_engine::generate::{Event, Finish, Request};
 use lanefuse_engine::text::{Message, Role};
 use serde_json::json;
@@ -30,24 +29,6 @@ pub struct Generate {
     models: ModelFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Float {
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Float {
-    pub fn or_default(choice: Option<Self>, device: &Device) -> DType {
-        match choice {
-            Some(Self::F16) => DType::F16,
-            Some(Self::Bf16) => DType::BF16,
-            None if device.target().is_some() => DType::BF16,
-            Some(Self::F32) | None => DType::F32,
-        }
-    }
 }
 
 impl Generate {

@@ -13,8 +13,8 @@ use lanefuse_engine::generate::{Draft, Layout, Scheduler, check_draft_tokens};
 use lanefuse_engine::model::{Blueprint, Gradients, Lora, Model, Source};
 use lanefuse_engine::text::Tokenizer;
 
-use super::Float;
 use crate::global::Global;
+use crate::values::Float;
 
 /// Without `--ctx-size`, a model's own context is cut to this, since all of it seldom fits beside the weights.
 const DEFAULT_CONTEXT: usize = 16_384;

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use lanefuse::Device;
+use lanefuse::internal::has_true_clock;
 use lanefuse_engine::train::{Bytes, LogEntry, Progress};
 use textplots::{Chart, Plot, Shape};
 
@@ -30,8 +31,7 @@ impl<'a> Display<'a> {
 
     /// A simulator's time says nothing of a GPU's.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        (!self.device.name().starts_with("sim:") && self.steps > 0)
-            .then(|| self.tokens as f64 / self.elapsed().as_secs_f64())
+        (has_true_clock(self.device) && self.steps > 0).then(|| self.tokens as f64 / self.elapsed().as_secs_f64())
     }
 
     pub fn show(&mut self, progress: &Progress) {
