@@ -1,4 +1,4 @@
-//! Compiles every file in `hip/` for every wanted target with plain clang, and embeds the results.
+//! Compiles every file in `hip/` for every wanted target with plain clang, and embeds the results, compressed.
 //!
 //! `docs/building.md` lists the environment variables.
 
@@ -6,6 +6,8 @@
 mod catalog;
 #[path = "build/clang.rs"]
 mod clang;
+#[path = "build/pack.rs"]
+mod pack;
 #[path = "src/targets.rs"]
 mod targets;
 #[path = "build/wanted.rs"]
@@ -47,7 +49,10 @@ fn build() -> Result<()> {
             clang::OLDEST_VERSION
         );
     }
-    fs::write(out.join("catalog.rs"), catalog::kernels(&modules))?;
+    let (packs, places) = pack::write(&modules, &out)?;
+    fs::write(out.join("packs.rs"), catalog::packs(&packs))?;
+    fs::write(out.join("catalog.rs"), catalog::kernels(&modules, &places))?;
+    fs::write(out.join("compiled.rs"), catalog::compiled(&modules))?;
     fs::write(out.join("tables.rs"), catalog::tables(&files_in("dispatch", "toml")?)?)?;
     Ok(())
 }

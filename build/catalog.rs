@@ -3,25 +3,20 @@
 use std::path::{self, PathBuf};
 
 use crate::clang::{Module, Target};
+use crate::pack::Packed;
 use crate::{Result, stem};
 
 /// An expression of the type `&[Build]`, for `src/catalog.rs`.
-pub fn kernels(modules: &[Module]) -> String {
-    list(modules.chunk_by(|a, b| a.target == b.target).map(|modules| {
-        let target = modules[0].target;
+pub fn kernels(modules: &[Module], places: &[Packed]) -> String {
+    let modules = Vec::from_iter(modules.iter().zip(places));
+    list(modules.chunk_by(|(a, _), (b, _)| a.target == b.target).map(|modules| {
+        let target = modules[0].0.target;
         let (name, simulated, modules) = (target.name(), target.is_simulated(), list(modules.iter().map(module)));
         format!("Build {{ target: {name:?}, simulated: {simulated}, modules: {modules} }}")
     }))
 }
 
-fn module(module: &Module) -> String {
-    let Module { target, name, image, kernels } = module;
-    let image = match target {
-        // The simulator's kernels are linked in, and its loader finds them by the target's name.
-        Target::Simulated(gfx, _) => format!("b\"{gfx}\\0\""),
-        Target::Nvidia => format!("concat!(include_str!({image:?}), \"\\0\").as_bytes()"),
-        Target::Amd(..) => format!("&Aligned(*include_bytes!({image:?})).0"),
-    };
+fn module((Module { target, name, kernels, .. }, Packed { pack, bytes }): &(&Module, &Packed)) -> String {
     let kernels = list(kernels.iter().map(|(name, [threads, shared, params, rows, columns])| {
         let entry = match target {
             Target::Simulated(gfx, _) => format!("Some(linked!(lanefuse_sim_{gfx}_{name}))"),
@@ -32,7 +27,17 @@ fn module(module: &Module) -> String {
              tile: [{rows}, {columns}], simulated: {entry} }}"
         )
     }));
-    format!("Module {{ name: {name:?}, image: {image}, kernels: {kernels} }}")
+    format!("Module {{ name: {name:?}, pack: {pack}, bytes: {bytes:?}, kernels: {kernels} }}")
+}
+
+/// An expression of the type `&[&[u8]]`, for `src/catalog.rs`.
+pub fn packs(files: &[PathBuf]) -> String {
+    list(files.iter().map(|file| format!("include_bytes!({file:?})")))
+}
+
+/// An expression of the type `&[&str]`, for the test of `src/catalog.rs`: the file that clang wrote for each module.
+pub fn compiled(modules: &[Module]) -> String {
+    list(modules.iter().map(|module| format!("{:?}", module.image)))
 }
 
 /// An expression of the type `&[(name, text)]`, for `src/dispatch`.

@@ -1,6 +1,6 @@
 //! What lanefuse's own engine and command need beyond the public API. Any release may change any of it.
 
-pub use crate::catalog::{BUILDS, Build, Kernel, Module};
+pub use crate::catalog::{BUILDS, Build, Image, Kernel, Module};
 pub use crate::device::Conveyor;
 pub use crate::device::{HostMemory, host_memory};
 pub use crate::dispatch::{Decision, Rule};

@@ -26,11 +26,15 @@ def test_it_holds_the_licences_the_manual_and_the_completions(binary):
     assert all(text in read("THIRD-PARTY-NOTICES.txt") for text in ["\ntokenizers ", "\nring ", "Zstandard"])
 
 
-def test_no_file_names_a_folder_of_the_build_machine(binary):
+def test_no_file_names_a_folder_of_the_build_machine(binary, lanefuse):
     # A folder that is a single word, such as /target, could be any text's.
     folders = [os.fsencode(folder) for folder in os.environ["LANEFUSE_BUILD_FOLDERS"].split(":") if "/" in folder[1:]]
     assert folders
-    for path in filter(os.path.isfile, binary.parent.rglob("*")):
+    # The kernels are compressed in the binary, where a search would miss them.
+    lanefuse.run("kernels", "--gfx=all", "--dump=objects")
+    kernels = list((lanefuse.folder / "objects").rglob("*"))
+    assert kernels
+    for path in filter(os.path.isfile, [*binary.parent.rglob("*"), *kernels]):
         assert re.findall(b"(?:%b)[!-~]{0,80}" % b"|".join(map(re.escape, folders)), path.read_bytes()) == [], path
 
 

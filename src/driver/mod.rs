@@ -19,7 +19,7 @@ use libloading::Library;
 
 use self::copy_stream::CopyApi;
 pub use self::copy_stream::CopyStream;
-use crate::catalog::{Kernel, Module};
+use crate::catalog::{Image, Kernel, Module};
 use crate::{Error, Result};
 
 /// Zero, or an error. Runtimes add codes, so this is no enum.
@@ -182,7 +182,8 @@ impl std::fmt::Display for Refusal {
 
 #[derive(Default)]
 struct Loaded {
-    modules: HashMap<&'static str, Handle>,
+    /// A runtime may read a module's image for as long as it is loaded.
+    modules: HashMap<&'static str, (Handle, Image)>,
     functions: HashMap<&'static str, (Handle, c_uint)>,
 }
 
@@ -291,7 +292,7 @@ impl Driver {
         })
     }
 
-    /// Modules are loaded on first use, so that a short command pays only for the kernels that it runs.
+    /// Modules are decompressed and loaded on first use, so that a short command pays only for the kernels that it runs.
     fn function(&self, module: &Module, kernel: &Kernel) -> Result<(Handle, c_uint)> {
         let mut loaded = self.loaded.lock().unwrap();
         if let Some(&function) = loaded.functions.get(kernel.name) {
@@ -299,14 +300,15 @@ impl Driver {
         }
         let what = format!("loading the kernel {}", kernel.name);
         if !loaded.modules.contains_key(module.name) {
-            let mut handle = 0;
-            // SAFETY: the image is static and aligned, and the build made it for this runtime.
-            self.call(&what, || unsafe { (self.api.load_module)(&mut handle, module.image.as_ptr()) })?;
-            loaded.modules.insert(module.name, handle);
+            let (mut handle, image) = (0, module.image());
+            // SAFETY: the image is aligned, is kept until the module is unloaded, and was built for this runtime.
+            self.call(&what, || unsafe { (self.api.load_module)(&mut handle, image.as_ptr()) })?;
+            loaded.modules.insert(module.name, (handle, image));
         }
+        let (handle, _) = loaded.modules[module.name];
         let (mut function, name) = (0, CString::new(kernel.name).expect("a symbol holds no zero byte"));
         // SAFETY: the module is loaded, and the name ends in a zero byte.
-        self.call(&what, || unsafe { (self.api.function)(&mut function, loaded.modules[module.name], name.as_ptr()) })?;
+        self.call(&what, || unsafe { (self.api.function)(&mut function, handle, name.as_ptr()) })?;
         let lds = self.runtime.prepare(function, kernel).map_err(|status| self.error(&what, status))?;
         loaded.functions.insert(kernel.name, (function, lds));
         Ok((function, lds))
@@ -339,7 +341,7 @@ impl Drop for Driver {
     /// Errors are dropped: they mean that the device is lost, and these resources with it.
     fn drop(&mut self) {
         let _ = self.synchronize();
-        for &module in self.loaded.lock().unwrap().modules.values() {
+        for &(module, _) in self.loaded.lock().unwrap().modules.values() {
             // SAFETY: nothing is running, and nothing can be launched any more.
             let _ = self.call("unloading a module", || unsafe { (self.api.unload_module)(module) });
         }

@@ -101,7 +101,7 @@ fn kernels(build: &Build) -> Result<Vec<Kernel>> {
     for module in build.modules {
         let metadata = match build.simulated || build.target == NVIDIA {
             true => Vec::new(),
-            false => resources::read(module.image).with_context(|| format!("the code object of {}", module.name))?,
+            false => resources::read(&module.image()).with_context(|| format!("the code object of {}", module.name))?,
         };
         kernels.extend(module.kernels.iter().map(|kernel| {
             let resources = metadata.iter().find(|resources| resources.name == kernel.name);
@@ -148,9 +148,10 @@ fn choice(device: &Device, workload: Workload) -> Result<Choice> {
 /// The code objects, and in `catalog.json` what the host assumes of each kernel.
 fn dump(build: &Build, folder: &Path) -> Result<()> {
     for module in build.modules {
+        let image = &*module.image();
         let (extension, bytes) = match build.target {
-            NVIDIA => ("ptx", module.image.strip_suffix(b"\0").unwrap_or(module.image)),
-            _ => ("hsaco", module.image),
+            NVIDIA => ("ptx", image.strip_suffix(b"\0").unwrap_or(image)),
+            _ => ("hsaco", image),
         };
         atomic::write_bytes(&folder.join(module.name).with_extension(extension), bytes)?;
     }
