@@ -1,7 +1,7 @@
 //! What lanefuse's own engine and command need beyond the public API. Any release may change any of it.
 
 pub use crate::catalog::{BUILDS, Build, Image, Kernel, Module};
-pub use crate::device::Conveyor;
+pub use crate::device::{Conveyor, Download, Downloader};
 pub use crate::device::{HostMemory, host_memory};
 pub use crate::dispatch::{Decision, Rule};
 pub use crate::ops::decode_attention::DecodeAttention;

@@ -2,6 +2,7 @@
 
 mod arena;
 mod conveyor;
+mod downloader;
 mod executor;
 mod gpu;
 mod memory;
@@ -15,6 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use conveyor::Conveyor;
+pub use downloader::{Download, Downloader};
 use executor::{Executor, take_turn};
 pub(crate) use gpu::Gpu;
 pub use memory::{HostMemory, host_memory};

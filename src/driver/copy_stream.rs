@@ -14,7 +14,7 @@ function_table!(CopyApi {
     synchronize_event: fn(Handle) -> Status = ["hipEventSynchronize", "cuEventSynchronize"];
 });
 
-const WITHOUT_TIMING: c_uint = 2;
+pub const WITHOUT_TIMING: c_uint = 2;
 /// The host fills one while the device reads the other.
 const STAGES: usize = 2;
 

@@ -3,6 +3,7 @@
 mod copy_stream;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod download_stream;
 pub mod hip;
 #[cfg(simulator)]
 pub mod sim;
@@ -19,6 +20,7 @@ use libloading::Library;
 
 use self::copy_stream::CopyApi;
 pub use self::copy_stream::CopyStream;
+pub use self::download_stream::{DownloadStream, Stage};
 use crate::catalog::{Image, Kernel, Module};
 use crate::{Error, Result};
 
@@ -38,7 +40,7 @@ macro_rules! function_table {
      $(optional $extra:ident: $table:ident)?) => {
         #[derive(Clone, Copy)]
         pub struct $name {
-            $($field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub(in crate::driver) $field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             $($extra: Option<$table>,)?
         }
 
@@ -213,11 +215,15 @@ impl Driver {
     }
 
     fn call(&self, what: &str, function: impl FnOnce() -> Status) -> Result<()> {
+        self.status(function).map_err(|status| self.error(what, status))
+    }
+
+    fn status(&self, function: impl FnOnce() -> Status) -> Result<(), Status> {
         let status = match self.runtime.make_current() {
             0 => function(),
             failed => failed,
         };
-        if status == 0 { Ok(()) } else { Err(self.error(what, status)) }
+        if status == 0 { Ok(()) } else { Err(status) }
     }
 
     fn error(&self, what: &str, code: Status) -> Error {

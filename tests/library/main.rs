@@ -5,6 +5,7 @@ mod cross_entropy;
 mod decode_attention;
 mod decoder;
 mod delta_rule;
+mod downloads;
 mod experts;
 mod matmul;
 mod optimizer;

@@ -2,6 +2,7 @@
 
 mod launch;
 mod memory;
+mod streams;
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -54,12 +55,14 @@ fn symbol(name: &str) -> Option<*const c_void> {
         "hipModuleLoadData" => load_module as _,
         "hipModuleGetFunction" => function as _,
         "hipModuleLaunchKernel" => launch_kernel as _,
-        // Every call is synchronous, and no time is modelled.
-        "hipStreamCreateWithFlags" | "hipEventCreateWithFlags" => create as _,
-        "hipModuleUnload" | "hipStreamDestroy" | "hipStreamSynchronize" | "hipEventDestroy" => nothing_to_do as _,
-        "hipEventSynchronize" => nothing_to_do as _,
-        "hipStreamWaitEvent" => wait_for_event as _,
-        "hipEventRecord" => record_event as _,
+        "hipModuleUnload" => unload_module as _,
+        "hipStreamCreateWithFlags" | "hipEventCreateWithFlags" => streams::create as _,
+        "hipStreamDestroy" | "hipStreamSynchronize" => streams::synchronize as _,
+        "hipStreamWaitEvent" => streams::wait_for_event as _,
+        "hipEventRecord" => streams::record_event as _,
+        "hipEventSynchronize" => streams::synchronize_event as _,
+        "hipEventDestroy" => streams::destroy_event as _,
+        // No time is modelled.
         "hipEventElapsedTime" => elapsed as _,
         _ => return None,
     })
@@ -119,23 +122,31 @@ extern "C" fn memory_info(free: &mut usize, total: &mut usize) -> Status {
     0
 }
 
-fn within_allocation(address: *const u8, bytes: usize, access: impl FnOnce()) -> Status {
+/// Runs `access` after the stream's earlier work, if the range is the device's.
+fn within_allocation(address: *const u8, bytes: usize, stream: Handle, access: impl FnOnce()) -> Status {
+    streams::synchronize(stream);
     memory::holds(address.addr(), bytes).then(access).map_or(INVALID_VALUE, |()| 0)
 }
 
-unsafe extern "C" fn upload(to: *mut u8, from: *const u8, bytes: usize, _stream: Handle) -> Status {
+unsafe extern "C" fn upload(to: *mut u8, from: *const u8, bytes: usize, stream: Handle) -> Status {
     // SAFETY: the device's side is checked, and the host's is the caller's to get right, as in HIP.
-    within_allocation(to, bytes, || unsafe { to.copy_from(from, bytes) })
+    within_allocation(to, bytes, stream, || unsafe { to.copy_from(from, bytes) })
 }
 
-unsafe extern "C" fn download(to: *mut u8, from: *const u8, bytes: usize, _stream: Handle) -> Status {
+unsafe extern "C" fn download(to: *mut u8, from: *const u8, bytes: usize, stream: Handle) -> Status {
+    let is_pinned = memory::holds(to.addr(), bytes);
+    if is_pinned && memory::holds(from.addr(), bytes) {
+        // SAFETY: as in HIP, the caller keeps both sides of a copy into pinned memory until it has waited for it.
+        unsafe { streams::download_late(to, from, bytes, stream) };
+        return 0;
+    }
     // SAFETY: as in `upload`.
-    within_allocation(from, bytes, || unsafe { to.copy_from(from, bytes) })
+    within_allocation(from, bytes, stream, || unsafe { to.copy_from(from, bytes) })
 }
 
-extern "C" fn fill(to: *mut u8, value: u8, bytes: usize, _stream: Handle) -> Status {
+extern "C" fn fill(to: *mut u8, value: u8, bytes: usize, stream: Handle) -> Status {
     // SAFETY: the range lies within an allocation.
-    within_allocation(to, bytes, || unsafe { to.write_bytes(value, bytes) })
+    within_allocation(to, bytes, stream, || unsafe { to.write_bytes(value, bytes) })
 }
 
 /// A simulated build's image is its target's name.
@@ -162,7 +173,7 @@ unsafe extern "C" fn launch_kernel(
     _threads_y: c_uint,
     _threads_z: c_uint,
     dynamic_lds: c_uint,
-    _stream: Handle,
+    stream: Handle,
     arguments: &*const c_void,
     _extra: *mut c_void,
 ) -> Status {
@@ -170,26 +181,14 @@ unsafe extern "C" fn launch_kernel(
     if !fits || threads as usize != kernel.threads || dynamic_lds != 0 {
         return INVALID_VALUE;
     }
+    streams::synchronize(stream);
     let wave_size = if family_of(CURRENT.get()) == Some(Family::Cdna) { 64 } else { 32 };
     // SAFETY: as in HIP, the caller vouches for what the kernel does with its arguments.
     let result = unsafe { launch::run(kernel, [x, y, z], wave_size, *arguments) };
     result.map_err(|fault| FAULT.set(fault)).map_or(LAUNCH_FAILED, |()| 0)
 }
 
-extern "C" fn create(handle: &mut Handle, _flags: c_uint) -> Status {
-    *handle = 1;
-    0
-}
-
-extern "C" fn nothing_to_do(_handle: Handle) -> Status {
-    0
-}
-
-extern "C" fn record_event(_event: Handle, _stream: Handle) -> Status {
-    0
-}
-
-extern "C" fn wait_for_event(_stream: Handle, _event: Handle, _flags: c_uint) -> Status {
+extern "C" fn unload_module(_module: Handle) -> Status {
     0
 }
 
