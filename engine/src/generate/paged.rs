@@ -10,7 +10,7 @@ use super::layout::{Keep, Layout};
 use super::parked::{Conversation, Parked, common_start};
 use super::trail::Trail;
 use crate::Result;
-use crate::model::{Cache, Model, Run};
+use crate::model::{Cache, Model, Run, Snapshotter, StateParts};
 
 /// The next prompt often differs from this one so many tokens before its end: in an edited message, or where the
 /// template writes a finished turn otherwise than an open one.
@@ -19,6 +19,7 @@ const LIKELY_EDITS: [usize; 2] = [256, 16];
 pub struct PagedModel<'a> {
     pub model: &'a Model,
     cache: Cache,
+    snapshotter: Snapshotter,
     slots: Vec<Held>,
     /// How many slots hold each page.
     holders: Vec<u32>,
@@ -54,8 +55,11 @@ impl<'a> PagedModel<'a> {
     /// A feed may have up to `guesses`.
     pub fn new(model: &'a Model, layout: &Layout, guesses: usize) -> Result<Self> {
         let cache = Cache::new(model, layout.cache_size(guesses))?;
+        let states = StateParts::of(&cache)?;
+        let pinned_bytes = if layout.keep.snapshots > 0 { states.pinned_bytes() } else { 0 };
         Ok(Self {
             model,
+            snapshotter: Snapshotter::new(states, model.device(), pinned_bytes),
             slots: vec![Held::default(); layout.slots],
             holders: vec![0; cache.pages()],
             free: (0..cache.pages() as u32).rev().collect(),
@@ -145,10 +149,10 @@ impl<'a> PagedModel<'a> {
         tokens.truncate(trail.go_back(length.min(tokens.len())));
     }
 
-    /// Takes a snapshot, so that the slot can come back to the tokens that it holds now.
+    /// Takes a snapshot, so that the slot can come back to the tokens that it holds now. No later pass pays for it.
     pub fn remember(&mut self, slot: usize) -> Result<()> {
-        let Held { tokens, trail, .. } = &mut self.slots[slot];
-        if self.cache.has_state() { trail.save(&self.cache, slot, tokens.len(), self.keep.snapshots) } else { Ok(()) }
+        self.take_snapshot(slot);
+        self.snapshotter.finish()
     }
 
     /// Adds those of `tokens` that the slot lacks, for which there are pages, a chunk at a time.
@@ -165,7 +169,7 @@ impl<'a> PagedModel<'a> {
     /// Adds the tokens, for which there are pages, and returns the wanted logits. After an error, a slot may hold fewer
     /// tokens than before.
     pub fn run(&mut self, feeds: &[Feed]) -> Result<Tensor> {
-        let logits = feeds.iter().try_for_each(|feed| self.prepare(feed)).and_then(|()| self.infer(feeds));
+        let logits = self.prepare(feeds).and_then(|()| self.infer(feeds));
         for feed in feeds {
             if logits.is_ok() {
                 let kept = self.cache.held_after(&self.run_of(feed, &feed.tokens)) - self.held(feed.slot);
@@ -182,16 +186,32 @@ impl<'a> PagedModel<'a> {
         Run { slot, pages: &held.pages, cached: held.tokens.len(), tokens, guesses: feed.guesses }
     }
 
+    fn take_snapshot(&mut self, slot: usize) {
+        let Held { tokens, trail, .. } = &mut self.slots[slot];
+        if self.cache.has_state() {
+            trail.save(&mut self.snapshotter, slot, tokens.len(), self.keep.snapshots);
+        }
+    }
+
+    /// Readies the states and their snapshots for a pass.
+    fn prepare(&mut self, feeds: &[Feed]) -> Result<()> {
+        feeds.iter().try_for_each(|feed| self.prepare_slot(feed))?;
+        self.snapshotter.before_pass(feeds.iter().map(|Feed { slot, tokens, .. }| {
+            let held = self.slots[*slot].tokens.len();
+            (*slot, held..held + tokens.len())
+        }))
+    }
+
     /// A snapshot is put off until the pass that would lose what it is for, which for a ring may never come.
-    fn prepare(&mut self, feed: &Feed) -> Result<()> {
+    fn prepare_slot(&mut self, feed: &Feed) -> Result<()> {
         let (slot, earliest) = (feed.slot, self.cache.earliest_after(&self.run_of(feed, &feed.tokens)));
         let (Held { trail, marks, .. }, Keep { snapshots, snapshot_step, .. }) = (&self.slots[slot], self.keep);
         let is_due =
             snapshots > 0 && snapshot_step > 0 && self.held(slot) >= trail.last_saved().saturating_add(snapshot_step);
         if is_due || marks.iter().any(|&mark| mark <= self.held(slot) && trail.would_lose(mark, earliest)) {
-            self.remember(slot)?;
+            self.take_snapshot(slot);
         }
-        self.slots[slot].trail.prepare(&self.cache, slot, earliest)
+        self.slots[slot].trail.prepare(&mut self.snapshotter, slot, earliest)
     }
 
     fn infer(&self, feeds: &[Feed]) -> Result<Tensor> {
@@ -211,8 +231,11 @@ impl<'a> PagedModel<'a> {
     /// Gives the slot the first `length` tokens of `donor`, which may be itself.
     fn borrow(&mut self, slot: usize, donor: usize, length: usize) -> Result<()> {
         let (full, Held { tokens, pages, trail, .. }) = (length / PAGE_TOKENS, &self.slots[donor]);
-        let trail =
-            if donor == slot { trail.clone() } else { trail.detached(&self.cache, donor, tokens.len(), length)? };
+        let trail = if donor == slot {
+            trail.clone()
+        } else {
+            trail.detached(&mut self.snapshotter, donor, tokens.len(), length)
+        };
         let (tokens, pages) = (tokens[..length].to_vec(), pages[..length.div_ceil(PAGE_TOKENS)].to_vec());
         pages.iter().for_each(|&page| self.holders[page as usize] += 1);
         self.release_after(slot, 0);
@@ -243,12 +266,12 @@ impl<'a> PagedModel<'a> {
 
     fn try_to_park(&mut self, slot: usize) -> Result<()> {
         let Held { tokens, pages, trail, .. } = &self.slots[slot];
-        let (pages, [page_bytes, state_bytes]) =
-            (&pages[..tokens.len().div_ceil(PAGE_TOKENS)], self.cache.saved_bytes()?);
+        let pages = &pages[..tokens.len().div_ceil(PAGE_TOKENS)];
+        let (page_bytes, state_bytes) = (self.cache.page_bytes()?, self.snapshotter.state_bytes());
         let bytes = size_of_val(&tokens[..]) + pages.len() * page_bytes + state_bytes + trail.bytes();
         if bytes <= self.parked.limit {
             self.parked.make_room(bytes);
-            let trail = trail.detached(&self.cache, slot, tokens.len(), tokens.len())?;
+            let trail = trail.detached(&mut self.snapshotter, slot, tokens.len(), tokens.len());
             self.parked.add(Conversation { tokens: tokens.clone(), pages: self.cache.save_pages(pages)?, trail });
         }
         Ok(())

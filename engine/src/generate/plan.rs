@@ -10,7 +10,7 @@ use super::layout::{Keep, Layout, longest_step};
 use super::sampler::{Sampler, draw_tokens};
 use crate::Result;
 use crate::memory::{Bytes, Supply, activation_bytes, conversion_bytes, counting_twin};
-use crate::model::{Blueprint, Cache, Model, Run, Source, Split};
+use crate::model::{Blueprint, Cache, Model, Run, Source, Split, StateParts};
 
 /// What a scheduler is to run.
 #[derive(Clone, Copy)]
@@ -47,6 +47,8 @@ pub struct ServingPlan {
     pub host: Share,
     /// The most that one snapshot of each model takes.
     pub snapshot_bytes: usize,
+    /// The pinned memory that snapshots pass through, if any are kept.
+    pinned_bytes: usize,
 }
 
 impl ServingPlan {
@@ -56,10 +58,11 @@ impl ServingPlan {
     }
 
     /// Cuts what a layout keeps on the host to what is to spare there: half of it for parked conversations, and a
-    /// quarter for snapshots.
+    /// quarter for snapshots and their pinned memory.
     pub fn affordable(&self, layout: &Layout, supply: &Supply) -> Keep {
         let (keep, spare) = (layout.keep, supply.host_beside(self.device.total).saturating_sub(self.host.total));
-        let snapshots = (spare / 4).checked_div(layout.slots * self.snapshot_bytes).unwrap_or(0);
+        let for_snapshots = (spare / 4).saturating_sub(self.pinned_bytes);
+        let snapshots = for_snapshots.checked_div(layout.slots * self.snapshot_bytes).unwrap_or(0);
         Keep { snapshots: keep.snapshots.min(snapshots), parked_bytes: keep.parked_bytes.min(spare / 2), ..keep }
     }
 
@@ -96,7 +99,9 @@ impl Service<'_> {
             plan.device.cache += in_use()[0] - before[0];
             plan.host.weights += weights.host_layers + weights.host_experts;
             plan.host.cache += in_use()[1] - before[1];
-            plan.snapshot_bytes += cache.saved_bytes()?[1];
+            let states = StateParts::of(&cache)?;
+            plan.snapshot_bytes += states.bytes();
+            plan.pinned_bytes += if twin.target().is_some() { states.pinned_bytes() } else { 0 };
             conversion = conversion.max(conversion_bytes(blueprint.config));
             held.push((model, cache));
         }

@@ -3,14 +3,14 @@
 use std::rc::Rc;
 
 use crate::Result;
-use crate::model::{Cache, Saved};
+use crate::model::{SavedState, Snapshotter};
 
-/// A slot's state on the host. A sequence can go on from it at any length from `earliest` to `latest`.
+/// A slot's saved state. A sequence can go on from it at any length from `earliest` to `latest`.
 #[derive(Clone)]
 pub struct Snapshot {
     earliest: usize,
     latest: usize,
-    saved: Rc<Saved>,
+    saved: Rc<SavedState>,
 }
 
 #[derive(Clone, Default)]
@@ -56,38 +56,37 @@ impl Trail {
     }
 
     /// Readies the state for a pass, after which it goes back only to `earliest`.
-    pub fn prepare(&mut self, cache: &Cache, slot: usize, earliest: usize) -> Result<()> {
+    pub fn prepare(&mut self, snapshotter: &mut Snapshotter, slot: usize, earliest: usize) -> Result<()> {
         if let Some(snapshot) = &self.pending {
-            cache.restore_state(&snapshot.saved, slot)?;
+            snapshotter.restore(&snapshot.saved, slot)?;
         }
         (self.pending, self.earliest) = (None, self.earliest.max(earliest));
         Ok(())
     }
 
     /// Takes a snapshot of the state, which holds `length` tokens, and keeps `most` in all.
-    pub fn save(&mut self, cache: &Cache, slot: usize, length: usize, most: usize) -> Result<()> {
+    pub fn save(&mut self, snapshotter: &mut Snapshotter, slot: usize, length: usize, most: usize) {
         let saved = match &self.pending {
             Some(snapshot) => snapshot.saved.clone(),
-            None => Rc::new(cache.save_state(slot, length)?),
+            None => snapshotter.take(slot, length),
         };
         self.snapshots.retain(|snapshot| snapshot.earliest < self.earliest);
         self.snapshots.push(Snapshot { earliest: self.earliest, latest: length, saved });
         while self.snapshots.len() > most.max(1) {
             self.thin();
         }
-        Ok(())
     }
 
     /// A copy that rests on snapshots alone, and reaches as much of the first `length` of the `held` tokens.
-    pub fn detached(&self, cache: &Cache, slot: usize, held: usize, length: usize) -> Result<Self> {
+    pub fn detached(&self, snapshotter: &mut Snapshotter, slot: usize, held: usize, length: usize) -> Self {
         let mut copy = self.clone();
-        if cache.has_state() {
+        if snapshotter.state_bytes() > 0 {
             if self.would_lose(length, usize::MAX) {
-                copy.save(cache, slot, held, usize::MAX)?;
+                copy.save(snapshotter, slot, held, usize::MAX);
             }
             (copy.earliest, copy.pending) = (usize::MAX, None);
         }
-        Ok(copy)
+        copy
     }
 
     /// The size of its snapshots.

@@ -23,6 +23,7 @@ mod save;
 
 pub use builder::{Blueprint, Gradients, Group, Lora, NamedWeight, Source};
 pub use cache::{Cache, CacheSize, Run, Saved};
+pub(crate) use cache::{SavedState, Snapshotter, StateParts};
 pub use head::head_chunk;
 use lanefuse::internal::ops::{scale, scatter_add_rows};
 use lanefuse::internal::{Span, Spans, dry_twin, is_dry, run_pass};

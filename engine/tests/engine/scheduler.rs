@@ -26,17 +26,17 @@ pub fn setup() -> Setup {
 }
 
 pub fn model(changes: Value, seed: u64) -> Model {
+    model_on(&Device::cpu(), DType::F32, changes, seed)
+}
+
+pub fn model_on(device: &Device, dtype: DType, changes: Value, seed: u64) -> Model {
     let folder = model_folder(json!({}));
     let shape =
         json!({"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2});
     write_json(folder.path().join("config.json"), &with(with(config(), shape), changes));
     let config = &ModelConfig::read(&folder.path().join("config.json")).unwrap();
     let (source, gradients) = (Source::Random(seed), Gradients::None);
-    Model::new(
-        &Device::cpu(),
-        Blueprint { config, dtype: DType::F32, positions: CONTEXT, source, lora: None, gradients },
-    )
-    .unwrap()
+    Model::new(device, Blueprint { config, dtype, positions: CONTEXT, source, lora: None, gradients }).unwrap()
 }
 
 #[derive(Debug, Default)]

@@ -1,6 +1,7 @@
 //! Sliding and recurrent layers: rings, snapshots and the host's cache save work, and change no token.
 
 use lanefuse::internal::{CacheType, Random};
+use lanefuse::{DType, Device};
 use lanefuse_engine::Error;
 use lanefuse_engine::generate::*;
 use serde_json::{Value, json};
@@ -82,6 +83,44 @@ fn a_long_prompt_has_snapshots_along_its_way() {
         let edited = [&first[..170], &text(9, 2)].concat();
         assert!((160..=170).contains(&cached(&setup, &mut scheduler, &edited, 4).0));
     }
+}
+
+#[test]
+fn a_reply_goes_on_from_its_snapshots_with_the_same_bits() {
+    // Snapshots fall due at 75, 150 and 225 tokens. With a ring of 160 the last one reaches back to 164, for which it
+    // needs the very token that the step after it overwrites.
+    let shapes = [(with(sliding(), json!({"sliding_window": 100})), [164, 150, 75]), (recurrent(), [225, 150, 75])];
+    let keep = Keep { snapshot_step: 75, parked_bytes: usize::MAX, ..KEEP };
+    let request = |prompt: &[u32], count| Request { logprobs: Some(0), ..greedy(prompt, count) };
+    let bits = |logprobs: &[Logprobs]| Vec::from_iter(logprobs.iter().map(|of| of.drawn.to_bits()));
+    for (device, dtype, slots) in [("cpu", DType::F32, 1), ("cpu", DType::F32, 2), ("sim:gfx1151", DType::BF16, 1)] {
+        for (shape, lengths) in &shapes {
+            let setup = Setup { model: model_on(&Device::open(device).unwrap(), dtype, shape.clone(), 1), ..setup() };
+            let (mut scheduler, prompt) = (keeping(&setup, slots, keep), text(10, 1));
+            let first = run(&mut scheduler, request(&prompt, 225));
+            let tokens = [&prompt[..], &first.tokens].concat();
+            for &length in lengths {
+                // With one slot this parks the conversation, and overwrites its state.
+                run(&mut scheduler, greedy(&text(40, length as u64), 1));
+                let again = run(&mut scheduler, request(&tokens[..=length], 4));
+                assert_eq!(again.timings().cached, length);
+                assert_eq!(bits(&again.logprobs), bits(&first.logprobs[length + 1 - prompt.len()..][..4]), "{device}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_cancelled_requests_snapshot_survives_the_next_request() {
+    let setup = Setup { model: model(with(sliding(), json!({"sliding_window": 100})), 1), ..setup() };
+    let (mut scheduler, prompt) =
+        (keeping(&setup, 1, Keep { snapshot_step: 200, parked_bytes: usize::MAX, ..KEEP }), text(250, 1));
+    // The sixth pass takes a snapshot, and parking takes another, all of which is still in the slot.
+    let id = scheduler.submit(greedy(&prompt, 1)).unwrap();
+    assert!((0..6).all(|_| scheduler.step().is_empty()));
+    scheduler.cancel(id).unwrap();
+    cached(&setup, &mut scheduler, &text(200, 2), 2);
+    assert_eq!(cached(&setup, &mut scheduler, &prompt[..151], 8).0, 150);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! sliding attention a ring of the latest tokens, and a delta net its memory. A state cannot go back far.
 
 mod saved;
+mod snapshot;
 mod visit;
 
 use std::ops::Range;
@@ -11,6 +12,7 @@ use std::ops::Range;
 use lanefuse::internal::{CacheType, KvCache, PAGE_TOKENS, Span};
 use lanefuse::{DType, Tensor};
 pub use saved::Saved;
+pub use snapshot::{SavedState, Snapshotter, StateParts};
 pub use visit::Visit;
 
 use super::Model;

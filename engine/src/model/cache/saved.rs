@@ -1,18 +1,17 @@
-//! Copies of pages and of slots' states, bit for bit, on the device and in the host's memory.
+//! Copies of pages, bit for bit, on the device and in the host's memory.
 
 use lanefuse::Tensor;
-use lanefuse::internal::PAGE_TOKENS;
 
 use super::{Cache, Store};
 use crate::Result;
 
-/// Some of a cache's memory, on the host: the bytes of each of its tensors in turn.
+/// Some of a cache's pages, on the host: the bytes of each of its tensors in turn.
 pub struct Saved(Vec<Vec<u8>>);
 
 /// For each of a cache's tensors, contiguous pieces of it.
 type Pieces = Vec<Vec<Tensor>>;
 
-fn size(tensor: &Tensor) -> usize {
+pub(super) fn size(tensor: &Tensor) -> usize {
     tensor.len() * tensor.dtype().size()
 }
 
@@ -64,19 +63,9 @@ impl Cache {
         saved.write(self.of_pages(pages)?)
     }
 
-    /// The state of a slot that holds so many tokens.
-    pub fn save_state(&self, slot: usize, tokens: usize) -> Result<Saved> {
-        Saved::read(self.of_slot(slot, tokens)?)
-    }
-
-    /// Gives a slot the state that any slot had.
-    pub fn restore_state(&self, saved: &Saved, slot: usize) -> Result<()> {
-        saved.write(self.of_slot(slot, usize::MAX)?)
-    }
-
-    /// The size of a page, and the most that a slot's state takes.
-    pub fn saved_bytes(&self) -> Result<[usize; 2]> {
-        Ok([self.of_pages(&[0])?, self.of_slot(0, usize::MAX)?].map(|pieces| pieces.iter().flatten().map(size).sum()))
+    /// The size of a page.
+    pub(crate) fn page_bytes(&self) -> Result<usize> {
+        Ok(self.of_pages(&[0])?.iter().flatten().map(size).sum())
     }
 
     fn of_pages(&self, pages: &[u32]) -> Result<Pieces> {
@@ -92,19 +81,5 @@ impl Cache {
             all.extend(of_layer);
         }
         Ok(all)
-    }
-
-    fn of_slot(&self, slot: usize, tokens: usize) -> Result<Pieces> {
-        let (mut all, ring) = (Vec::new(), self.ring.map_or(0, |ring| ring.pages));
-        for store in &self.layers {
-            match store {
-                Store::Paged(_) => {}
-                Store::Sliding(cache) => {
-                    all.extend(cache.page_memory(slot * ring, ring.min(tokens.div_ceil(PAGE_TOKENS)))?)
-                }
-                Store::Recurrent { history, memory } => all.extend([history.select(0, slot)?, memory.select(0, slot)?]),
-            }
-        }
-        Ok(all.into_iter().map(|piece| vec![piece]).collect())
     }
 }
