@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use criterion::measurement::{Measurement, ValueFormatter, WallTime};
 use criterion::{Criterion, SamplingMode, Throughput};
-use lanefuse::internal::{Work, Workload, dry_twin, has_true_clock};
+use lanefuse::internal::{QuantType, Work, Workload, dry_twin, has_true_clock};
 use lanefuse::{Adafactor, AdamW, DType, Device, Result};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -57,6 +57,14 @@ fn workloads(device: &Device) -> Vec<Workload> {
     for head_size in [64, 128, 256] {
         workloads.extend(Workload::attention(DType::BF16, [32, 8], head_size, tokens));
     }
+    for quant_type in [QuantType::Q4_K, QuantType::IQ4_NL] {
+        let product =
+            |rows, transposed| Workload::quant_matmul(quant_type, DType::BF16, transposed, [rows, 2 * side, side]);
+        workloads.extend([1, 16, 64, tokens].map(|rows| product(rows, false)));
+        workloads.push(product(tokens, true));
+    }
+    workloads
+        .extend([1, 16].map(|queries| Workload::decode_attention(DType::BF16, [32, 8], 128, [queries, 8 * tokens])));
     for algorithm in [AdamW::new().into(), AdamW::new().eight_bit(true).into(), Adafactor::new().into()] {
         workloads.push(Workload::Optimizer { dtype: DType::BF16, algorithm, parameters: 4 * side * side });
     }
@@ -67,7 +75,7 @@ fn workloads(device: &Device) -> Vec<Workload> {
 /// Operations count as criterion's elements. With few of them for each byte, as in a matvec, memory is the limit.
 fn throughput(workload: Workload, device: &Device) -> Result<Throughput> {
     Ok(match workload.prepare(&dry_twin(device))?.work {
-        Work::Arithmetic { flops, bytes } if flops > 2.0 * bytes => Throughput::Elements(flops as u64),
+        Work::Arithmetic { flops, bytes } if flops > 8.0 * bytes => Throughput::Elements(flops as u64),
         Work::Arithmetic { bytes, .. } | Work::Bytes(bytes) => Throughput::BytesDecimal(bytes as u64),
     })
 }

@@ -17,14 +17,15 @@ pub const OLDEST_VERSION: u32 = 20;
 pub enum Target {
     Amd(&'static str, Family),
     Simulated(&'static str, Family),
-    Nvidia,
+    /// With the generation of RDNA whose pipeline it runs, or 0 for its own.
+    Nvidia(u32),
 }
 
 impl Target {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Amd(gfx, _) | Self::Simulated(gfx, _) => gfx,
-            Self::Nvidia => NVIDIA,
+            Self::Nvidia(_) => NVIDIA,
         }
     }
 
@@ -53,10 +54,10 @@ impl Target {
                 ),
                 &[],
             ),
-            Self::Nvidia => (
+            Self::Nvidia(rdna) => (
                 format!(
                     "-x cuda --cuda-gpu-arch=sm_80 --cuda-feature=+ptx80 --cuda-device-only -nocudainc -nocudalib \
-                     -Wno-unknown-cuda-version -fuse-cuid=none -O3 -fno-slp-vectorize -DLANEFUSE_NVIDIA {source}"
+                     -Wno-unknown-cuda-version -fuse-cuid=none -O3 -fno-slp-vectorize -DLANEFUSE_NVIDIA={rdna} {source}"
                 ),
                 &["-S"],
             ),

@@ -60,7 +60,7 @@ fn image(module: &Module) -> Result<Vec<u8>> {
     let terminated = |text: &[u8]| [text, b"\0"].concat();
     Ok(match module.target {
         Target::Amd(..) => fs::read(&module.image)?,
-        Target::Nvidia => terminated(&fs::read(&module.image)?),
+        Target::Nvidia(_) => terminated(&fs::read(&module.image)?),
         // The simulator's kernels are linked in, and its loader finds them by the target's name.
         Target::Simulated(gfx, _) => terminated(gfx.as_bytes()),
     })

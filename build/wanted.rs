@@ -15,13 +15,26 @@ pub fn targets() -> Result<Vec<Target>> {
         .map(|gfx| Target::Amd(gfx, if rdna2_on_gfx1100 && gfx == "gfx1100" { Family::Rdna2 } else { family(gfx) }))
         .collect();
     if env::var_os("CARGO_FEATURE_CUDA").is_some() {
-        targets.push(Target::Nvidia);
+        targets.push(Target::Nvidia(nvidia_pipeline()?));
     }
     // The simulator switches stacks in x86-64 assembly, and guards memory with mmap.
     if env::var_os("CARGO_FEATURE_SIM").is_some() && env::var("TARGET")?.starts_with("x86_64-unknown-linux") {
         targets.extend(ONE_OF_EACH_FAMILY.map(|gfx| Target::Simulated(gfx, family(gfx))));
     }
     Ok(targets)
+}
+
+/// The generation of RDNA that NVIDIA's kernels stand in for, or 0.
+fn nvidia_pipeline() -> Result<u32> {
+    let generation = match setting("LANEFUSE_NVIDIA_PIPELINE").as_deref() {
+        None | Some("nvidia") => return Ok(0),
+        Some("rdna2") => 2,
+        Some("rdna3") => 3,
+        Some("rdna4") => 4,
+        Some(other) => Err(format!("LANEFUSE_NVIDIA_PIPELINE is `{other}`; it takes nvidia, rdna2, rdna3 or rdna4"))?,
+    };
+    println!("cargo::rustc-env=LANEFUSE_STANDS_IN_FOR=RDNA {generation}");
+    Ok(generation)
 }
 
 fn all() -> impl Iterator<Item = &'static str> {

@@ -4,10 +4,10 @@
 // its weights and weighted values relative to that. attention/tiling.h has the budgets.
 #include "attention/sweep.h"
 
-template <class Unit, int head> struct AttentionForward : Kernel {
+template <class Unit, int head, bool narrow = false> struct AttentionForward : Kernel {
   using Params = AttentionParams;
   using T = typename Unit::Input;
-  using Block = Sweep<Unit, head, tiling_of<Unit>(Pass::forward, head)>;
+  using Block = Sweep<Unit, head, tiling_of<Unit>(Pass::forward, head, narrow)>;
   using Shared = typename Block::Shared;
   using Scores = typename Block::Scores;
   static constexpr int threads = Block::threads, tile[2] = {Block::rows, Block::step}, lane_rows = Scores::lane_rows;
@@ -90,7 +90,7 @@ template <class Unit, int head> struct AttentionForward : Kernel {
         p.log_sums[place.statistics(p, place.head) + query] = softmax.reference[i] + fast_log2(sum);
     }
     out.scale_rows(factors);
-    block.store(out, place.queries.view<T>(p.out, place.head, p.head_size).at(row, 0), 1);
+    block.store(out, place.queries.view<ResultOf<Unit>>(p.out, place.head, p.head_size).at(row, 0), 1);
   }
 };
 
@@ -98,3 +98,7 @@ ATTENTION_KERNELS(attention_forward, 64, AttentionForward)
 ATTENTION_KERNELS(attention_forward, 128, AttentionForward)
 ATTENTION_KERNELS(attention_forward, 256, AttentionForward)
 ATTENTION_KERNELS(attention_forward, 512, AttentionForward)
+
+// Whether three times the waves on a SIMD are worth more reads of LDS, only a card can say.
+MMA_KERNEL(attention_forward_mma_narrow_bf16_128, AttentionForward<MatrixUnit<bf16>, 128, true>)
+MMA_KERNEL(attention_forward_mma_narrow_f16_128, AttentionForward<MatrixUnit<f16>, 128, true>)

@@ -32,6 +32,8 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     if (row >= place.keys.length) return;
     auto own_rows = [&](const HeadsView &of)
                         INLINE { return place.keys.view<T>(of, place.head, p.head_size).at(row, 0); };
+    auto result_rows = [&](const HeadsView &of)
+                           INLINE { return place.keys.view<ResultOf<Unit>>(of, place.head, p.head_size).at(row, 0); };
     auto swept = [&](const HeadsView &of, Cursor at)
                      INLINE { return place.queries.view<T>(of, at.head, p.head_size).at(at.query, 0); };
     Band band = Band::of_keys(p, place);
@@ -56,7 +58,7 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     auto values = block.template own<1>(own_rows(p.values));
     typename Block::Output key_gradient, value_gradient;
     // Worked out now, each destination holds two scalar registers through the sweep, and not all that it comes from.
-    GlobalView<T> key_destination = own_rows(p.key_gradient), value_destination = own_rows(p.value_gradient);
+    auto key_destination = result_rows(p.key_gradient), value_destination = result_rows(p.value_gradient);
     if (of_keys) key_destination.corner = afresh(key_destination.corner);
     if (of_values) value_destination.corner = afresh(value_destination.corner);
     // On gfx90a the scalar registers are a few short, so these wait in vector ones.

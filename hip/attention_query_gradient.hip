@@ -15,7 +15,7 @@ template <class Unit, int head> struct QueryGradient : Kernel {
   static constexpr int threads = Block::threads, tile[2] = {Block::rows, Block::step}, lane_rows = Scores::lane_rows;
 
   // The lanes that share a row of the scores share out its dot product, eight columns at a time.
-  static DEVICE float delta_of(GlobalView<T> out, GlobalView<T> out_gradient, int row) {
+  static DEVICE float delta_of(GlobalView<ResultOf<Unit>> out, GlobalView<T> out_gradient, int row) {
     constexpr int lanes = fragment / Unit::lane_columns;
     float sum = 0;
     UNROLL_BY(2)
@@ -23,7 +23,10 @@ template <class Unit, int head> struct QueryGradient : Kernel {
       Vec<float, 8> a = load_floats<8>(out.corner + u32(row * out.stride + column));
       Vec<float, 8> b = load_floats<8>(out_gradient.corner + u32(row * out_gradient.stride + column));
       UNROLL
-      for (int i = 0; i < 8; i++) sum += a[i] * b[i];
+      for (int i = 0; i < 8; i++) {
+        if constexpr (is_scaled<Unit>) b[i] = __builtin_ldexpf(b[i], exponent_of(out_gradient, row));
+        sum += a[i] * b[i];
+      }
     }
     return Unit::reduce_row(sum, Sum{});
   }
@@ -35,6 +38,9 @@ template <class Unit, int head> struct QueryGradient : Kernel {
     if (row >= place.queries.length) return;
     auto own_rows = [&](const HeadsView &of)
                         INLINE { return place.queries.view<T>(of, place.head, p.head_size).at(row, 0); };
+    auto result_rows = [&](const HeadsView &of) INLINE {
+      return place.queries.view<ResultOf<Unit>>(of, place.head, p.head_size).at(row, 0);
+    };
     GlobalView<T> keys = place.keys.view<T>(p.keys, place.head / p.group_size, p.head_size);
     GlobalView<T> values = place.keys.view<T>(p.values, place.head / p.group_size, p.head_size);
     Band band = Band::of_queries(p, place);
@@ -47,7 +53,7 @@ template <class Unit, int head> struct QueryGradient : Kernel {
       int query = min(wave_row + Scores::row(i), place.queries.length - 1);
       i64 at = place.statistics(p, place.head) + query;
       log_sums[i] = finite_log_sum(p.log_sums[at]);
-      deltas[i] = delta_of(own_rows(p.out), own_rows(p.out_gradient), query - row);
+      deltas[i] = delta_of(result_rows(p.out), own_rows(p.out_gradient), query - row);
       if (query == wave_row + Scores::row(i) && block.part() == 0 && Scores::column(0) == 0) p.deltas[at] = deltas[i];
     }
 
@@ -68,7 +74,7 @@ template <class Unit, int head> struct QueryGradient : Kernel {
       block.accumulate(gradient, changes, keys.at(key, 0), block.then_scores(queries, keys.at(key + Block::step, 0)));
     }
     block.end();
-    block.store(gradient, own_rows(p.query_gradient), p.scale);
+    block.store(gradient, result_rows(p.query_gradient), p.scale);
   }
 };
 

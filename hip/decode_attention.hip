@@ -1,170 +1,159 @@
-// out = softmax(cap(scale * q . K)) V for single queries over the paged cache, with the keys split among blocks.
+// out = softmax(cap(scale * q . K)) V for a few queries of each sequence over the paged cache, with the keys split
+// among blocks. This is the tile path, and the combination of the splits; decode_attention_mma.hip has the other path.
 //
-// A block takes one token's query heads that share a cache head, up to 16, and one split of its keys, 128 a step:
-//   1. a thread scores one key against every head, whose queries it reads from LDS;
-//   2. a few lanes take each head's online softmax, and turn its scores into weights;
-//   3. a thread adds up one piece of every few values, for every head.
-// The cache is read once, straight into registers, and its types and head size are run-time values. With 16 heads that
-// takes 41 KiB of LDS and 128 registers of sums. Only tokens that the query sees are ever loaded.
-#include "kv_cache.h"
+// A block takes up to 16 rows, as decode_attention/problem.h describes, and one split of the keys, 128 a step:
+//   1. a thread scores one key against every row, whose queries it reads from LDS;
+//   2. a few lanes take each row's online softmax, and turn its scores into weights;
+//   3. a thread adds up one piece of every few values, for every row.
+// The cache is read straight into registers, and its types and head size are run-time values. With 16 rows that takes
+// 41 KiB of LDS and 128 registers of sums.
+#include "decode_attention/problem.h"
 
 constexpr int step_tokens = 128, max_splits = 128;
 
-template <int heads> struct DecodeAttention : Kernel {
+template <int rows> struct DecodeAttention : Kernel {
   using Params = DecodeAttentionParams;
-  static constexpr int threads = step_tokens, softmax_lanes = min(threads / heads, 32);
-  // The pieces that a thread loads at once. The sums of 16 heads leave room for only two.
-  static constexpr int in_flight = heads < 16 ? 4 : 2;
-  static constexpr int tile[2] = {heads, step_tokens};
+  static constexpr int threads = step_tokens, softmax_lanes = min(threads / rows, 32);
+  // The pieces that a thread loads at once. The sums of 16 rows leave room for only two.
+  static constexpr int in_flight = rows < 16 ? 4 : 2;
+  static constexpr int tile[2] = {rows, step_tokens};
+
+  using Block = DecodeBlock<rows, step_tokens>;
 
   struct Shared {
     union alignas(16) {
-      float queries[MAX_HEAD / piece_size][heads][piece_size];
-      // Once the queries are done with: every thread's sums, for half of the heads at a time.
-      float sums[heads / 2][threads * piece_size];
+      float queries[MAX_HEAD / piece_size][rows][piece_size];
+      // Once the queries are done with: every thread's sums, for half of the rows at a time.
+      float sums[rows / 2][threads * piece_size];
     };
-    alignas(16) float weights[step_tokens][heads];
-    float rescale[heads], total[heads];
+    alignas(16) float weights[step_tokens][rows];
+    float rescale[rows], total[rows];
     u32 slots[step_tokens];
   };
 
-  static DEVICE void score(const Params &p, Shared &shared, u32 slot, int cache_head, bool seen) {
+  static DEVICE void score(const Params &p, const Block &block, Shared &shared, u32 slot) {
     int pieces = p.cache.head / piece_size;
-    float dots[heads] = {};
+    float dots[rows] = {};
     ROLLED
     for (int first = 0; first < pieces; first += in_flight) {
       Place places[in_flight];
       Piece keys[in_flight];
       UNROLL
       for (int i = 0; i < in_flight; i++)
-        places[i] = Place(p.cache, p.cache.planes[0], slot, cache_head, min(first + i, pieces - 1));
+        places[i] = Place(p.cache, p.cache.planes[0], slot, block_y(), min(first + i, pieces - 1));
       load_pieces(p.cache.planes[0], places, keys);
       UNROLL
       for (int i = 0; i < in_flight; i++) {
         if (first + i >= pieces) continue;
         UNROLL
-        for (int head = 0; head < heads; head++) {
-          Piece query = load<piece_size>(shared.queries[first + i][head]);
+        for (int row = 0; row < rows; row++) {
+          Piece query = load<piece_size>(shared.queries[first + i][row]);
           UNROLL
-          for (int j = 0; j < piece_size; j++) dots[head] += query[j] * keys[i][j];
-          // Or all of the heads' queries are loaded first, and spill.
-          if (head % 2) settle(dots[head - 1]), settle(dots[head]), keep_order();
+          for (int j = 0; j < piece_size; j++) dots[row] += query[j] * keys[i][j];
+          // Or all of the rows' queries are loaded first, and spill.
+          if (row % 2) settle(dots[row - 1]), settle(dots[row]), keep_order();
         }
       }
     }
     UNROLL
-    for (int head = 0; head < heads; head++) {
-      float score = dots[head] * p.scale;
-      if (p.soft_cap != 0) score = p.soft_cap * fast_tanh(score * fast_rcp(p.soft_cap));
-      shared.weights[thread_index()][head] = seen ? score : -infinity;
+    for (int row = 0; row < rows; row++) {
+      float score = dots[row] * p.scale;
+      shared.weights[thread_index()][row] = p.soft_cap == 0 ? score : block.capped(score);
     }
   }
 
-  // One head's running maximum, and this lane's share of the sum of its weights.
+  // One row's running maximum, and this lane's share of the sum of its weights.
   struct Softmax {
-    int head = thread_index() / softmax_lanes, lane = thread_index() % softmax_lanes;
-    float largest = -infinity, total = 0;
+    int row = thread_index() / softmax_lanes, lane = thread_index() % softmax_lanes;
+    float largest = -__FLT_MAX__, total = 0;
 
-    DEVICE void step(Shared &shared) {
-      float before = largest;
+    DEVICE void step(const Block &block, Shared &shared, int first, int position) {
+      float before = largest, scores[step_tokens / softmax_lanes];
       UNROLL
-      for (int i = 0; i < step_tokens; i += softmax_lanes) largest = max(largest, shared.weights[i + lane][head]);
+      for (int i = 0; i < step_tokens / softmax_lanes; i++) {
+        int key = i * softmax_lanes + lane;
+        scores[i] = block.sees(position, first + key) ? shared.weights[key][row] : -infinity;
+        largest = max(largest, scores[i]);
+      }
       largest = reduce_lanes<1, softmax_lanes>(largest, Max{});
       float rescale = fast_exp(before - largest);
       total *= rescale;
       UNROLL
-      for (int i = 0; i < step_tokens; i += softmax_lanes) {
-        float &weight = shared.weights[i + lane][head];
-        total += weight = fast_exp(weight - largest);
-      }
-      if (lane == 0) shared.rescale[head] = rescale;
+      for (int i = 0; i < step_tokens / softmax_lanes; i++)
+        total += shared.weights[i * softmax_lanes + lane][row] = fast_exp(scores[i] - largest);
+      if (lane == 0) shared.rescale[row] = rescale;
     }
   };
 
-  static DEVICE void add_values(const Params &p, Shared &shared, int cache_head, int tokens, Piece (&sums)[heads]) {
+  static DEVICE void add_values(const Params &p, Shared &shared, int tokens, Piece (&sums)[rows]) {
     u32 pieces = p.cache.head / piece_size;
-    int rows = threads / pieces, row = thread_index() / pieces, piece = thread_index() % pieces;
-    if (row >= rows) return;
+    int teams = threads / pieces, team = thread_index() / pieces, piece = thread_index() % pieces;
+    if (team >= teams) return;
     UNROLL
-    for (int head = 0; head < heads; head++) sums[head] *= shared.rescale[head];
+    for (int row = 0; row < rows; row++) sums[row] *= shared.rescale[row];
     ROLLED
-    for (int first = row; first < tokens; first += in_flight * rows) {
+    for (int first = team; first < tokens; first += in_flight * teams) {
       Place places[in_flight];
       Piece values[in_flight];
       UNROLL
       for (int i = 0; i < in_flight; i++) {
-        u32 slot = shared.slots[min(first + i * rows, tokens - 1)];
-        places[i] = Place(p.cache, p.cache.planes[1], slot, cache_head, piece);
+        u32 slot = shared.slots[min(first + i * teams, tokens - 1)];
+        places[i] = Place(p.cache, p.cache.planes[1], slot, block_y(), piece);
       }
       load_pieces(p.cache.planes[1], places, values);
       UNROLL
       for (int i = 0; i < in_flight; i++) {
-        if (first + i * rows >= tokens) continue;
-        Vec<float, heads> weights = load<heads>(shared.weights[first + i * rows]);
+        if (first + i * teams >= tokens) continue;
+        Vec<float, rows> weights = load<rows>(shared.weights[first + i * teams]);
         UNROLL
-        for (int head = 0; head < heads; head++) sums[head] += weights[head] * values[i];
+        for (int row = 0; row < rows; row++) sums[row] += weights[row] * values[i];
       }
     }
   }
 
   static DEVICE void run(const Params &p, Shared &shared) {
-    // The blocks of a group of more than 16 heads are neighbours, and so meet in the GPU's cache.
-    u32 parts = ceil_div(p.group, heads), query = u32(block_x()) / parts;
-    int cache_head = block_y(), split = block_z(), part = u32(block_x()) % parts;
-    int first_head = cache_head * p.group + part * heads, live_heads = min(heads, p.group - part * heads);
+    Block block(p);
+    if (block.live_rows <= 0) return;
     int pieces = p.cache.head / piece_size;
-
-    const u32 *page_table = p.page_tables + min(p.sequences[query], p.last_sequence) * p.table_stride;
-    int length = min(p.positions[query], p.last_position) + 1;
-    int begin = max(length - p.window, 0) + split * p.tokens_per_split, end = min(begin + p.tokens_per_split, length);
-
-    for (int at = thread_index(); at < pieces * heads; at += threads) {
-      Piece values = load_piece(p.queries, query, first_head + min(at % heads, live_heads - 1), at / heads);
-      store<piece_size>(shared.queries[at / heads][at % heads], values);
+    for (int at = thread_index(); at < pieces * rows; at += threads) {
+      Piece values = load_piece(p.queries, block.token(at % rows), block.head(at % rows), at / rows);
+      store<piece_size>(shared.queries[at / rows][at % rows], values);
     }
 
     Softmax softmax;
-    Piece sums[heads] = {};
+    int position = block.position(softmax.row);
+    Piece sums[rows] = {};
     ROLLED
-    for (int start = begin; start < end; start += step_tokens) {
-      int tokens = min(step_tokens, end - start);
-      u32 slot = slot_of(p.cache, page_table, start + min(thread_index(), tokens - 1));
+    for (int first = block.first_step; first < block.end; first += step_tokens) {
+      u32 slot = slot_of(p.cache, block.page_table, block.loadable(first + thread_index()));
       barrier();
       shared.slots[thread_index()] = slot;
-      score(p, shared, slot, cache_head, thread_index() < tokens);
+      score(p, block, shared, slot);
       barrier();
-      if (softmax.head < heads) softmax.step(shared);
+      if (softmax.row < rows) softmax.step(block, shared, first, position);
       barrier();
-      add_values(p, shared, cache_head, tokens, sums);
+      add_values(p, shared, min(step_tokens, block.end - first), sums);
     }
 
-    // A split past the query's position leaves zeros, with a largest score that gives them no weight.
-    i64 first_result = (i64(query) * p.cache.heads * p.group + first_head) * p.results.splits + split;
     float total = reduce_lanes<1, softmax_lanes>(softmax.total, Sum{});
-    if (softmax.lane == 0 && softmax.head < live_heads) {
-      shared.total[softmax.head] = total;
-      if (p.results.statistics)
-        store<2>(p.results.statistics + 2 * (first_result + softmax.head * p.results.splits),
-                 Vec<float, 2>{softmax.largest, total});
+    if (softmax.lane == 0 && softmax.row < block.live_rows) {
+      shared.total[softmax.row] = total;
+      block.write_statistics(softmax.row, softmax.largest, total);
     }
     UNROLL
-    for (int half = 0; half < heads; half += heads / 2) {
+    for (int half = 0; half < rows; half += rows / 2) {
       barrier();
       UNROLL
-      for (int i = 0; i < heads / 2; i++)
+      for (int i = 0; i < rows / 2; i++)
         store<piece_size>(&shared.sums[i][thread_index() * piece_size], sums[half + i]);
       barrier();
       ROLLED
-      for (int at = thread_index(); at < min(heads / 2, live_heads - half) * pieces; at += threads) {
-        int head = half + at / pieces, piece = at % pieces;
+      for (int at = thread_index(); at < min(rows / 2, block.live_rows - half) * pieces; at += threads) {
+        int row = half + at / pieces, piece = at % pieces;
         Piece sum = 0;
-        for (int row = 0; row < threads / pieces; row++)
-          sum += load<piece_size>(&shared.sums[head - half][(row * pieces + piece) * piece_size]);
-        i64 result = first_result + head * p.results.splits;
-        if (p.results.sums)
-          store<piece_size>(p.results.sums + result * p.cache.head + piece * piece_size, sum);
-        else
-          store_piece(p.out, query, first_head + head, piece, sum * fast_rcp(shared.total[head]));
+        for (int team = 0; team < threads / pieces; team++)
+          sum += load<piece_size>(&shared.sums[row - half][(team * pieces + piece) * piece_size]);
+        block.write_sums(row, piece, p.results.sums ? sum : sum * fast_rcp(shared.total[row]));
       }
     }
   }
@@ -201,8 +190,8 @@ struct DecodeCombine : Kernel {
   }
 };
 
-KERNEL(decode_attention_x2, DecodeAttention<2>)
-KERNEL(decode_attention_x4, DecodeAttention<4>)
-KERNEL(decode_attention_x8, DecodeAttention<8>)
-KERNEL(decode_attention_x16, DecodeAttention<16>)
+KERNEL(decode_attention_tile_x2, DecodeAttention<2>)
+KERNEL(decode_attention_tile_x4, DecodeAttention<4>)
+KERNEL(decode_attention_tile_x8, DecodeAttention<8>)
+KERNEL(decode_attention_tile_x16, DecodeAttention<16>)
 KERNEL(decode_attention_combine, DecodeCombine)

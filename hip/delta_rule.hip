@@ -29,10 +29,7 @@ struct DeltaStep : Kernel {
         value = *element<T>(p.qkv, token, value_column(p, head) + column);
         gates = Gates::read<T>(p, token, head);
       });
-      float key_scale = key.inverse_length();
-      state.scale(fast_exp(gates.log_decay()));
-      state.add(gates.beta() * (value - state.dot(key) * key_scale) * key_scale, key);
-      float out = state.dot(query) * query.inverse_length() * query_scale(p);
+      float out = step_column(p, state, query, key, value, fast_exp(gates.log_decay()), gates.beta());
       if (done + 1 == run.kept) state.write(memory, p.key_dim);
       if (thread_index() % Spread::lanes == 0)
         with_type(p.type,

@@ -12,7 +12,6 @@ struct Dequantise : Kernel {
     u32 index = u32(block_x()) * threads + thread_index(), halves_per_row = 2 * p.weights.groups_per_row;
     u32 row = index / halves_per_row, half = index % halves_per_row;
     if (row >= p.count) return;
-    if (p.offsets && p.offsets[row / p.expert_rows] == p.offsets[row / p.expert_rows + 1]) return;
     u32 source = p.indices ? p.indices[row] : p.first_row + row;
 
     Group group = {};
@@ -20,7 +19,7 @@ struct Dequantise : Kernel {
     if (source < p.weights.rows)
       with_type(p.weights.quant_id, [&](auto packed) INLINE {
         packed.fetch(p.weights, source * p.weights.groups_per_row + half / 2);
-        group = packed.unpack(p.weights.table);
+        group = packed.unpack(CodeTable(p.weights));
         zero = packed.zero;
       });
     auto mine = [&](auto both) INLINE { return half % 2 ? both.hi : both.lo; };

@@ -25,9 +25,12 @@ struct Place {
   }
 };
 
-// The slot of a sequence's token. A page past the cache's end counts as the last.
+// The slot of a sequence's token in its page. A page past the cache's end counts as the last.
+DEVICE u32 slot_in(const CacheView &cache, u32 page, u32 token) {
+  return min(page, cache.pages - 1) * PAGE_TOKENS + token % PAGE_TOKENS;
+}
 DEVICE u32 slot_of(const CacheView &cache, const u32 *page_table, u32 token) {
-  return min(page_table[token / PAGE_TOKENS], cache.pages - 1) * PAGE_TOKENS + token % PAGE_TOKENS;
+  return slot_in(cache, page_table[token / PAGE_TOKENS], token);
 }
 
 // The type is branched on once for all of the pieces, so that their loads are in flight together.

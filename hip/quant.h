@@ -47,10 +47,44 @@ template <int count> DEVICE Vec<u32, count> first_words(Vec<u32, 8> words) {
   return first;
 }
 
+// A type's grid, or its code book, which is small enough to stay in registers. Any matrix has 16 bytes to read there.
+struct CodeTable {
+  const u32 *grid;
+  Vec<u32, 4> book;
+
+  DEVICE explicit CodeTable(const QuantWeights &w) : grid(w.table), book(load_words<4>(w.table)) {}
+};
+
+// The aligned words of each plane that hold a group of any type, and perhaps some neighbours. They are loaded without a
+// branch on the type, since at the end of such a branch the compiler would wait for them.
+struct GroupWords {
+  Vec<u32, 4> low, high;
+  u32 scales, block_scales, index;
+
+  DEVICE void fetch(const QuantWeights &w, u32 group) {
+    auto around = [&](const PlaneWords &plane)
+                      INLINE { return plane.start + u64(group >> plane.shift) * plane.stride; };
+    low = load_words<4>(around(w.words[0])), high = load_words<4>(around(w.words[1]));
+    scales = load_words<1>(around(w.words[2])).x, block_scales = load_words<1>(around(w.words[3])).x;
+    index = group;
+  }
+
+  // The group's own `count` of four words.
+  template <int count> DEVICE Vec<u32, count> own(Vec<u32, 4> words) const {
+    if constexpr (count == 4) return words;
+    if constexpr (count == 2) return index % 2 ? words.hi : words.lo;
+    if constexpr (count == 1) {
+      Vec<u32, 2> pair = index & 2 ? words.hi : words.lo;
+      return index % 2 ? pair.y : pair.x;
+    }
+  }
+};
+
 // A group as it is stored. Loading is apart from unpacking, so that a kernel can have several groups in flight.
 template <Codes codes, int low_bits, int high_bits, int zero_code, Scales kind> class Packed {
 public:
   static constexpr int zero = zero_code;
+  static constexpr bool has_signed_codes = codes != Codes::plain || low_bits == 8;
   static constexpr bool halves_differ = kind == Scales::two_bytes || kind == Scales::nibbles;
   static constexpr bool has_minimums =
       kind == Scales::half_and_minimum || kind == Scales::byte_and_minimum || kind == Scales::nibbles;
@@ -65,6 +99,18 @@ public:
     if constexpr (block_groups > 1) block_scales = entry<BlockEntry>(w.block_scales, index / 8).x;
   }
 
+  DEVICE void take_from(const GroupWords &words) {
+    if constexpr (low_bits == 8)
+      low.lo = words.low, low.hi = words.high;
+    else
+      low = words.own<low_bits>(words.low);
+    if constexpr (high_bits > 0) high = words.own<high_bits>(words.high);
+    constexpr u32 scale_bits = kind == Scales::nibble ? 4 : 8 * sizeof(Entry);
+    scales = words.scales >> words.index * scale_bits % 32 & ~0u >> (32 - scale_bits);
+    if constexpr (block_groups > 1)
+      block_scales = BlockEntry(words.block_scales >> words.index / 8 * 8 * sizeof(BlockEntry) % 32);
+  }
+
   // Where groups share an entry, the first writes it.
   static DEVICE void put(const QuantWeights &w, u32 index, const Entries &entries) {
     set_entry<low_bits, u32>(w.low, index, first_words<low_bits>(entries.low));
@@ -77,7 +123,7 @@ public:
       set_entry<1, BlockEntry>(w.block_scales, index / 8, BlockEntry(entries.block_scales));
   }
 
-  DEVICE Group unpack(const u32 *table) const {
+  DEVICE Group unpack(const CodeTable &table) const {
     Group group = {unpack_codes(table), 0, 0};
     unpack_scales(group);
     return group;
@@ -92,17 +138,17 @@ private:
   Vec<u32, high_bits ? high_bits : 1> high;
   u32 scales, block_scales = 0;
 
-  DEVICE Vec<u32, 8> unpack_codes(const u32 *table) const {
+  DEVICE Vec<u32, 8> unpack_codes(const CodeTable &table) const {
     Vec<u32, 8> out;
     UNROLL
     for (int word = 0; word < 8; word++) {
       if constexpr (codes == Codes::book) {
-        out[word] = look_up_nibbles(low[word % 4], load_words<4>(table))[word / 4];
+        out[word] = look_up_nibbles(low[word % 4], table.book)[word / 4];
       } else if constexpr (codes == Codes::grid) {
         u32 point = (low[word / 4] >> word % 4 * 8 & 0xff) | (scales >> word & 0x100);
         // No magnitude is zero, so negating one never carries into the next.
         u32 negative = field<1>(high, word);
-        out[word] = (table[point] ^ ((negative << 8) - negative)) + negative;
+        out[word] = (table.grid[point] ^ ((negative << 8) - negative)) + negative;
       } else {
         out[word] = field<low_bits>(low, word);
         if constexpr (high_bits > 0) out[word] |= field<high_bits>(high, word) << low_bits;
@@ -147,7 +193,7 @@ private:
   }
 };
 
-// Calls `body` with a blank group of the type. The branch is the same for the whole grid, and outside the inner loops.
+// Calls `body` with a blank group of the type. The branch is the same for the whole grid.
 template <class Body> DEVICE void with_type(u32 quant_id, Body body) {
   using enum Codes;
   using enum Scales;
@@ -185,11 +231,16 @@ template <class Body> DEVICE void with_type(u32 quant_id, Body body) {
   }
 }
 
+// Calls `use` with a value of the type.
+template <class Use> DEVICE auto with_float_type(u32 float_id, Use use) {
+  if (float_id == FLOAT_BF16) return use(bf16{});
+  if (float_id == FLOAT_F16) return use(f16{});
+  return use(float{});
+}
+
 // Calls `use` with a pointer of the right type to the first row.
 template <class Use> DEVICE auto with_floats(FloatRows rows, Use use) {
-  if (rows.float_id == FLOAT_BF16) return use(static_cast<bf16 *>(rows.start));
-  if (rows.float_id == FLOAT_F16) return use(static_cast<f16 *>(rows.start));
-  return use(static_cast<float *>(rows.start));
+  return with_float_type(rows.float_id, [&]<class T>(T) INLINE { return use(static_cast<T *>(rows.start)); });
 }
 
 template <int count> DEVICE Vec<float, count> load_from(FloatRows rows, u32 row, u32 column) {

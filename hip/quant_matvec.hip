@@ -7,84 +7,47 @@
 //
 // Several rows are rounded by a kernel of their own, and stay in the cache. For a single row a launch would cost more
 // than the work, so each block rounds it into 32 KiB of LDS, and then goes through many rows of the weights. For the
-// same reason that kernel can start with an RMSNorm and end with a gated activation, and gives the bits that theirs do.
+// same reason that kernel can start with norms and end with a gated activation, and gives the bits that theirs do.
 #include "activation.h"
 #include "quant_dot.h"
-#include "rms_norm.h"
+#include "quant_input.h"
 
-constexpr int group_chunks = group_size / chunk, team_lanes = 32;
+constexpr int team_lanes = 32;
 
-// Four neighbouring lanes hold a group. The whole wave must take part, so lanes past the end repeat the last group.
-struct InputChunk {
-  u32 group, part;
-  bool inside;
-
-  DEVICE InputChunk(u32 index, u32 groups)
-      : group(min(index / group_chunks, groups - 1)), part(index % group_chunks),
-        inside(index / group_chunks < groups) {}
-
-  DEVICE u32 column() const { return group * group_size + part * chunk; }
-
-  DEVICE void round_into(QuantInput out, u32 row, u32 groups, Floats values) const {
-    // Compared as integers, a NaN is the largest, and so reaches the output through the scale.
-    u32 bits = __builtin_reduce_max(bits_as<Vec<u32, chunk>>(values) & 0x7fffffff);
-    float largest = bits_as<float>(reduce_lanes<1, group_chunks>(bits, Max{}));
-    values *= largest > 0x1p-100f ? 127 / largest : 0;
-    // This sum leaves the nearest integer in its low bits.
-    auto codes = bits_as<Vec<u32, 2>>(convert<u8>(bits_as<Vec<u32, chunk>>(values + 0x1.8p23f)));
-    u32 sum = reduce_lanes<1, 2>(dot4(codes[0], each_byte, dot4(codes[1], each_byte, 0)), Sum{});
-    Vec<u32, 2> summary = {bits_as<u32>(largest / 127), low_halves(sum, shuffle_xor<2>(sum))};
-
-    if (!inside) return;
-    store_words<2>(out.codes + ((2 * row + part / 2) * groups + group) * 4 + part % 2 * 2, codes);
-    if (part == 0) store_words<2>(out.summaries + 2 * (row * groups + group), summary);
-  }
-};
-
+// Grid x is the row.
 struct QuantiseInput : Kernel {
   using Params = QuantiseInputParams;
-  static constexpr int threads = 256;
-  static constexpr int tile[2] = {threads * chunk, 1};
+  static constexpr int threads = 64;
+  static constexpr int tile[2] = {1, threads * chunk};
 
   static DEVICE void run(const Params &p, Shared &) {
-    InputChunk own(u32(block_x()) * threads + thread_index(), p.rows * p.groups_per_row);
-    u32 row = own.group / p.groups_per_row;
-    own.group %= p.groups_per_row;
-    own.round_into(p.out, row, p.groups_per_row, load_from<chunk>(p.input, row, own.column()));
+    InputChunk own(u32(block_y()) * threads + thread_index(), p.groups_per_row);
+    own.round_into(p.out, block_x(), p.groups_per_row, load_from<chunk>(p.input, block_x(), own.column()));
   }
 };
 
-// What a kernel of its own would have stored as `T`. Left alone, the compiler fuses the conversion into the last
-// product.
-template <class T, class Value> DEVICE Value as_stored(Value value) {
-  settle(value);
-  if constexpr (same<Value, float>)
-    return T(value);
-  else
-    return convert<float>(convert<T>(value));
-}
+struct SeveralRows : Kernel {
+  using Params = QuantMatvecParams;
+  static constexpr int threads = 128, teams = threads / team_lanes, rows = 4, columns = 4, resident_blocks = 4;
+  static constexpr int tile[2] = {rows, teams * columns};
 
-// A team's part of the output.
-template <int rows, int columns> struct TeamSums {
-  float sums[rows][columns] = {};
-
-  template <class Type, int depth>
-  DEVICE void compute(const QuantProduct &p, QuantInput input, u32 row, u32 column, u32 apart = 1) {
-    u32 input_rows[rows];
+  static DEVICE void run(const Params &params, Shared &) {
+    // Blocks that read the same weights are neighbours, so all but the first find them in the cache.
+    const QuantProduct &p = params.product;
+    u32 down = ceil_div<u32>(p.rows, rows), row = block_x() % down * rows, lane = u32(thread_index()) % team_lanes;
+    u32 column = (block_x() / down * teams + u32(thread_index()) / team_lanes) * columns, input_rows[rows];
     UNROLL
     for (int i = 0; i < rows; i++) input_rows[i] = min(row + i, p.rows - 1);
-    add_products<Type, team_lanes, depth>(p.weights, column, apart, input, input_rows, sums);
-  }
+    float sums[rows][columns] = {};
+    with_type(p.weights.quant_id, [&]<class Type>(Type) INLINE {
+      add_products<Type, team_lanes, 1>(p.weights, column, params.input, input_rows, sums);
+    });
 
-  DEVICE float total(int i, int j) const { return reduce_lanes<1, team_lanes>(sums[i][j], Sum{}); }
-
-  // Each of the team's first lanes writes one element.
-  DEVICE void write(const QuantProduct &p, u32 row, u32 column) const {
-    u32 lane = u32(thread_index()) % team_lanes;
+    // Each of the team's first lanes writes one element.
     float mine = 0;
     UNROLL
     for (u32 at = 0; at < rows * columns; at++) {
-      float sum = total(at / columns, at % columns);
+      float sum = reduce_lanes<1, team_lanes>(sums[at / columns][at % columns], Sum{});
       mine = at == lane ? sum : mine;
     }
     row += lane / columns, column += lane % columns;
@@ -95,81 +58,150 @@ template <int rows, int columns> struct TeamSums {
   }
 };
 
-struct SeveralRows : Kernel {
-  using Params = QuantMatvecParams;
-  static constexpr int threads = 128, teams = threads / team_lanes, rows = 4, columns = 4, resident_blocks = 4;
-  static constexpr int tile[2] = {rows, teams * columns};
-
-  static DEVICE void run(const Params &p, Shared &) {
-    // Blocks that read the same weights are neighbours, so all but the first find them in the cache.
-    u32 down = ceil_div<u32>(p.product.rows, rows), row = block_x() % down * rows;
-    u32 column = (block_x() / down * teams + u32(thread_index()) / team_lanes) * columns;
-    TeamSums<rows, columns> team;
-    with_type(p.product.weights.quant_id,
-              [&]<class Type>(Type) INLINE { team.compute<Type, 1>(p.product, p.input, row, column); });
-    team.write(p.product, row, column);
-  }
-};
-
-struct OneRow : Kernel {
+// A team takes pairs of the weights' rows, one after another: two neighbours, or a gate and its up.
+template <int block_threads, int resident, int depth> struct OneRow : Kernel {
   using Params = QuantRowParams;
-  static constexpr int threads = 256, teams = threads / team_lanes, columns = 2, resident_blocks = 3;
-  static constexpr int most_groups = 800, tile[2] = {most_groups * group_size, teams * columns};
+  static constexpr int threads = block_threads, teams = threads / team_lanes, resident_blocks = resident;
+  static constexpr int tile[2] = {teams, teams * team_lanes / 2};
 
-  struct Shared {
-    alignas(16) u32 codes[most_groups * 8], summaries[most_groups * 2];
-    BlockReduction<threads> reduce;
+  union Shared {
+    RoundedRow<MAX_ROW_IN_LDS / group_size> rounded;
+    // The other types take less.
+    typename Norms<float, threads>::Shared for_norms;
   };
 
-  template <class T> static DEVICE void round_input(const Params &p, Shared &shared, const T *row) {
-    constexpr int in_flight = 2;
-    const T *weight = static_cast<const T *>(p.norm_weight);
+  // Where a lane is in the weights.
+  struct Cursor {
+    u32 pair, group;
+
+    // Past an edge the last row or group is read again.
+    DEVICE u32 index(const Params &p, int step, int member) const {
+      const QuantWeights &w = p.product.weights;
+      u32 row = p.gates ? min(pair, p.gates - 1) + member * p.gates : min(2 * pair + member, w.rows - 1);
+      return row * w.groups_per_row + min(group + step * team_lanes, w.groups_per_row - 1);
+    }
+  };
+
+  static DEVICE u32 lane() { return u32(thread_index()) % team_lanes; }
+  static DEVICE u32 pairs(const Params &p) { return ceil_div(p.product.weights.rows, 2u); }
+  // The blocks take turns, so that a last round that is not full is spread over all of them.
+  static DEVICE u32 pair_in_round(const Params &p, u32 round) {
+    return (round * teams + u32(thread_index()) / team_lanes) * p.blocks + block_x();
+  }
+
+  // Calls request_weights() once the input has been asked for.
+  template <class T, class Request>
+  static DEVICE void round_input(const Params &p, Shared &shared, Request request_weights) {
     u32 groups = p.product.weights.groups_per_row;
-    float scale = weight ? inverse_rms(row, groups * group_size, p.norm_eps, shared.reduce) : 0;
+    auto round = [&]<int count>(const HeldChunks<T, threads, count> &held, u32 first) INLINE {
+      UNROLL
+      for (int i = 0; i < count; i++)
+        if (first + i * threads + wave_index() * wave_size < groups * group_chunks)
+          held.place(i, groups, first).round_into(shared.rounded.view(), 0, groups, held.get(i));
+    };
+    if (p.input.norm.weight) {
+      Norms<T, threads> norms(p.input, 0, groups);
+      request_weights();
+      norms.apply(p.input, groups, reinterpret_cast<typename Norms<T, threads>::Shared &>(shared.for_norms));
+      return round(norms.x, 0);
+    }
+    constexpr int count = 10 / sizeof(T);
+    HeldChunks<T, threads, count> held;
+    held.fetch(p.input.x, groups);
+    request_weights();
     ROLLED
-    for (u32 first = 0; first < groups * group_chunks; first += in_flight * threads) {
-      auto own = [&](int i) INLINE { return InputChunk(first + i * threads + thread_index(), groups); };
-      Floats values[in_flight];
-      UNROLL
-      for (int i = 0; i < in_flight; i++) values[i] = load_floats<chunk>(row + own(i).column());
-      if (weight) {
-        UNROLL
-        for (int i = 0; i < in_flight; i++)
-          values[i] =
-              as_stored<T>(normalised(values[i], scale, load_floats<chunk>(weight + own(i).column()), p.norm_offset));
-      }
-      UNROLL
-      for (int i = 0; i < in_flight; i++) own(i).round_into({shared.codes, shared.summaries}, 0, groups, values[i]);
+    for (u32 first = 0;; held.fetch(p.input.x, groups, first)) {
+      round(held, first);
+      first += count * threads;
+      if (first >= groups * group_chunks) break;
     }
   }
 
-  static DEVICE void write_gated(const Params &p, u32 column, float gate, float up) {
-    if (u32(thread_index()) % team_lanes != 0 || column >= p.gates) return;
-    with_floats(p.product.out, [&]<class T>(T *out) INLINE {
-      Activated activated(as_stored<T>(gate), p.gate_linear, p.gate_cubic, p.gate_times_x);
-      out[column] = as_stored<T>(activated.value * as_stored<T>(up));
-    });
+  // Lanes 2r and 2r + 1 of a team get the sums of its pair in round r. Each group's place is filled again as soon as it
+  // is unpacked, so the loads never stop, not even between pairs.
+  template <class Type>
+  static DEVICE float multiply(const Params &p, QuantInput input, const GroupWords (&first)[depth][2]) {
+    const QuantWeights &weights = p.product.weights;
+    u32 groups = weights.groups_per_row;
+    CodeTable table(weights);
+    Type held[depth][2];
+    UNROLL
+    for (int at = 0; at < depth * 2; at++) held[at / 2][at % 2].take_from(first[at / 2][at % 2]);
+
+    Vec<float, 2> sums = 0;
+    float mine = 0;
+    u32 rounds =
+        uniform(p.rounds - (pair_in_round(p, p.rounds - 1) - lane_index() / team_lanes * p.blocks >= pairs(p)));
+    ROLLED
+    for (u32 round = 0, start = 0; round < rounds;) {
+      bool ends_pair = start + depth * team_lanes >= groups;
+      // After the last pair, the same groups are fetched once more.
+      u32 next_start = !ends_pair ? start + depth * team_lanes : round + 1 < rounds ? 0 : start;
+      Cursor next{pair_in_round(p, min(round + ends_pair, rounds - 1)), next_start + lane()};
+      UNROLL
+      for (int step = 0; step < depth; step++) {
+        u32 group = start + step * team_lanes + lane();
+        InputGroup of_input;
+        of_input.fetch(input, groups, 0, min(group, groups - 1));
+        UNROLL
+        for (int member = 0; member < 2; member++) {
+          Group unpacked = held[step][member].unpack(table);
+          sums[member] += (group < groups ? of_input.scale() : 0) * of_input.template dot<Type>(unpacked);
+        }
+        keep_order();
+        UNROLL
+        for (int member = 0; member < 2; member++) held[step][member].fetch(weights, next.index(p, step, member));
+        keep_order();
+      }
+      if (ends_pair) {
+        // Even lanes add up the first sum and odd ones the second, in the order of a whole reduction of each.
+        sums = lane() % 2 ? sums.yx : sums;
+        float total = reduce_lanes<2, team_lanes>(sums.x + shuffle_xor<1>(sums.y), Sum{});
+        mine = round == lane() / 2 ? total : mine, sums = 0, round++;
+      }
+      start = next_start;
+    }
+    return mine;
   }
 
   static DEVICE void run(const Params &p, Shared &shared) {
-    with_floats(p.input, [&](const auto *row) INLINE { round_input(p, shared, row); });
-    barrier();
-    // A team takes two neighbouring rows of the weights, or a gate's and its up's.
-    ROLLED
-    for (u32 first = block_x() * teams; first * columns < p.product.weights.rows; first += p.blocks * teams) {
-      u32 pair = first + u32(thread_index()) / team_lanes, column = p.gates ? pair : pair * columns;
-      TeamSums<1, columns> team;
-      with_type(p.product.weights.quant_id, [&]<class Type>(Type) INLINE {
-        team.compute<Type, 2>(p.product, {shared.codes, shared.summaries}, 0, column, max(p.gates, 1u));
+    const QuantProduct &product = p.product;
+    u32 pair = pair_in_round(p, lane() / 2), column = 2 * pair + lane() % 2;
+    GroupWords first[depth][2];
+    float bias, addend;
+    with_float_type(p.float_id, [&]<class T>(T) INLINE {
+      // One that is absent is read from the input, so that no load is behind a branch.
+      auto fetch = [&](FloatRows from) INLINE {
+        return static_cast<const T *>(from.start ? from.start
+                                                 : p.input.x)[from.start ? min(column, product.weights.rows - 1) : 0];
+      };
+      T held_bias, held_addend;
+      round_input<T>(p, shared, [&]() INLINE {
+        keep_loads_in_order();
+        UNROLL
+        for (int at = 0; at < depth * 2; at++)
+          first[at / 2][at % 2].fetch(product.weights, Cursor{pair_in_round(p, 0), lane()}.index(p, at / 2, at % 2));
+        held_bias = fetch(product.bias), held_addend = fetch(product.addend);
+        keep_loads_in_order();
       });
-      if (p.gates)
-        write_gated(p, column, team.total(0, 0), team.total(0, 1));
-      else
-        team.write(p.product, 0, column);
-    }
+      bias = product.bias.start ? float(held_bias) : 0, addend = product.addend.start ? float(held_addend) : 0;
+    });
+    barrier();
+    float sum = 0;
+    with_type(product.weights.quant_id,
+              [&]<class Type>(Type) INLINE { sum = multiply<Type>(p, shared.rounded.view(), first); });
+
+    float up = shuffle_xor<1>(sum);
+    if (lane() / 2 >= p.rounds || column >= product.weights.rows) return;
+    if (!p.gates) return store_to<1>(product.out, 0, column, sum + bias + addend);
+    if (lane() % 2) return;
+    with_floats(product.out, [&]<class T>(T *out) INLINE {
+      Activated activated(as_stored<T>(sum), p.gate_linear, p.gate_cubic, p.gate_times_x);
+      out[pair] = as_stored<T>(activated.value * as_stored<T>(up));
+    });
   }
 };
 
 KERNEL(quantise_input, QuantiseInput)
-KERNEL(quant_matvec1, OneRow)
+KERNEL(quant_matvec1, OneRow<512, 1, 2>)
 KERNEL(quant_matvec4, SeveralRows)

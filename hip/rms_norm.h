@@ -17,6 +17,16 @@ DEVICE float inverse_rms(const T *row, int width, float eps, BlockReduction<thre
   return fast_rsqrt(reduce(sum_of(squares), Sum{}) * fast_rcp(width) + eps);
 }
 
+// What a kernel of its own would have stored as `T`. Left alone, the compiler fuses the conversion into the last
+// product.
+template <class T, class Value> DEVICE Value as_stored(Value value) {
+  settle(value);
+  if constexpr (same<Value, float>)
+    return T(value);
+  else
+    return convert<float>(convert<T>(value));
+}
+
 DEVICE Floats normalised(Floats x, float inverse_rms, Floats weight, float offset) {
   return x * inverse_rms * (weight + offset);
 }

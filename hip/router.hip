@@ -2,17 +2,8 @@
 // experts' rows, and its backward pass down to the logits.
 //
 // A wave takes one token or one expert, and in the sum a thread takes one chunk. No LDS.
-#include "params/router.h"
+#include "router.h"
 #include "rowwise.h"
-
-// NaN becomes the least likely, and no difference of two is NaN.
-DEVICE float finite_logit(const Choices &c, u32 token, u32 expert) {
-  return min(max(c.logits[u64(token) * c.logit_count + expert], -__FLT_MAX__), __FLT_MAX__);
-}
-
-DEVICE float shared_gate(const Choices &c, u32 token) {
-  return fast_rcp(1 + fast_exp(-c.logits[u64(token) * c.logit_count + c.expert_count]));
-}
 
 template <class T> DEVICE u64 start_of_row(const T &p, u32 row) { return u64(row) * p.width; }
 
@@ -55,13 +46,7 @@ struct ChooseExperts : WaveKernel {
       last = next_after(p, token, last);
       if (choice == lane) mine = last;
     }
-    float largest = reduce_wave(mine.logit, Max{}), weight = fast_exp(mine.logit - largest);
-    float sum = p.normalise ? weight : 0;
-    if (!p.normalise)
-      for (u32 expert = lane; expert < p.expert_count; expert += wave_size)
-        sum += fast_exp(finite_logit(p, token, expert) - largest);
-    weight /= reduce_wave(sum, Sum{});
-    if (lane < p.chosen) p.experts[token * p.chosen + lane] = mine.expert, p.weights[token * p.chosen + lane] = weight;
+    write_choices(p, token, mine.expert, mine.logit);
   }
 };
 

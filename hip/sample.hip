@@ -194,7 +194,8 @@ struct Draw : Kernel {
   };
 
   static DEVICE Key choose(const Params &p, Shared &shared) {
-    SampleRow row = p.rows[block_x()];
+    SampleRow row = p.inline_rows[u32(block_x()) % MAX_INLINE_ROWS];
+    if (p.rows) row = p.rows[block_x()];
     Candidates candidates{p, shared};
     auto one = [](Key) INLINE { return 1u; };
     auto kth = [&](u64) INLINE { return u64(row.top_k); };

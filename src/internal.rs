@@ -2,12 +2,13 @@
 
 pub use crate::catalog::{BUILDS, Build, Image, Kernel, Module};
 pub use crate::device::{Conveyor, Download, Downloader};
-pub use crate::device::{HostMemory, host_memory};
+pub use crate::device::{HostMemory, KernelProfile, host_memory};
 pub use crate::dispatch::{Decision, Rule};
 pub use crate::ops::decode_attention::DecodeAttention;
-pub use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS};
-pub use crate::ops::quant::experts::{Blocks, ExpertInput, MappedExperts};
-pub use crate::ops::quant::{QuantMatrix, QuantType};
+pub use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS, Rotation};
+pub use crate::ops::plan::Cost;
+pub use crate::ops::quant::experts::{Blocks, ExpertInput, ExpertLayer, GatedWeights, MappedExperts};
+pub use crate::ops::quant::{NormedInput, PostNorm, QuantMatrix, QuantType};
 pub use crate::ops::router::{Assignment, Router, Routing};
 pub use crate::ops::sample::{Sampling, sample};
 pub use crate::ops::spans::{Span, Spans};
@@ -25,7 +26,7 @@ pub mod ops {
     pub use crate::ops::column_sum::column_sum;
     pub use crate::ops::convolution::Convolution;
     pub use crate::ops::cross_entropy::cross_entropy;
-    pub use crate::ops::delta_rule::{DeltaGradients, DeltaHeads, DeltaRule};
+    pub use crate::ops::delta_rule::{DeltaGradients, DeltaHeads, DeltaNetStep, DeltaRule};
     pub use crate::ops::dropout::dropout;
     pub use crate::ops::embedding::{gather_rows, scatter_add_rows};
     pub use crate::ops::fill_normal::fill_normal;
@@ -64,6 +65,11 @@ pub fn is_dry(device: &Device) -> bool {
 /// they stay awake from one op to the next.
 pub fn run_pass<R: Send>(device: &Device, pass: impl FnOnce() -> R + Send) -> R {
     device.run_pass(pass)
+}
+
+/// Runs `work`, and gives the kernels that it launched on a GPU, the longest-running first.
+pub fn profile<R>(device: &Device, work: impl FnOnce() -> R) -> Result<(R, Vec<KernelProfile>)> {
+    device.profile(work)
 }
 
 /// Takes an arena of `bytes`, which later tensors come from while it has room. A device that has no such piece, or

@@ -29,8 +29,9 @@ constexpr int wave_size = 32;
 #endif
 
 DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
-// In a scalar register, along with every address and branch that is derived from it.
-DEVICE int wave_index() { return __builtin_amdgcn_readfirstlane(u32(thread_index()) / wave_size); }
+// Puts a value that the whole wave shares in a scalar register, along with every address and branch derived from it.
+DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+DEVICE int wave_index() { return uniform(u32(thread_index()) / wave_size); }
 DEVICE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 DEVICE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
@@ -91,6 +92,13 @@ template <class T> DEVICE float dot2(u32 a, u32 b, float sum) {
     return __builtin_amdgcn_fdot2_f32_bf16(bits_as<Vec<short, 2>>(a), bits_as<Vec<short, 2>>(b), sum, false);
 #endif
   return __builtin_amdgcn_fdot2(bits_as<Vec<f16, 2>>(a), bits_as<Vec<f16, 2>>(b), sum, false);
+}
+
+// `start + min(lane_offset + offset, last)`, where only `lane_offset` differs among the lanes. A scalar base plus a
+// lane's 32-bit offset is an addressing mode, so this costs one vector instruction.
+DEVICE const char *clamped_address(const char *start, u32 offset, u32 lane_offset, u32 last) {
+  offset = offset < last ? offset : last;
+  return start + offset + (lane_offset < last - offset ? lane_offset : last - offset);
 }
 
 // Tiles reach LDS through registers.

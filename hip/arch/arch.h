@@ -1,12 +1,12 @@
 // What every kernel is written against: types, the KERNEL macro, and one target's primitives.
 //
 // A target header supplies:
-//   wave_size, thread_index(), wave_index(), block_x(), block_y(), block_z()
+//   wave_size, thread_index(), uniform(), wave_index(), block_x(), block_y(), block_z()
 //   barrier(), wave_barrier(), shuffle_xor_bits<mask>(), any_lane()
 //   settle(), keep_order(), afresh(): hints on where to compute what, which change no result
 //   fast_exp2(), fast_log2(), fast_rcp(), fast_rsqrt(), fast_sqrt(): within 2 ulp, with denormals flushed
 //   has_dot2<T>, dot2<T>(), pack_pair<T>(), low_halves(), high_halves()
-//   has_async_copy, copy_async(), commit_copies(), wait_for_copies<pending>()
+//   clamped_address(), has_async_copy, copy_async(), commit_copies(), wait_for_copies<pending>()
 #pragma once
 
 using u8 = unsigned char;

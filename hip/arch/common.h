@@ -12,10 +12,18 @@ DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
 template <class T> DEVICE constexpr T clamp(T value, T low, T high) { return min(max(value, low), high); }
 template <class T> DEVICE constexpr T ceil_div(T value, T divisor) { return (value + divisor - 1) / divisor; }
 
+// CDNA has only 64 KiB of LDS for a whole compute unit. To keep two waves on each SIMD, a block there has eight waves,
+// or takes no more than half of it.
+constexpr bool has_little_lds = wave_size == 64;
+
+DEVICE float uniform_float(float value) { return bits_as<float>(uniform(bits_as<int>(value))); }
 DEVICE int lane_index() { return u32(thread_index()) % wave_size; }
 
 // Marks a rarely taken branch, which the compiler would otherwise turn into selections that always run.
 DEVICE void keep_branch() { asm volatile(""); }
+
+// No load moves across this, on any target. The whole wave must call it.
+DEVICE void keep_loads_in_order() { wave_barrier(), keep_order(); }
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * log2_e); }
 DEVICE float fast_log(float x) { return fast_log2(x) * ln_2; }

@@ -1,5 +1,6 @@
 // Arithmetic on words of four bytes, for quantised weights:
 //   dot4(a, b, sum): adds the four products of signed bytes
+//   byte_as_float(word, byte): one unsigned byte's value
 //   look_up_nibbles(word, table): a table's bytes, as picked by each byte's low nibble and then by each high one
 #pragma once
 #include "arch.h"
@@ -9,6 +10,11 @@
 DEVICE int dot4(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
+}
+
+// A conversion runs at an eighth of an addition's rate. Placed in the low bits of 2^23, the byte needs none.
+DEVICE float byte_as_float(u32 word, int byte) {
+  return bits_as<float>(__nvvm_prmt(word, 0x4b000000, 0x7440 + byte)) - 0x1p23f;
 }
 
 // A permutation picks among eight bytes by the four nibbles of half a word.
@@ -35,6 +41,8 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
   return __builtin_amdgcn_sdot4(a, b, sum, false);
 #endif
 }
+
+DEVICE float byte_as_float(u32 word, int byte) { return word >> 8 * byte & 0xff; }
 
 // A permutation picks among eight bytes by the four bytes of a word.
 DEVICE Vec<u32, 2> look_up_nibbles(u32 word, Vec<u32, 4> table) {

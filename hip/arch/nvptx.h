@@ -1,6 +1,10 @@
 // The primitives of NVIDIA's sm_80 and later, which run the same kernels on real hardware.
 #pragma once
 
+// 0 for NVIDIA's own pipeline. Otherwise the build stands in for this generation of RDNA: it gives up what that lacks,
+// and so gets its copies, its layout of LDS and its tilings.
+constexpr int stands_in_for_rdna = LANEFUSE_NVIDIA;
+
 // More than 48 KiB has to be dynamic shared memory; the driver takes its size from the manifest.
 extern __attribute__((shared, aligned(128))) u8 dynamic_shared[];
 
@@ -15,6 +19,7 @@ constexpr int wave_size = 32;
 constexpr u32 all_lanes = ~0u;
 
 DEVICE int thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
+DEVICE int uniform(int value) { return value; }
 DEVICE int wave_index() { return u32(thread_index()) / wave_size; }
 DEVICE int block_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 DEVICE int block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
@@ -50,15 +55,24 @@ template <class T> DEVICE u32 pack_pair(float first, float second) {
   return bits_as<u32>(__nvvm_ff2bf16x2_rn(second, first));
 }
 
-template <class T> constexpr bool has_dot2 = false;
-template <class T> DEVICE float dot2(u32 a, u32 b, float sum) = delete;
+// There is no such instruction. Two multiply-adds take its place, so that RDNA 2's kernels can be checked on a GPU.
+template <class T> constexpr bool has_dot2 = stands_in_for_rdna == 2 && same<T, f16>;
+template <class T> DEVICE float dot2(u32 a, u32 b, float sum) {
+  Vec<T, 2> left = bits_as<Vec<T, 2>>(a), right = bits_as<Vec<T, 2>>(b);
+  return __builtin_fmaf(float(left.y), float(right.y), __builtin_fmaf(float(left.x), float(right.x), sum));
+}
+
+// Here scalar instructions are no cheaper than others, and an addition with a minimum is one instruction.
+DEVICE const char *clamped_address(const char *start, u32 offset, u32 lane_offset, u32 last) {
+  return start + (lane_offset + offset < last ? lane_offset + offset : last);
+}
 
 DEVICE u32 shared_address(const void *pointer) {
   return u32(u64((const __attribute__((address_space(3))) void *)pointer));
 }
 
 // Copies 16 bytes, or writes zeros and reads nothing.
-constexpr bool has_async_copy = true;
+constexpr bool has_async_copy = !stands_in_for_rdna;
 template <class T> DEVICE void copy_async(T *shared, const void *global, bool present) {
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
                :

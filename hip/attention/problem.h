@@ -71,8 +71,8 @@ struct Scoring {
   float before_tanh, factor;
 
   DEVICE explicit Scoring(const AttentionParams &p)
-      : capped(p.soft_cap != 0), before_tanh(p.scale * fast_rcp(p.soft_cap)),
-        factor((capped ? p.soft_cap : p.scale) * log2_e) {}
+      : capped(p.soft_cap != 0), before_tanh(uniform_float(p.scale * fast_rcp(p.soft_cap))),
+        factor(uniform_float((capped ? p.soft_cap : p.scale) * log2_e)) {}
 
   // Under a soft cap, calls on_slope(i, j, the cap's derivative) too.
   template <class Tile, class OnSlope> DEVICE void operator()(Tile &products, OnSlope on_slope) const {

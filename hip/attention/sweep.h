@@ -8,6 +8,7 @@
 // one slot, the next stage's tile is on its way into the other, so each product is told what comes after it.
 #pragma once
 #include "problem.h"
+#include "scaled.h"
 #include "tiling.h"
 
 template <class Unit, int head, Tiling tiling> class Sweep {
@@ -57,10 +58,21 @@ public:
 
   struct Output {
     RegisterTile<Unit, wave_rows, output_part> slices[output_slices];
+    [[no_unique_address]] Optional<is_scaled<Unit>, RunningExponents<Scores::lane_rows>> exponents;
 
-    DEVICE void scale_rows(const float (&factors)[Scores::lane_rows]) {
+    DEVICE void scale_rows(float (&factors)[Scores::lane_rows]) {
+      if constexpr (is_scaled<Unit>) {
+        UNROLL
+        for (int i = 0; i < Scores::lane_rows; i++) factors[i] = exponents.absorb(i, factors[i]);
+      }
       UNROLL
       for (auto &slice : slices) slice.update([&](int i, int, float sum) INLINE { return sum * factors[i]; });
+    }
+
+    DEVICE void scale_rows_by_orders(Vec<short, Scores::lane_rows> orders) {
+      UNROLL
+      for (auto &slice : slices)
+        slice.update([&](int i, int, float sum) INLINE { return __builtin_ldexpf(sum, orders[i]); });
     }
   };
 
@@ -76,6 +88,8 @@ public:
       };
       [[no_unique_address]] Optional<tiling.keeps(Home::lds), OwnSlice[max(tiling.count(Home::lds), 1)][score_slices]>
           kept;
+      [[no_unique_address]] Optional<(tiling.overflow > 0), typename Unit::Left[max(tiling.overflow, 1)][threads]>
+          overflow;
     };
     // After the sweep.
     Drain<min(output_part, 64)> drains[waves];
@@ -117,6 +131,10 @@ public:
         }
         barrier();
       }
+      if constexpr (index == 0 && tiling.overflow > 0) {
+        UNROLL
+        for (int f = 0; f < tiling.overflow; f++) shared.overflow[f][thread_index()] = own.fragments[0][f];
+      }
     }
     return own;
   }
@@ -153,7 +171,12 @@ public:
     auto multiply = [&](const Slot &slot, int slice, auto send) INLINE {
       int first = part() * score_part;
       auto left = [&](int i, int k) INLINE {
-        if constexpr (home == Home::registers) return own.fragments[i / fragment][(slice * score_part + k) / fragment];
+        if constexpr (home == Home::registers) {
+          int f = (slice * score_part + k) / fragment;
+          if constexpr (index == 0 && tiling.overflow > 0)
+            if (i == 0 && f < tiling.overflow) return shared.overflow[f][thread_index()];
+          return own.fragments[i / fragment][f];
+        }
         if constexpr (home == Home::lds) return shared.kept[own.kept_index][slice].left(wave_row() + i, first + k);
         if constexpr (home == Home::streamed) return slot.scores.own.left(wave_row() + i, first + k);
       };
@@ -166,10 +189,19 @@ public:
             [&](const Slot &slot, auto send) INLINE { multiply(slot, slice, send); });
     stage(next, [&](const Slot &slot, auto send) INLINE { multiply(slot, score_slices - 1, send); });
     if constexpr (parts > 1) add_other_part(scores);
+    if constexpr (is_scaled<Unit>) {
+      Exponents<Scores::lane_rows> of_rows(own.view, [&](int i) INLINE { return wave_row() + Scores::row(i); });
+      SweptExponents of_columns(swept, Scores::column);
+      scores.update([&](int i, int j, float sum)
+                        INLINE { return __builtin_ldexpf(sum, of_rows.of[i] + of_columns.of[j]); });
+    }
     return scores;
   }
 
-  template <class Next> DEVICE void accumulate(Output &output, const Scores &weights, GlobalView<T> swept, Next next) {
+  template <class Next> DEVICE void accumulate(Output &output, Scores weights, GlobalView<T> swept, Next next) {
+    if constexpr (is_scaled<Unit>)
+      output.exponents.scale(weights, SweptExponents(swept, Scores::column),
+                             [&](const auto &orders) INLINE { output.scale_rows_by_orders(orders); });
     auto left = as_left(weights);
     UNROLL
     for (int slice = 0; slice < output_slices; slice++) {
@@ -187,14 +219,15 @@ public:
   // The last stage has started a copy that nobody wants, into the LDS that `store` needs.
   DEVICE void end() { meet(); }
 
-  DEVICE void store(const Output &output, GlobalView<T> to, float scale) {
+  DEVICE void store(Output &output, GlobalView<ResultOf<Unit>> to, float scale) {
+    if constexpr (is_scaled<Unit>) output.scale_rows_by_orders(output.exponents.of);
     to = to.at(wave_row(), 0);
     UNROLL
     for (int slice = 0; slice < output_slices; slice++) {
       shared.drains[wave](output.slices[slice], [&](int row, int column, Vec<float, 8> values) INLINE {
         column += slice * output_width + part() * output_part;
         if (row < to.rows && column < to.columns)
-          store_result(const_cast<T *>(to.corner) + u32(row * to.stride + column), values * scale);
+          store_result(const_cast<ResultOf<Unit> *>(to.corner) + u32(row * to.stride + column), values * scale);
       });
     }
   }
@@ -204,9 +237,11 @@ private:
   const u32 wave = wave_index();
   int current = 0;
 
-  template <class Tile> static DEVICE TileCopy<Tile, threads> copy_of(Tile &tile, GlobalView<T> view) {
+  template <class Tile> static DEVICE BoundCopy<Tile, threads> copy_of(Tile &tile, GlobalView<T> view) {
     return {tile, view};
   }
+
+  using SweptExponents = Exponents<Scores::lane_columns>;
 
   static DEVICE void meet() {
     wait_for_copies<0>();
@@ -215,8 +250,9 @@ private:
 
   // One barrier serves both ways: this slot has been filled, and everybody has finished with the other.
   template <class Next, class Work> DEVICE void stage(Next next, Work work) {
-    meet();
+    // Loads into registers need not wait for the barrier, and no compiler moves them past it.
     auto copy = next(shared.ring[current ^ 1]);
+    meet();
     // A block of eight waves has its compute unit to itself, so nothing would fill the wait for a copy sent late.
     constexpr bool early = waves > 4;
     if (early) copy.send();

@@ -1,6 +1,6 @@
 // How each attention kernel spends its 256 registers and 64 KiB of LDS. What fits follows from the unit's traits alone.
 #pragma once
-#include "../mma/mma.h"
+#include "scaled.h"
 
 // Where a block keeps its own rows of an operand while it sweeps.
 enum class Home {
@@ -12,14 +12,17 @@ enum class Home {
 };
 
 struct Tiling {
-  int waves_down, wave_rows;
+  int waves_down, wave_rows = 16;
   // How many waves share the same rows, each with a part of the head, when one cannot hold all of their sums.
-  int parts;
+  int parts = 1;
   // The swept rows in one step.
-  int step;
-  // How much of the head one stage takes, in each kind of product.
-  int score_width, output_width;
+  int step = 32;
+  // How much of the head one stage takes, in each kind of product. The default is all of it.
+  int score_width = 0, output_width = 0;
+  // A pass with one operand of its own ignores the second.
   Home homes[2];
+  // Where the registers are a few short, each lane keeps so many fragments of the first operand in LDS.
+  int overflow = 0;
 
   constexpr int count(Home home) const { return (homes[0] == home) + (homes[1] == home); }
   constexpr bool keeps(Home home) const { return count(home) > 0; }
@@ -28,49 +31,93 @@ struct Tiling {
 // Two gradients of 128 columns are as many sums as a lane can hold, so above that each has a pass of its own.
 enum class Pass { forward, query_gradient, key_value_gradient, key_gradient, value_gradient };
 
-template <class Unit> constexpr Tiling tiling_of(Pass pass, int head) {
+// The value gradient's pass has one operand of its own, and so the shape of the forward one.
+constexpr bool has_one_operand(Pass pass) { return pass == Pass::forward || pass == Pass::value_gradient; }
+
+// The tile path reads its left operand from LDS in any case. Its slices are 128 and 256 bytes wide.
+template <class Unit> constexpr Tiling tile_path_tiling(Pass pass, int head) {
+  int parts = head == 512 ? 2 : 1, width = (has_little_lds && parts == 1 ? 64 : 128) / sizeof(typename Unit::Stored);
+  int sums = pass == Pass::key_value_gradient ? 2 * head : head;
+  // Beside 128 sums and two sets of scores, the exponents of scaled operands leave room only for narrower copies.
+  bool is_tight = is_scaled<Unit> && sums == 256 && !has_one_operand(pass);
+  return {.waves_down = 4,
+          .parts = parts,
+          .step = head < 256 && sums == head && !has_little_lds ? 64 : 32,
+          .score_width = is_tight ? width / 2 : width,
+          .output_width = min(head, 2 * width),
+          .homes = {Home::streamed, Home::streamed}};
+}
+
+// Eight waves of 16 rows. That reads the most from LDS, but takes few registers and little LDS for each wave.
+constexpr Tiling narrow_tiling() { return {.waves_down = 8, .step = 64, .homes = {Home::registers, Home::registers}}; }
+
+// At a head of 512 two waves share each row, and two operands fit nowhere.
+constexpr Tiling streamed_tiling_of_512() {
+  return {
+      .waves_down = 4, .parts = 2, .score_width = 128, .output_width = 256, .homes = {Home::streamed, Home::streamed}};
+}
+
+// RDNA 4 and CDNA. Each is the fastest on RDNA 4's pipeline of those that do not spill.
+constexpr Tiling mma_tiling(Pass pass, int head) {
   using enum Home;
-  // A pass with one own operand has the shape of the forward one.
-  bool one = pass == Pass::forward || pass == Pass::value_gradient, both = pass == Pass::key_value_gradient;
-  auto tiling = [=](int waves_down, int wave_rows, int parts, int step, int score_width, int output_width, Home first,
-                    Home second = none) {
-    return Tiling{waves_down, wave_rows, parts, step, score_width, output_width, {first, one ? none : second}};
-  };
+  bool one = has_one_operand(pass), both = pass == Pass::key_value_gradient;
+  // A wave of 32 rows reads each swept fragment once for two products. CDNA's lanes hold half as much of it.
+  if (has_little_lds && (head == 64 || (head == 128 && one)))
+    return {.waves_down = 8, .wave_rows = 32, .step = both ? 32 : 64, .homes = {registers, registers}};
+  if (head == 64)
+    return {.waves_down = 4, .wave_rows = 32, .step = both ? 32 : 64, .homes = {one ? registers : lds, lds}};
+  if (head == 128 && one) return {.waves_down = 4, .wave_rows = 32, .homes = {lds}};
+  if (head == 128 && both) return {.waves_down = 8, .homes = {registers, registers}, .overflow = 6};
+  if (head == 128) return narrow_tiling();
+  if (head == 256 && one) return {.waves_down = 8, .homes = {registers}, .overflow = 3};
+  if (head == 256)
+    return {.waves_down = 8, .step = 64, .score_width = 64, .output_width = 128, .homes = {streamed, streamed}};
+  if (one)
+    return {.waves_down = 4, .parts = 2, .score_width = 256, .output_width = 256, .homes = {registers}, .overflow = 1};
+  return streamed_tiling_of_512();
+}
 
-  // The tile path reads its left operand from LDS in any case. Its slices are 128 and 256 bytes wide.
-  if (!Unit::chains) {
-    int width = 128 / sizeof(typename Unit::Stored), step = head < 256 && !both ? 64 : 32;
-    return tiling(4, 16, head == 512 ? 2 : 1, step, width, min(head, 2 * width), streamed, streamed);
-  }
+// RDNA 3's operands take twice the registers.
+constexpr Tiling rdna3_tiling(Pass pass, int head) {
+  using enum Home;
+  bool one = has_one_operand(pass), both = pass == Pass::key_value_gradient;
+  if (head == 64) return both ? Tiling{.waves_down = 8, .homes = {registers, lds}} : narrow_tiling();
+  if (head == 128 && one) return {.waves_down = 4, .wave_rows = 32, .homes = {lds}};
+  if (head == 128)
+    return both ? Tiling{.waves_down = 4, .homes = {lds, lds}} : Tiling{.waves_down = 8, .homes = {registers, lds}};
+  if (head == 256)
+    return {
+        .waves_down = 8, .step = one ? 64 : 32, .score_width = 64, .output_width = 128, .homes = {streamed, streamed}};
+  return streamed_tiling_of_512();
+}
 
-  // RDNA 3's operands take twice the registers.
-  if (Unit::operand_registers > 4) {
-    if (head == 64) return tiling(8, 16, 1, both ? 32 : 64, 64, 64, registers, both ? lds : registers);
-    if (head == 128 && both) return tiling(4, 16, 1, 32, 128, 128, lds, lds);
-    if (head == 128) return tiling(8, 16, 1, 32, 128, 128, registers, lds);
-    if (head == 256 && one) return tiling(4, 16, 1, 32, 128, 128, lds);
-    return tiling(2048 / head, 16, head / 256, 32, 64, 128, streamed, streamed);
-  }
+// NVIDIA's own pipeline, whose asynchronous copies leave their registers and their padding to larger tiles.
+constexpr Tiling asynchronous_tiling(Pass pass, int head) {
+  using enum Home;
+  bool one = has_one_operand(pass), both = pass == Pass::key_value_gradient;
+  if (head == 64 || (head == 128 && one)) return mma_tiling(pass, head);
+  if (head == 128)
+    return both ? Tiling{.waves_down = 4, .homes = {lds, lds}}
+                : Tiling{.waves_down = 4, .step = 64, .homes = {registers, registers}};
+  if (pass == Pass::forward) return {.waves_down = 4, .parts = head / 256, .homes = {head == 256 ? lds : registers}};
+  // The keys' kernels need a little LDS for their statistics, which leaves them narrower slices than the others.
+  if (one)
+    return {
+        .waves_down = 2048 / head, .parts = head / 256, .score_width = 256, .output_width = 256, .homes = {registers}};
+  if (head == 512) return streamed_tiling_of_512();
+  int width = pass == Pass::query_gradient ? 256 : 128;
+  return {.waves_down = 4, .score_width = width, .output_width = width, .homes = {registers, lds}};
+}
 
-  // Asynchronous copies leave their registers and their padding to larger tiles. These were the fastest on an H200.
-  if (has_async_copy) {
-    if (head == 64)
-      return one ? tiling(4, 32, 1, 64, 64, 64, registers) : tiling(4, 32, 1, both ? 32 : 64, 64, 64, lds, lds);
-    if (head == 128 && one) return tiling(4, 32, 1, 32, 128, 128, lds);
-    if (head == 128)
-      return both ? tiling(4, 16, 1, 32, 128, 128, lds, lds) : tiling(4, 16, 1, 64, 128, 128, registers, registers);
-    // The keys' kernels need a little LDS for their statistics, which leaves them narrower slices than the others.
-    if (pass == Pass::forward) return tiling(4, 16, head / 256, 32, head, head, head == 256 ? lds : registers);
-    if (one) return tiling(2048 / head, 16, head / 256, 32, 256, 256, registers);
-    if (pass == Pass::query_gradient && head == 256) return tiling(4, 16, 1, 32, 256, 256, registers, lds);
-    if (head == 256) return tiling(4, 16, 1, 32, 128, 128, registers, lds);
-    return tiling(4, 16, 2, 32, 128, 256, streamed, streamed);
-  }
-  if (head == 64) return tiling(8, 16, 1, 64, 64, 64, registers, registers);
-  if (head == 128 && both) return tiling(8, 16, 1, 32, 128, 128, registers, lds);
-  if (head == 128) return tiling(8, 16, 1, one ? 64 : 32, 128, 128, registers, registers);
-  if (one) return tiling(2048 / head, 16, head / 256, 32, 128, 128, registers);
-  return tiling(2048 / head, 16, head / 256, 32, 64, 128, streamed, streamed);
+template <class Unit> constexpr Tiling tiling_of(Pass pass, int head, bool narrow = false) {
+  Tiling tiling = !Unit::chains                 ? tile_path_tiling<Unit>(pass, head)
+                  : narrow                      ? narrow_tiling()
+                  : Unit::operand_registers > 4 ? rdna3_tiling(pass, head)
+                  : has_async_copy              ? asynchronous_tiling(pass, head)
+                                                : mma_tiling(pass, head);
+  if (tiling.score_width == 0) tiling.score_width = tiling.output_width = head;
+  if (has_one_operand(pass)) tiling.homes[1] = Home::none;
+  return tiling;
 }
 
 // Instantiates `Template<Unit, head, ...>` for every path and type. A smaller head runs on the next size up.
@@ -78,5 +125,6 @@ template <class Unit> constexpr Tiling tiling_of(Pass pass, int head) {
   MMA_KERNEL(name##_mma_bf16_##head, Template<MatrixUnit<bf16>, head __VA_OPT__(, ) __VA_ARGS__>)                      \
   MMA_KERNEL(name##_mma_f16_##head, Template<MatrixUnit<f16>, head __VA_OPT__(, ) __VA_ARGS__>)                        \
   KERNEL(name##_tile_bf16_##head, Template<VectorUnit<bf16>, head __VA_OPT__(, ) __VA_ARGS__>)                         \
+  SCALED_KERNEL(name##_tile_scaled_bf16_##head, Template<ScaledUnit, head __VA_OPT__(, ) __VA_ARGS__>)                 \
   KERNEL(name##_tile_f16_##head, Template<VectorUnit<f16>, head __VA_OPT__(, ) __VA_ARGS__>)                           \
   KERNEL(name##_tile_f32_##head, Template<VectorUnit<f32>, head __VA_OPT__(, ) __VA_ARGS__>)

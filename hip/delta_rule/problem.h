@@ -120,3 +120,12 @@ struct Spread {
   }
   DEVICE float inverse_length() const { return fast_rsqrt(dot(*this) + 1e-6f); }
 };
+
+// Takes one column of the state through a token, and returns its output.
+DEVICE float step_column(const DeltaProblem &p, Spread &state, const Spread &query, const Spread &key, float value,
+                         float decay, float beta) {
+  float key_scale = key.inverse_length();
+  state.scale(decay);
+  state.add(beta * (value - state.dot(key) * key_scale) * key_scale, key);
+  return state.dot(query) * query.inverse_length() * query_scale(p);
+}

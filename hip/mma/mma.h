@@ -8,6 +8,7 @@
 //   Sums                 a lane's lane_rows x lane_columns part of the f32 result, row by row
 //   row(i), column(j)    where that part lies; columns come in aligned runs of `run` neighbours
 //   Left, Right          operands, from load_left(at) and load_right(at), where at(row, k) is an address in LDS
+//   load_bytes           how much of LDS a lane reads at a time, which decides the padding of a tile
 //   loads_transposed     whether those can also read a tile that is stored as [k][row]
 //   multiply()
 //   reduce_row()         combines the lanes that share a row
@@ -30,9 +31,16 @@ constexpr int fragment = 16;
 #include "rdna3.h"
 #endif
 
-// A kernel on the MMA path, which RDNA 2 does without.
-#if LANEFUSE_RDNA == 2
+// For a kernel whose tiles all pass through registers, so that NVIDIA's own layout of LDS would gain it nothing.
+template <class Unit> struct RadeonLike : Unit {
+  static constexpr bool loads_transposed = false;
+};
+
+// A kernel on the MMA path, which RDNA 2 does without; and one that takes bf16 as scaled f16, which only RDNA 2 needs.
+#if LANEFUSE_RDNA == 2 || LANEFUSE_NVIDIA == 2
 #define MMA_KERNEL(...)
+#define SCALED_KERNEL KERNEL
 #else
 #define MMA_KERNEL KERNEL
+#define SCALED_KERNEL(...)
 #endif

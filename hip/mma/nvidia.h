@@ -8,8 +8,9 @@ template <class T> struct MatrixUnit {
   using Sums = Vec<float, 8>;
   using Left = Vec<u32, 4>;
   using Right = Left;
-  static constexpr int depth = 16, lane_rows = 2, lane_columns = 4, run = 2, operand_registers = 4;
-  static constexpr bool loads_transposed = true, chains = true;
+  static constexpr int depth = 16, lane_rows = 2, lane_columns = 4, run = 2, load_bytes = 16;
+  static constexpr int operand_registers = stands_in_for_rdna == 3 ? 8 : 4;
+  static constexpr bool loads_transposed = !stands_in_for_rdna, chains = true;
 
   static DEVICE int row(int i) { return lane_index() / 4 + 8 * i; }
   static DEVICE int column(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }

@@ -9,7 +9,7 @@ template <class T> struct MatrixUnit {
   using Sums = Vec<float, 8>;
   using Left = Vec<u32, 8>;
   using Right = Left;
-  static constexpr int depth = 16, lane_rows = 1, lane_columns = 8, run = 4, operand_registers = 8;
+  static constexpr int depth = 16, lane_rows = 1, lane_columns = 8, run = 4, load_bytes = 16, operand_registers = 8;
   static constexpr bool loads_transposed = false, chains = true;
 
   static DEVICE int row(int) { return lane_index() % 16; }

@@ -16,7 +16,7 @@ template <class T> struct VectorUnit {
   };
   using Left = Operand<lane_rows>;
   using Right = Operand<lane_columns>;
-  static constexpr int depth = 16 / sizeof(Stored), operand_registers = 4 * lane_rows;
+  static constexpr int depth = 16 / sizeof(Stored), load_bytes = 16, operand_registers = 4 * lane_rows;
   static constexpr bool loads_transposed = false, chains = false;
 
   static DEVICE int row(int i) { return lane_index() / lanes_across + i * lanes_down; }
@@ -49,7 +49,7 @@ template <class T> struct VectorUnit {
     }
   }
 
-  template <class Combine> static DEVICE float reduce_row(float value, Combine combine) {
+  template <class Value, class Combine> static DEVICE Value reduce_row(Value value, Combine combine) {
     return reduce_lanes<1, lanes_across>(value, combine);
   }
 };

@@ -7,6 +7,12 @@ struct HeadsView {
   int token_stride;
 };
 
+// The heads of `to` have room for one more element.
+struct ScaleHeadsParams {
+  struct HeadsView from, to;
+  int tokens, heads, head_size;
+};
+
 struct AttentionParams {
   struct HeadsView queries, keys, values, out;
   // Only the backward kernels use these.

@@ -1,4 +1,5 @@
 #pragma once
+#include "decoder.h"
 
 enum CacheSizes { PAGE_TOKENS = 32, QUANT_BLOCK = 32, MAX_HEAD = 512 };
 
@@ -37,6 +38,13 @@ struct CacheTransferParams {
   unsigned first_token, tokens;
 };
 
+struct RopeAndWriteParams {
+  struct CacheView cache;
+  // The queries, keys and values, each with all of its heads counted as queries. Only the first has an `out`.
+  struct RopeParams parts[3];
+  const unsigned *slots;
+};
+
 // What each split leaves for the combination. Both are null with one split.
 struct SplitResults {
   // [queries][heads][splits][head]: the weighted sums of values.
@@ -50,9 +58,13 @@ struct DecodeAttentionParams {
   struct CacheView cache;
   struct HeadsView queries, out;
   struct SplitResults results;
-  const unsigned *page_tables, *sequences, *positions;
+  // For each sequence: its pages, where its queries start, with one more entry for the end, and its tokens.
+  const unsigned *page_tables, *query_starts, *lengths;
   long long table_stride;
-  unsigned last_sequence, last_position;
+  // Bounds on the queries of all sequences and of one, and on a sequence's tokens.
+  unsigned tokens, most_queries, longest;
+  // A row is one head of one query. So many blocks cover the rows that a sequence has for one head of the cache.
+  int row_blocks;
   int group, window, tokens_per_split;
   // No cap is 0.
   float scale, soft_cap;

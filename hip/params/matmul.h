@@ -26,7 +26,28 @@ struct MatmulParams {
   int grouping;
   // With more than one, split s of batch b writes its sums as batch b * splits + s.
   int splits, depth_per_split;
+  // Whether blocks start at different k, since an operand's rows lie a multiple of 2,048 bytes apart.
+  int staggered;
   struct Epilogue epilogue;
+};
+
+// [batches][lines, rounded up to a multiple of 128]. A line of bf16 becomes f16 when its shift is taken from the bits
+// of each magnitude: see matmul_scaled.hip.
+struct LineShifts {
+  unsigned short *start;
+  long long batch_stride;
+};
+
+struct FindShiftsParams {
+  const void *operand;
+  long long batch_stride;
+  int rows, columns, stride;
+  struct LineShifts shifts;
+};
+
+struct ScaledMatmulParams {
+  struct MatmulParams product;
+  struct LineShifts a_shifts, b_shifts;
 };
 
 struct SplitSumParams {

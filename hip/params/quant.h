@@ -1,4 +1,6 @@
 #pragma once
+#include "matmul.h"
+#include "router.h"
 
 // Numbered as in GGUF files.
 enum QuantId {
@@ -19,7 +21,16 @@ enum QuantId {
   QUANT_MXFP4 = 39
 };
 
+// What a block has room for: a row of input, a row that is to be normed, and the experts that it ranks.
+enum DecodingLimit { MAX_ROW_IN_LDS = 25600, MAX_NORMED_ROW = 8192, MAX_RANKED_EXPERTS = 1024 };
+
 enum FloatId { FLOAT_BF16, FLOAT_F16, FLOAT_F32 };
+
+// The aligned words of a plane that hold group i start `(i >> shift) * stride` bytes from `start`.
+struct PlaneWords {
+  const unsigned char *start;
+  unsigned shift, stride;
+};
 
 // The planes of a quantised matrix: see quant.h.
 struct QuantWeights {
@@ -27,6 +38,8 @@ struct QuantWeights {
   const void *scales, *block_scales;
   // The type's code book or grid.
   const unsigned *table;
+  // The same planes, for GroupWords. One that the type lacks has a stride of 0. Codes of 8 bits take the first two.
+  struct PlaneWords words[4];
   unsigned quant_id, rows, groups_per_row;
 };
 
@@ -50,15 +63,13 @@ struct DequantiseParams {
   struct FloatRows out;
   // Without indices, the rows from `first_row` on.
   const unsigned *indices;
-  // If given, each `expert_rows` of the output are an expert's, and are skipped if these give it no rows of input.
-  const unsigned *offsets;
-  unsigned first_row, count, expert_rows;
+  unsigned first_row, count;
 };
 
 struct QuantiseInputParams {
   struct FloatRows input;
   struct QuantInput out;
-  unsigned rows, groups_per_row;
+  unsigned groups_per_row;
 };
 
 // All of a matvec but its input, which has `rows` rows.
@@ -73,30 +84,99 @@ struct QuantMatvecParams {
   struct QuantInput input;
 };
 
+// An RMSNorm, whose weight has the type of its input.
+struct FusedNorm {
+  const void *weight;
+  float offset, eps;
+};
+
+// norm(x). Unless `stream` is null, x is first replaced with (post_norm(x) + residual) * stream_scale, which is also
+// written there.
+struct NormedRow {
+  const void *x, *residual;
+  void *stream;
+  struct FusedNorm norm, post_norm;
+  float stream_scale;
+};
+
 struct QuantRowParams {
   struct QuantProduct product;
-  struct FloatRows input;
-  // Of an RMSNorm, in the input's type; or null.
-  const void *norm_weight;
-  float norm_offset, norm_eps;
+  // The norm's weight may be null. The bias and the addend have the input's type.
+  struct NormedRow input;
+  unsigned float_id;
   // Unless it is 0, so many rows of the weights are gates and as many more are ups. See ActivationParams for the rest.
   unsigned gates;
   float gate_linear, gate_cubic;
   int gate_times_x;
-  // How many blocks take turns at the weights' rows.
-  unsigned blocks;
+  // How many blocks take turns at the weights' rows, and how many pairs of them a team takes at most: up to 16.
+  unsigned blocks, rounds;
+};
+
+// out[m][n] = epilogue(sum over k of input[m][k] * weights[n][k]), or with weights[k][n] when transposed.
+struct QuantMatmulParams {
+  struct QuantWeights weights;
+  // The integer kernels read `rounded`, and take only the type from `input`. That has rows of `input_columns`, with the
+  // zeros that pad them to 16 bytes.
+  struct FloatRows input;
+  struct QuantInput rounded;
+  int input_columns;
+  int m, n, k;
+  // For experts, which lie one below the other in the weights: where each one's rows start, and the last one's end.
+  const unsigned *offsets;
+  int experts;
+  // If given, the input has `input_rows`, and these say which each row of the output takes. The tiles of more than 64
+  // rows on the MMA path have no registers for that.
+  const unsigned *row_tokens;
+  unsigned input_rows;
+  // Split s writes its sums as batch s.
+  int depth_per_split;
+  struct Epilogue epilogue;
 };
 
 struct ExpertMatvecParams {
-  // The experts from `first_expert` on, one below the other, with `outputs` rows each.
+  // So many experts from `first_expert` on, one below the other, with `outputs` rows each.
   struct QuantWeights weights;
   struct QuantInput input;
   struct FloatRows out;
   // See router.h. Without `row_tokens`, the input has a row for each row of the output.
-  const unsigned *offsets, *row_tokens, *row_experts;
-  unsigned first_expert, outputs, rows, input_rows;
-  // How many blocks take turns at one expert's rows.
-  unsigned turns;
+  const unsigned *row_tokens, *row_experts;
+  unsigned first_expert, experts, outputs, input_rows;
+};
+
+struct RouterLogitsParams {
+  struct NormedRow input;
+  // [logit_count] rows of the input's type.
+  const void *router;
+  long long input_stride, router_stride;
+  float *logits;
+  struct QuantInput rounded;
+  unsigned groups, logit_count;
+};
+
+// Expert e has `width` gates from row e * expert_rows of `gates`, and its ups start `first_up` rows later in `ups`.
+// Both are of one type.
+struct GatedExperts {
+  struct QuantWeights gates, ups;
+  unsigned width, expert_rows, first_up;
+};
+
+struct ExpertGateUpParams {
+  // The routed experts, and the shared one.
+  struct GatedExperts experts[2];
+  struct Choices choices;
+  struct QuantInput input;
+  // [tokens][all_widths]: the slots side by side.
+  float *activations;
+  unsigned all_widths;
+};
+
+struct ExpertDownParams {
+  // Without a shared expert, `shared` has no rows.
+  struct QuantWeights routed, shared;
+  struct Choices choices;
+  const float *activations;
+  struct FloatRows residual, out;
+  unsigned all_widths, outputs;
 };
 
 struct RepackParams {

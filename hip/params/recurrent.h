@@ -85,6 +85,20 @@ struct DeltaParams {
   struct ScanTrace trace;
 };
 
+// The value heads that may share a key head, in the kernel for a whole step.
+enum DeltaStepLimit { MAX_STEP_HEADS = 8 };
+
+// Each run is one token. The problem's `qkv` is the convolution's input.
+struct DeltaNetStepParams {
+  struct DeltaProblem problem;
+  struct TokenRows z, out;
+  // [channels][width], and [value_dim].
+  const void *filter, *norm_weight;
+  float *history, *memory;
+  int width;
+  float eps;
+};
+
 struct DeltaGradientParams {
   struct DeltaProblem problem;
   struct ScanTrace forward, backward;

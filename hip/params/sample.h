@@ -18,8 +18,13 @@ struct SamplePenalty {
   float repeat, subtract;
 };
 
+// So many rows' settings travel with the launch, and need no upload.
+enum SampleLimit { MAX_INLINE_ROWS = 32 };
+
 struct SampleParams {
+  struct SampleRow inline_rows[MAX_INLINE_ROWS];
   float *logits;
+  // Null if the rows are inline.
   const struct SampleRow *rows;
   const struct SamplePenalty *penalties;
   // [rows][chunks][threads]: the highest key of each segment.

@@ -18,7 +18,7 @@ inline u32 __builtin_amdgcn_workitem_id_x() { return sim::here.thread; }
 inline u32 __builtin_amdgcn_workgroup_id_x() { return sim::here.block[0]; }
 inline u32 __builtin_amdgcn_workgroup_id_y() { return sim::here.block[1]; }
 inline u32 __builtin_amdgcn_workgroup_id_z() { return sim::here.block[2]; }
-// Only wave_index() uses it, on a value that the whole wave shares.
+// Only uniform() uses it, on a value that the whole wave shares.
 inline u32 __builtin_amdgcn_readfirstlane(u32 value) { return value; }
 
 inline void __builtin_amdgcn_fence(int, const char *, const char *) {}

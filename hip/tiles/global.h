@@ -5,7 +5,7 @@
 // The host guarantees that every row starts on a multiple of 16 bytes and is a whole number of 16 bytes long, and that
 // an offset within a tile fits in 32 bits. The same for the whole block, so all of it lives in scalar registers.
 template <class T> struct GlobalView {
-  const T *corner;
+  const T *corner = nullptr;
   int stride;
   // How much of the matrix lies below and to the right of the corner; may be negative.
   int rows, columns;
@@ -25,11 +25,14 @@ template <class T> struct GlobalView {
   }
 };
 
-// Stores eight results of a tiled kernel. Here rounding costs matrix time, so it takes pack_pair's short way.
-template <class T> DEVICE void store_result(T *to, Vec<float, 8> v) {
+// Eight values in 16 bits each. In a tiled kernel rounding costs matrix time, so it takes pack_pair's short way.
+template <class T> DEVICE Vec<u32, 4> packed(Vec<float, 8> v) {
+  return {pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7])};
+}
+
+template <class T> DEVICE void store_result(T *to, Vec<float, 8> values) {
   if constexpr (same<T, float>)
-    store<8>(to, v);
+    store<8>(to, values);
   else
-    store_words<4>(to, Vec<u32, 4>{pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]),
-                                   pack_pair<T>(v[6], v[7])});
+    store_words<4>(to, packed<T>(values));
 }

@@ -1,6 +1,6 @@
 // A wave's f32 sums, in registers.
 #pragma once
-#include "shared.h"
+#include "copy.h"
 
 template <class Unit, int rows, int columns> struct RegisterTile {
   static constexpr int down = rows / fragment, across = columns / fragment;

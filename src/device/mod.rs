@@ -9,6 +9,7 @@ mod memory;
 mod offline;
 mod open;
 mod pool;
+mod profile;
 mod workers;
 
 use std::fmt;
@@ -22,6 +23,8 @@ pub(crate) use gpu::Gpu;
 pub use memory::{HostMemory, host_memory};
 pub use pool::MemoryUse;
 use pool::Pool;
+pub use profile::KernelProfile;
+use profile::Profiler;
 use workers::{among_workers, apart_from_callers_tasks};
 
 use crate::ops::host::Host;
@@ -40,11 +43,12 @@ struct Inner {
     gpu: Option<Gpu>,
     executor: Executor,
     pool: Mutex<Pool>,
+    profiler: Mutex<Option<Profiler>>,
 }
 
 impl Device {
     fn new(name: String, gpu: Option<Gpu>, executor: Executor, pool: Pool) -> Self {
-        Self(Arc::new(Inner { name, gpu, executor, pool: Mutex::new(pool) }))
+        Self(Arc::new(Inner { name, gpu, executor, pool: Mutex::new(pool), profiler: Mutex::default() }))
     }
 
     /// The name that opens this very device, such as `hip:0` or `cpu`.
@@ -166,13 +170,18 @@ impl Device {
         let Executor::Gpu(driver) = &self.0.executor else { return Ok(()) };
         plan.steps().iter().try_for_each(|step| match step {
             Step::Clear(tensor) => self.clear(tensor),
-            Step::Launch { module, kernel, grid, params } => {
+            Step::Launch { module, kernel, grid, params, cost } => {
                 // From this `lanefuse selftest` learns which kernel took the process down.
                 tracing::trace!(target: "lanefuse::launch", "{}", kernel.name);
                 // SAFETY: the plan has checked the argument's size, and the op's checks keep the kernel within its
                 // tensors. Those and the plan's scratch are live now, and the stream orders any later use of their
                 // memory after this.
-                unsafe { driver.launch(module, kernel, *grid, std::ptr::from_ref(params.as_ref()).cast()) }
+                let launch =
+                    || unsafe { driver.launch(module, kernel, *grid, std::ptr::from_ref(params.as_ref()).cast()) };
+                match self.0.profiler.lock().unwrap().as_mut() {
+                    Some(profiler) => profiler.record(driver, kernel.name, *cost, launch),
+                    None => launch(),
+                }
             }
         })
     }

@@ -12,7 +12,7 @@ use user_table::UserTable;
 pub(crate) use user_table::user_table_path;
 
 use crate::catalog::Build;
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, ops};
 
 /// Which of the two kinds of matmul and attention kernel to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,6 +32,11 @@ impl KernelPath {
     pub(crate) fn of(variant: &str) -> Self {
         if variant.starts_with("mma") { Self::Mma } else { Self::Tile }
     }
+
+    /// The quantised matvec is bound by memory, and serves either path.
+    fn allows(self, variant: &str) -> bool {
+        self == Self::Auto || self == Self::of(variant) || variant == ops::quant::VECTOR
+    }
 }
 
 /// A problem, as far as the choice of a variant depends on it.
@@ -42,7 +47,8 @@ pub(crate) struct Key {
     pub layout: &'static str,
     /// The head size that the kernel is built for; zero where there is none.
     pub head: usize,
-    /// For matmul m, n and k. For attention the longest run of queries, of keys, and the query heads of all sequences.
+    /// For a product m, n and k. For attention the longest run of queries, of keys, and the query heads of all sequences.
+    /// For decode attention the same, but with the rows that share a head of the cache in place of the queries.
     pub lengths: [usize; 3],
 }
 
@@ -126,10 +132,15 @@ impl Dispatcher {
     /// `legal` lists the variants that can run the problem, and one of them is on the tile path.
     pub fn choose(&mut self, key: &Key, legal: &[&'static str]) -> Result<Choice> {
         let Overrides { path, variant: pinned, like_large } = &self.overrides;
-        let allowed = || {
-            let on_path = |variant: &&str| *path == KernelPath::Auto || *path == KernelPath::of(variant);
-            legal.iter().copied().filter(on_path).filter(|&variant| pinned.as_ref().is_none_or(|name| name == variant))
-        };
+        let (mut path, mut pinned) = (*path, pinned.as_deref());
+        if let Some(op) = ops::tunable(key.op).filter(|op| !op.is_strict) {
+            pinned = pinned.filter(|name| op.variants.contains(name));
+            if pinned.is_none() && !legal.iter().any(|variant| path.allows(variant)) {
+                path = KernelPath::Auto;
+            }
+        }
+        let is_allowed = |variant: &&str| path.allows(variant) && pinned.is_none_or(|name| name == *variant);
+        let allowed = || legal.iter().copied().filter(is_allowed);
         let lookup = if *like_large { Key { lengths: [4096; 3], ..*key } } else { *key };
         let mut matching = self.rules.iter().filter(|rule| rule.row.matches(&lookup));
         let preferred = matching.find_map(|rule| Some((allowed().find(|&name| name == rule.row.variant)?, Some(rule))));
@@ -140,7 +151,7 @@ impl Dispatcher {
                 KernelPath::Mma => Some("the MMA path".into()),
                 KernelPath::Tile => Some("the tile path".into()),
             };
-            let pinned = pinned.as_ref().map(|variant| format!("the variant `{variant}`"));
+            let pinned = pinned.map(|variant| format!("the variant `{variant}`"));
             let requested = Vec::from_iter(pinned.into_iter().chain(path)).join(" on ");
             Error::IllegalOverride { requested, problem: key.to_string(), target: self.target, legal: legal.into() }
         })?;

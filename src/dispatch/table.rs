@@ -84,12 +84,10 @@ impl Row {
             }
             _ => Ok(()),
         };
-        let layouts: &[_] = match self.op.as_str() {
-            "matmul" => &["nt", "nn", "tn"],
-            "attention" => &["forward", "backward"],
-            op => return Err(format!("there is no op `{op}` with variants")),
+        let Some(ops::Tunable { variants, layouts, .. }) = ops::tunable(&self.op) else {
+            return Err(format!("there is no op `{}` with variants", self.op));
         };
-        known("variant", Some(&self.variant), ops::variants_of(&self.op))?;
+        known("variant", Some(&self.variant), variants)?;
         known("dtype", self.dtype.as_ref(), &DType::FLOATS.map(DType::name))?;
         known("layout", self.layout.as_ref(), layouts)?;
         if self.min.len().max(self.max.len()) > 3 || self.min.iter().zip(&self.max).any(|(min, max)| min > max) {

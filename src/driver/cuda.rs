@@ -96,6 +96,9 @@ pub fn device(ordinal: usize) -> Result<Found, String> {
     }
     // SAFETY: the pointer is to a local.
     check(unsafe { (functions.retain_context)(&mut context, device) })?;
+    // Every report names the device, so no figure from a stand-in build passes for NVIDIA's own.
+    let name =
+        option_env!("LANEFUSE_STANDS_IN_FOR").map_or(name.clone(), |rdna| format!("{name} on {rdna}'s pipeline"));
     let (compute_units, integrated) = (compute_units as usize, integrated != 0);
     let properties = Properties { ordinal, name, target: NVIDIA.into(), memory, compute_units, integrated };
     Ok(Found { api, runtime: Box::new(Cuda { functions, context }), properties })

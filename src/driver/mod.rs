@@ -7,6 +7,7 @@ mod download_stream;
 pub mod hip;
 #[cfg(simulator)]
 pub mod sim;
+mod stopwatch;
 
 use std::collections::HashMap;
 use std::error::Error as _;
@@ -21,6 +22,7 @@ use libloading::Library;
 use self::copy_stream::CopyApi;
 pub use self::copy_stream::CopyStream;
 pub use self::download_stream::{DownloadStream, Stage};
+pub use self::stopwatch::Stopwatch;
 use crate::catalog::{Image, Kernel, Module};
 use crate::{Error, Result};
 
@@ -332,14 +334,10 @@ impl Driver {
 
     /// The device's own time for the work that `queue` queues.
     pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let start = Event::record(self)?;
-        queue()?;
-        let end = Event::record(self)?;
-        self.synchronize()?;
-        let mut milliseconds = 0.0;
-        // SAFETY: both events are live and have happened.
-        self.call("reading a timer", || unsafe { (self.api.elapsed)(&mut milliseconds, start.handle, end.handle) })?;
-        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+        let mut stopwatch = Stopwatch::default();
+        let laps = stopwatch.lap(self, queue).and_then(|()| stopwatch.take_laps(self));
+        stopwatch.release(self);
+        Ok(laps?[0])
     }
 }
 
@@ -355,30 +353,6 @@ impl Drop for Driver {
             // SAFETY: the stream is ours and idle.
             let _ = self.call("destroying a stream", || unsafe { (self.api.destroy_stream)(self.stream) });
         }
-    }
-}
-
-struct Event<'a> {
-    driver: &'a Driver,
-    handle: Handle,
-}
-
-impl<'a> Event<'a> {
-    fn record(driver: &'a Driver) -> Result<Self> {
-        let mut handle = 0;
-        // SAFETY: the pointer is to a local.
-        driver.call("creating a timer", || unsafe { (driver.api.create_event)(&mut handle, 0) })?;
-        let event = Self { driver, handle };
-        // SAFETY: the event and the stream are live.
-        driver.call("starting a timer", || unsafe { (driver.api.record_event)(handle, driver.stream) })?;
-        Ok(event)
-    }
-}
-
-impl Drop for Event<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and both runtimes allow destroying one that is pending.
-        let _ = self.driver.call("destroying a timer", || unsafe { (self.driver.api.destroy_event)(self.handle) });
     }
 }
 

@@ -54,11 +54,17 @@ pub(crate) trait Op: Sync {
     fn cpu(&self, host: &Host) -> Result<()>;
 }
 
-/// The variants that a dispatch table may name for an op.
-pub(crate) fn variants_of(op: &str) -> &'static [&'static str] {
-    match op {
-        "attention" => &attention::VARIANTS,
-        "matmul" => &matmul::VARIANTS,
-        _ => &[],
-    }
+/// What a dispatch table may say of an op that has variants.
+pub(crate) struct Tunable {
+    pub op: &'static str,
+    pub variants: &'static [&'static str],
+    pub layouts: &'static [&'static str],
+    /// Whether it fails when it cannot take a forced path, or when another op's variant is pinned. If not, it goes on as
+    /// the tables say, since a model has no other way to decode.
+    pub is_strict: bool,
+}
+
+pub(crate) fn tunable(op: &str) -> Option<Tunable> {
+    let all = [matmul::TUNABLE, attention::TUNABLE, quant::TUNABLE, decode_attention::TUNABLE];
+    all.into_iter().find(|tunable| tunable.op == op)
 }

@@ -10,8 +10,17 @@ use crate::device::Gpu;
 use crate::dispatch::Key;
 use crate::{DType, Device, Result, Tensor};
 
+/// The least work that a launch's result needs, for a profile. Zeros where the op does not say.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Cost {
+    /// A multiply-add counts as two.
+    pub flops: f64,
+    /// Read and written, with each operand once.
+    pub bytes: f64,
+}
+
 pub enum Step {
-    Launch { module: &'static Module, kernel: &'static Kernel, grid: [u32; 3], params: Box<dyn Any> },
+    Launch { module: &'static Module, kernel: &'static Kernel, grid: [u32; 3], params: Box<dyn Any>, cost: Cost },
     Clear(Tensor),
 }
 
@@ -21,11 +30,12 @@ pub struct Plan<'a> {
     checker: Checker,
     steps: Vec<Step>,
     scratch: Vec<Tensor>,
+    next_cost: Cost,
 }
 
 impl<'a> Plan<'a> {
     pub fn new(device: &'a Device, gpu: &'a Gpu, checker: Checker) -> Self {
-        Self { device, gpu, checker, steps: Vec::new(), scratch: Vec::new() }
+        Self { device, gpu, checker, steps: Vec::new(), scratch: Vec::new(), next_cost: Cost::default() }
     }
 
     pub fn steps(&self) -> &[Step] {
@@ -33,7 +43,8 @@ impl<'a> Plan<'a> {
     }
 
     pub fn compute_units(&self) -> usize {
-        self.gpu.properties.compute_units
+        // A GPU that is not present has none.
+        self.gpu.properties.compute_units.max(1)
     }
 
     pub fn kernel(&self, name: &str) -> Result<&'static Kernel> {
@@ -88,6 +99,7 @@ impl<'a> Plan<'a> {
     /// Adds a launch of so many blocks, unless there are none. `params` is the struct that bindgen made of the kernel's.
     pub fn launch<P: Any>(&mut self, kernel: &'static Kernel, blocks: [usize; 3], params: P) -> Result<()> {
         assert_eq!(size_of::<P>(), kernel.params_bytes, "{} takes another struct; run ci/bindings", kernel.name);
+        let cost = std::mem::take(&mut self.next_cost);
         if blocks.contains(&0) {
             return Ok(());
         }
@@ -101,7 +113,22 @@ impl<'a> Plan<'a> {
             kernel,
             grid: blocks.map(|count| count as u32),
             params: Box::new(params),
+            cost,
         });
         Ok(())
+    }
+
+    /// Notes that the next launch reads or writes all of these.
+    pub fn moves<'t>(&mut self, tensors: impl IntoIterator<Item = &'t Tensor>) {
+        self.moves_bytes(tensors.into_iter().map(Tensor::bytes).sum());
+    }
+
+    pub fn moves_bytes(&mut self, bytes: usize) {
+        self.next_cost.bytes += bytes as f64;
+    }
+
+    /// Notes that the next launch takes as many multiply-adds as the product of these.
+    pub fn multiplies(&mut self, factors: &[usize]) {
+        self.next_cost.flops += factors.iter().fold(2.0, |product, &factor| product * factor as f64);
     }
 }

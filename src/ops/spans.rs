@@ -59,6 +59,11 @@ pub(super) struct Runs {
 impl Spans {
     /// Checks the spans, and puts their tables on the device.
     pub fn new(device: &Device, spans: &[Span]) -> Result<Self> {
+        Self::with_indices(device, spans, &[]).map(|(spans, _)| spans)
+    }
+
+    /// The same, in one upload with a pass's other indices, which come back as a vector on the device.
+    pub fn with_indices(device: &Device, spans: &[Span], indices: &[u32]) -> Result<(Self, Tensor)> {
         let check = Checker("spans");
         check.at_most("the number of spans", spans.len(), MAX_ROWS)?;
         let [mut whole, mut chunked, mut stepped]: [Runs; 3] = Default::default();
@@ -91,9 +96,11 @@ impl Spans {
         }
         let mut words = Vec::new();
         [&mut whole, &mut chunked, &mut stepped].into_iter().for_each(|runs| runs.append_to(&mut words));
-        let (states, on_device) =
-            (rows.iter().max().map_or(0, |row| row + 1), Tensor::from_slice(device, &[words.len()], &words)?);
-        Ok(Self { tokens: first, states, whole, chunked, stepped, on_device })
+        let (states, own) = (rows.iter().max().map_or(0, |row| row + 1), words.len());
+        words.extend(indices);
+        let all = Tensor::from_slice(device, &[words.len()], &words)?;
+        let spans = Self { tokens: first, states, whole, chunked, stepped, on_device: all.narrow(0, 0, own)? };
+        Ok((spans, all.narrow(0, own, indices.len())?))
     }
 
     pub(super) fn on_device(&self) -> &Tensor {

@@ -10,6 +10,15 @@ pub struct HeadsView {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct ScaleHeadsParams {
+    pub from: HeadsView,
+    pub to: HeadsView,
+    pub tokens: core::ffi::c_int,
+    pub heads: core::ffi::c_int,
+    pub head_size: core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct AttentionParams {
     pub queries: HeadsView,
     pub keys: HeadsView,

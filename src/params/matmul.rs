@@ -38,7 +38,31 @@ pub struct MatmulParams {
     pub grouping: core::ffi::c_int,
     pub splits: core::ffi::c_int,
     pub depth_per_split: core::ffi::c_int,
+    pub staggered: core::ffi::c_int,
     pub epilogue: Epilogue,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct LineShifts {
+    pub start: *mut core::ffi::c_ushort,
+    pub batch_stride: core::ffi::c_longlong,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct FindShiftsParams {
+    pub operand: *const core::ffi::c_void,
+    pub batch_stride: core::ffi::c_longlong,
+    pub rows: core::ffi::c_int,
+    pub columns: core::ffi::c_int,
+    pub stride: core::ffi::c_int,
+    pub shifts: LineShifts,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ScaledMatmulParams {
+    pub product: MatmulParams,
+    pub a_shifts: LineShifts,
+    pub b_shifts: LineShifts,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]

@@ -98,6 +98,21 @@ pub struct DeltaParams {
     pub qkv_gradient: TokenRows,
     pub trace: ScanTrace,
 }
+pub const MAX_STEP_HEADS: DeltaStepLimit = 8;
+pub type DeltaStepLimit = core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct DeltaNetStepParams {
+    pub problem: DeltaProblem,
+    pub z: TokenRows,
+    pub out: TokenRows,
+    pub filter: *const core::ffi::c_void,
+    pub norm_weight: *const core::ffi::c_void,
+    pub history: *mut f32,
+    pub memory: *mut f32,
+    pub width: core::ffi::c_int,
+    pub eps: f32,
+}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct DeltaGradientParams {

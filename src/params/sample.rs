@@ -17,9 +17,12 @@ pub struct SamplePenalty {
     pub repeat: f32,
     pub subtract: f32,
 }
+pub const MAX_INLINE_ROWS: SampleLimit = 32;
+pub type SampleLimit = core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct SampleParams {
+    pub inline_rows: [SampleRow; 32usize],
     pub logits: *mut f32,
     pub rows: *const SampleRow,
     pub penalties: *const SamplePenalty,

@@ -1,15 +1,14 @@
 //! Problems to time, described by their shapes.
 
 use std::fmt;
-use std::iter::repeat;
 
-use super::{Job, Work, has_true_clock};
+use super::{DecodeShape, Job, QuantShape, Work};
 use crate::dispatch::Decision;
 use crate::ops::fill_normal::fill_normal;
-use crate::ops::quant::cases::random_blocks;
-use crate::ops::quant::{QuantMatrix, QuantType};
+use crate::ops::kv_cache::CacheType;
+use crate::ops::quant::QuantType;
 use crate::ops::{attention, matmul};
-use crate::verify::{Case, Random};
+use crate::verify::Case;
 use crate::{Algorithm, Attention, DType, Device, Matmul, Optimizer, Parameter, Result, Tensor};
 
 /// One call of an op, on random inputs.
@@ -18,9 +17,18 @@ use crate::{Algorithm, Attention, DType, Device, Matmul, Optimizer, Parameter, R
 pub enum Workload {
     Matmul(MatmulShape),
     Attention(AttentionShape),
-    Optimizer { dtype: DType, algorithm: Algorithm, parameters: usize },
-    Matvec(MatvecShape),
-    Copy { bytes: usize },
+    Optimizer {
+        dtype: DType,
+        algorithm: Algorithm,
+        parameters: usize,
+    },
+    /// A few rows times quantised weights, counted in bytes.
+    Matvec(QuantShape),
+    QuantMatmul(QuantShape),
+    DecodeAttention(DecodeShape),
+    Copy {
+        bytes: usize,
+    },
 }
 
 /// A product of `[m, k]` and `[k, n]`.
@@ -31,15 +39,6 @@ pub struct MatmulShape {
     /// `nt`, `nn` or `tn`, where `t` marks an operand that is stored transposed.
     pub layout: &'static str,
     pub batch: usize,
-    /// m, n and k.
-    pub sizes: [usize; 3],
-}
-
-/// A few rows of bf16 times a quantised matrix: a linear layer while decoding.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs, reason = "the names say it")]
-pub struct MatvecShape {
-    pub quant_type: QuantType,
     /// m, n and k.
     pub sizes: [usize; 3],
 }
@@ -68,6 +67,16 @@ impl Workload {
         Self::Matmul(MatmulShape { dtype, layout, batch: 1, sizes })
     }
 
+    /// A product with quantised weights.
+    pub fn quant_matmul(quant_type: QuantType, dtype: DType, transposed: bool, sizes: [usize; 3]) -> Self {
+        Self::QuantMatmul(QuantShape { quant_type, dtype, transposed, sizes })
+    }
+
+    /// The last `queries` of a sequence of `keys` tokens, in a cache of f16.
+    pub fn decode_attention(dtype: DType, heads: [usize; 2], head_dim: usize, [queries, keys]: [usize; 2]) -> Self {
+        Self::DecodeAttention(DecodeShape { dtype, cache_type: CacheType::F16, heads, head_dim, queries, keys })
+    }
+
     /// Causal attention over one sequence, forward and then backward.
     pub fn attention(dtype: DType, [heads, kv_heads]: [usize; 2], head_dim: usize, tokens: usize) -> [Self; 2] {
         [false, true].map(|backward| {
@@ -82,7 +91,9 @@ impl Workload {
         match self {
             Self::Matmul(shape) => shape.prepare(inputs),
             Self::Attention(shape) => shape.prepare(inputs),
-            Self::Matvec(shape) => shape.prepare(inputs),
+            Self::Matvec(shape) => shape.prepare(inputs, |_, bytes| Work::Bytes(bytes)),
+            Self::QuantMatmul(shape) => shape.prepare(inputs, |flops, bytes| Work::Arithmetic { flops, bytes }),
+            Self::DecodeAttention(shape) => shape.prepare(inputs),
             Self::Optimizer { dtype, algorithm, parameters } => optimizer_step(inputs, dtype, algorithm, parameters),
             Self::Copy { bytes } => {
                 let from = inputs.draw(DType::F32, &[bytes / 4096, 1024])?;
@@ -114,19 +125,23 @@ impl Workload {
                 let (lengths, group) = ([cut(queries, 256), cut(keys, 256)], (heads / kv_heads).min(2));
                 Some(attention::cases::Problem::causal(dtype, &[lengths], [2 * group, 2], head_dim).case(&[variant]))
             }
-            Self::Matvec(_) | Self::Optimizer { .. } | Self::Copy { .. } => None,
+            Self::Matvec(shape) | Self::QuantMatmul(shape) => {
+                Some(shape.case(shape.sizes.map(|length| cut(length, 256)), variant))
+            }
+            Self::DecodeAttention(shape) => Some(DecodeShape { keys: cut(shape.keys, 1024), ..shape }.case(variant)),
+            Self::Optimizer { .. } | Self::Copy { .. } => None,
         }
     }
 }
 
-struct Inputs<'a> {
-    device: &'a Device,
+pub(super) struct Inputs<'a> {
+    pub device: &'a Device,
     seed: u64,
 }
 
 impl Inputs<'_> {
     /// Zeros would flatter a GPU: they draw less power, so it clocks higher.
-    fn draw(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    pub fn draw(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let tensor = Tensor::empty(self.device, dtype, shape)?;
         self.seed += 1;
         fill_normal(&tensor, 1.0, self.seed)?;
@@ -134,7 +149,7 @@ impl Inputs<'_> {
     }
 }
 
-fn product(factors: &[usize]) -> f64 {
+pub(super) fn product(factors: &[usize]) -> f64 {
     factors.iter().map(|&factor| factor as f64).product()
 }
 
@@ -150,33 +165,6 @@ impl MatmulShape {
         let bytes = [&a, &b, &out].map(|tensor| tensor.bytes() as f64).iter().sum();
         let work = Work::Arithmetic { flops: product(&[2, batch, m, n, k]), bytes };
         Ok(Job::new(inputs.device, work, move || Matmul::new(&a, &b).run(&out)))
-    }
-}
-
-impl MatvecShape {
-    /// A model reads each matrix once a token, so the runs take turns among more of them than a cache holds.
-    fn prepare(self, mut inputs: Inputs) -> Result<Job> {
-        const DISTINCT_ROWS: usize = 256;
-        const MOST_MATRICES: usize = 256;
-        let (Self { quant_type, sizes: [m, n, k] }, device) = (self, inputs.device);
-        let mut matrices = vec![QuantMatrix::empty(device, quant_type, n, k)?];
-        let bytes = matrices[0].bytes();
-        if has_true_clock(device) {
-            for _ in 1..Workload::UNCACHED_BYTES.div_ceil(bytes).min(MOST_MATRICES) {
-                matrices.push(QuantMatrix::empty(device, quant_type, n, k)?);
-            }
-        }
-        if !device.is_dry() {
-            let blocks = random_blocks(quant_type, DISTINCT_ROWS * k, &mut Random::new(0));
-            for (matrix, first) in matrices.iter().flat_map(|matrix| repeat(matrix).zip((0..n).step_by(DISTINCT_ROWS)))
-            {
-                matrix.write_rows(first, &blocks[..blocks.len() / DISTINCT_ROWS * DISTINCT_ROWS.min(n - first)])?;
-            }
-        }
-        let (input, out) = (inputs.draw(DType::BF16, &[m, k])?, Tensor::empty(device, DType::BF16, &[m, n])?);
-        let work = Work::Bytes((bytes + input.bytes() + out.bytes()) as f64);
-        let mut turns = matrices.into_iter().cycle();
-        Ok(Job::new(device, work, move || turns.next().expect("there is a matrix").apply(&input, None, None, &out)))
     }
 }
 
@@ -236,8 +224,23 @@ impl fmt::Display for Workload {
             Self::Matmul(MatmulShape { dtype, layout, batch, sizes: [m, n, k] }) => {
                 write!(formatter, "matmul {dtype} {layout} {m} x {n} x {k}{}", batches(batch))
             }
-            Self::Matvec(MatvecShape { quant_type, sizes: [m, n, k] }) => {
+            Self::Matvec(QuantShape { quant_type, sizes: [m, n, k], .. }) => {
                 write!(formatter, "matvec {quant_type} {m} x {n} x {k}")
+            }
+            Self::QuantMatmul(QuantShape { quant_type, dtype, transposed, sizes: [m, n, k] }) => {
+                let layout = if transposed { "nn" } else { "nt" };
+                write!(formatter, "quant_matmul {quant_type} {dtype} {layout} {m} x {n} x {k}")
+            }
+            Self::DecodeAttention(DecodeShape {
+                dtype,
+                cache_type,
+                heads: [heads, kv_heads],
+                head_dim,
+                queries,
+                keys,
+            }) => {
+                write!(formatter, "decode_attention {dtype} {heads}/{kv_heads} heads of {head_dim}, ")?;
+                write!(formatter, "{queries} x {keys} in {cache_type}")
             }
             Self::Attention(shape) => {
                 let AttentionShape { dtype, heads, kv_heads, head_dim, queries, keys, .. } = shape;

@@ -34,15 +34,18 @@ impl Suite {
             ops::cross_entropy::cases::cases,
             ops::decode_attention::cases::cases,
             ops::delta_rule::cases::cases,
+            ops::delta_rule::step_cases::cases,
             ops::dropout::cases::cases,
             ops::embedding::cases::cases,
             ops::fill_normal::cases::cases,
             ops::gated_activation::cases::cases,
             ops::kv_cache::cases::cases,
+            ops::kv_cache::rotated_cases::cases,
             ops::matmul::cases::cases,
             ops::optimizer::cases::cases,
             ops::quant::cases::cases,
             ops::quant::experts::cases::cases,
+            ops::quant::experts::decode_cases::cases,
             ops::router::cases::cases,
             ops::sample::cases::cases,
             ops::rms_norm::cases::cases,
@@ -112,7 +115,8 @@ pub(crate) fn round_to(dtype: DType, value: f64) -> f64 {
 pub(crate) struct Check<'a> {
     pub device: &'a Device,
     pub random: Random,
-    variant: Option<&'static str>,
+    /// The one that is pinned.
+    pub variant: Option<&'static str>,
     outcome: Outcome,
 }
 
@@ -162,7 +166,20 @@ impl Check<'_> {
     /// Every element must lie within `tolerance` times the sum of its expected size and the root mean square of all that
     /// are expected. NaN never passes, and an infinity only where the same one is expected.
     pub fn close(&mut self, what: &str, tensor: &Tensor, expected: &[f64], tolerance: f64) -> Result<()> {
-        let found = self.values(tensor)?;
+        self.close_in_units(what, tensor, expected, tolerance, |_| 1.0)
+    }
+
+    /// The same, with each element measured in a unit of its own, so that large ones hide no error in small ones.
+    pub fn close_in_units(
+        &mut self,
+        what: &str,
+        tensor: &Tensor,
+        expected: &[f64],
+        tolerance: f64,
+        unit: impl Fn(usize) -> f64,
+    ) -> Result<()> {
+        let in_units = |values: &[f64]| Vec::from_iter(values.iter().enumerate().map(|(at, value)| value / unit(at)));
+        let (found, expected) = (in_units(&self.values(tensor)?), in_units(expected));
         assert_eq!(found.len(), expected.len(), "the reference for {what} has another size");
         let mut hasher = DefaultHasher::new();
         self.outcome.digest.hash(&mut hasher);

@@ -14,8 +14,8 @@ struct Sequence {
     cache: KvCache,
     queries: Tensor,
     page_tables: Tensor,
-    sequences: Tensor,
-    positions: Tensor,
+    query_starts: Tensor,
+    lengths: Tensor,
     length: usize,
 }
 
@@ -29,10 +29,14 @@ impl Sequence {
         cache.write(&nans, &nans, &indices(device, 0..slots)).unwrap();
         let [keys, values] = [keys, values].map(|values| tensor(device, DType::F32, &[length, 1, head], values));
         cache.write(&keys, &values, &indices(device, 0..length)).unwrap();
+        // Each query counts as a sequence of its own, with the same pages.
+        let rows = tokens.max(1);
         Self {
-            page_tables: indices(device, 0..cache.pages()).reshape(&[1, cache.pages()]).unwrap(),
-            sequences: indices(device, vec![0; tokens]),
-            positions: indices(device, vec![length - 1; tokens]),
+            page_tables: indices(device, (0..rows).flat_map(|_| 0..cache.pages()))
+                .reshape(&[rows, cache.pages()])
+                .unwrap(),
+            query_starts: indices(device, (0..=rows).map(|row| row.min(tokens))),
+            lengths: indices(device, vec![length; rows]),
             cache,
             queries,
             length,
@@ -40,14 +44,15 @@ impl Sequence {
     }
 
     fn attention(&self) -> DecodeAttention<'_> {
-        let Self { cache, queries, page_tables, sequences, positions, length } = self;
+        let Self { cache, queries, page_tables, query_starts, lengths, length } = self;
         let (longest, scale) = (*length, 1.0);
         DecodeAttention {
             queries,
             cache,
             page_tables,
-            sequences,
-            positions,
+            query_starts,
+            lengths,
+            most_queries: 1,
             longest,
             scale,
             window: None,
@@ -199,8 +204,8 @@ fn indices_past_the_end_stay_within_the_cache() {
         assert_eq!(run(sequence.attention()), [1.5; 16], "{device}");
         let far = &indices(&device, [usize::MAX]);
         let (page_tables, longest) = (&far.reshape(&[1, 1]).unwrap(), usize::MAX);
-        let attention =
-            DecodeAttention { page_tables, sequences: far, positions: far, longest, ..sequence.attention() };
+        let query_starts = &indices(&device, [0, usize::MAX]);
+        let attention = DecodeAttention { page_tables, query_starts, lengths: far, longest, ..sequence.attention() };
         assert_eq!(run(attention), [2.0; 16], "{device}");
     }
 }
@@ -210,8 +215,9 @@ fn no_tokens_are_no_work() {
     for device in devices() {
         let none = Tensor::empty(&device, DType::F16, &[0, 1, 16]).unwrap();
         let sequence = Sequence::new([F16, F16], none.clone(), &[1.0; 16], &[2.0; 16]);
-        sequence.cache.write(&none, &none, &sequence.positions).unwrap();
-        sequence.cache.read(&sequence.positions, 0, &none, &none).unwrap();
+        let no_indices = indices(&device, []);
+        sequence.cache.write(&none, &none, &no_indices).unwrap();
+        sequence.cache.read(&no_indices, 0, &none, &none).unwrap();
         DecodeAttention { longest: 0, ..sequence.attention() }.run(&none).unwrap();
         assert_eq!(sequence.stored(), [[1.0; 16], [2.0; 16]]);
     }
@@ -243,7 +249,7 @@ fn wrong_arguments_are_named() {
     let (attention, two) = (sequence.attention(), indices(&device, 0..2));
     assert_error(sequence.cache.write(&out, &out, &two), "slots must have shape [1]");
     assert_error(sequence.cache.read(&two, 64, &out, &other), "1 tokens from 64 pass the end of 2 pages");
-    assert_error(DecodeAttention { positions: &two, ..attention }.run(&out), "positions must have shape [1]");
+    assert_error(DecodeAttention { lengths: &two, ..attention }.run(&out), "lengths must have shape [1]");
     assert_error(DecodeAttention { window: Some(0), ..attention }.run(&out), "window must count");
     assert_error(DecodeAttention { longest: 0, ..attention }.run(&out), "longest must count");
     assert_error(DecodeAttention { soft_cap: Some(0.0), ..attention }.run(&out), "soft_cap must be positive");

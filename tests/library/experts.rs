@@ -1,7 +1,7 @@
 //! What the router and the experts promise beyond their references.
 
 use lanefuse::internal::{
-    Conveyor, ExpertInput, MappedExperts, QuantMatrix, QuantType, Random, Router, Routing, dry_twin,
+    Conveyor, ExpertInput, MappedExperts, QuantMatrix, QuantType, Random, Router, Routing, dry_twin, pin_variant,
 };
 use lanefuse::{DType, Device, Matmul, Tensor};
 
@@ -57,7 +57,7 @@ fn blocks(quant: QuantType, weights: usize, random: &mut Random) -> Vec<u8> {
 }
 
 #[test]
-fn a_token_gets_the_same_bits_alone_in_a_prompt_and_streamed() {
+fn one_variant_gives_a_token_the_same_bits_alone_in_a_prompt_and_streamed() {
     let mut random = Random::new(3);
     let [logits, inputs] = [4, 512].map(|width| Vec::from_iter((0..12 * width).map(|_| random.normal() as f32)));
     for (device, quant) in
@@ -78,8 +78,12 @@ fn a_token_gets_the_same_bits_alone_in_a_prompt_and_streamed() {
             routing.combine(&rows, None, None, &out).unwrap();
             floats(&out)[..8].to_vec()
         };
-        assert_eq!(first_token(1, false), first_token(12, false), "{quant} on {device}");
-        assert_eq!(first_token(1, false), first_token(12, true), "{quant} on {device}");
+        // The tables would choose by the number of tokens.
+        for variant in ["vector", "tile_16"] {
+            pin_variant(&device, Some(variant));
+            assert_eq!(first_token(1, false), first_token(12, false), "{quant} on {device} with {variant}");
+            assert_eq!(first_token(1, false), first_token(12, true), "{quant} on {device} with {variant}");
+        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Quantised matrices.
 
 use lanefuse::internal::ops::RmsNorm;
-use lanefuse::internal::{QuantMatrix, QuantType, Random, dry_twin};
-use lanefuse::{DType, Device, Tensor, f16};
+use lanefuse::internal::{NormedInput, QuantMatrix, QuantType, Random, dry_twin, pin_variant};
+use lanefuse::{DType, Device, KernelPath, Tensor, f16};
 
-use crate::{assert_error, devices, filled, floats, tensor};
+use crate::{assert_error, devices, devices_on_each_path, filled, floats, tensor};
 
 /// From gguf-py 0.19: each type's name, number, and weights and bytes in a block, and then the `digest` of what
 /// `gguf.quants.dequantize` makes of `random_blocks` for 64 x 512 weights.
@@ -94,7 +94,7 @@ fn an_upload_in_several_stages_puts_each_row_in_its_place() {
 }
 
 #[test]
-fn an_output_head_stays_quantised_and_its_products_take_one_slab() {
+fn an_output_head_stays_quantised_and_its_products_take_no_slab() {
     let (rows, columns) = (151_936, 4096);
     for quant in QuantType::ALL {
         let device = dry_twin(&Device::open("sim:gfx1151").unwrap());
@@ -105,7 +105,12 @@ fn an_output_head_stays_quantised_and_its_products_take_one_slab() {
         let [hidden, logits] = [columns, rows].map(|width| Tensor::empty(&device, DType::BF16, &[512, width]).unwrap());
         let before = device.memory_use().in_use;
         matrix.apply(&hidden, None, None, &logits).unwrap();
-        assert!(device.memory_use().peak - before < 64 << 20, "{quant}: {:?}", device.memory_use());
+        matrix.apply_transposed(&logits, None, &hidden).unwrap();
+        assert_eq!(device.memory_use().in_use, before);
+        // The tile path has the input in 8 bits besides.
+        device.set_path(KernelPath::Tile);
+        matrix.apply(&hidden, None, None, &logits).unwrap();
+        assert!(device.memory_use().peak - before < 8 << 20, "{quant}: {:?}", device.memory_use());
     }
 }
 
@@ -116,6 +121,7 @@ fn a_matvec_gives_a_row_the_same_bits_in_any_company() {
     let mut values: Vec<_> = (0..most * columns).map(|_| random.normal() as f32).collect();
     values[columns] = f32::NAN;
     for device in devices() {
+        pin_variant(&device, Some("vector"));
         let input = tensor(&device, DType::F32, &[most, columns], &values);
         for quant in QuantType::ALL {
             // Without this bit, no scale is above 2.
@@ -132,6 +138,40 @@ fn a_matvec_gives_a_row_the_same_bits_in_any_company() {
                 assert_eq!(results(first, count), together[first * rows..][..count * rows], "{quant} on {device}");
             }
         }
+    }
+}
+
+#[test]
+fn the_tiles_of_one_path_give_a_row_the_same_bits_unless_k_is_split() {
+    let (rows, columns, mut random) = (5, 256, Random::new(1));
+    let mut values: Vec<_> = (0..40 * columns).map(|_| random.normal() as f32).collect();
+    values[columns] = f32::NAN;
+    let blocks: Vec<_> = random_blocks(QuantType::Q4_K, rows * columns).iter().map(|byte| byte & !0x40).collect();
+    for device in devices_on_each_path().skip(1) {
+        let matrix = QuantMatrix::new(&device, QuantType::Q4_K, rows, columns, &blocks).unwrap();
+        let results = |first, count| {
+            let input = tensor(&device, DType::BF16, &[count, columns], &values[first * columns..][..count * columns]);
+            let out = Tensor::empty(&device, DType::F32, &[count, rows]).unwrap();
+            matrix.apply(&input, None, None, &out).unwrap();
+            floats(&out)
+        };
+        let together = results(0, 40);
+        assert!(together[rows..2 * rows].iter().all(|sum| sum.is_nan()), "{device} hides a NaN");
+        for (first, count) in [(2, 9), (7, 20)] {
+            assert_eq!(results(first, count), together[first * rows..][..count * rows], "{device}");
+        }
+    }
+}
+
+/// A program that forced a path, or pinned one of the float matmul's variants, could always decode.
+#[test]
+fn an_override_for_other_ops_leaves_one_row_to_the_matvec() {
+    for device in devices().skip(1) {
+        device.set_path(KernelPath::Mma);
+        pin_variant(&device, Some("mma_large"));
+        let (input, out) = (filled(&device, DType::F32, &[1, 32], 1.0), filled(&device, DType::F32, &[1, 2], 0.0));
+        constant_rows(&device, &[1, 2]).apply(&input, None, None, &out).unwrap();
+        assert_eq!(floats(&out), [32.0, 64.0], "{device}");
     }
 }
 
@@ -191,7 +231,11 @@ fn wrong_arguments_are_named() {
     for device in devices() {
         let ones = |shape: &[usize]| filled(&device, DType::F32, shape, 1.0);
         let norm = RmsNorm { weight: &ones(&[16]), offset: 0.0, eps: 0.0 };
-        let result = constant_rows(&device, &[1, 2]).apply_normed(norm, &ones(&[1, 32]), None, &ones(&[1, 2]));
+        let result = constant_rows(&device, &[1, 2]).apply_normed(
+            NormedInput { norm, input: &ones(&[1, 32]), post_norm: None },
+            None,
+            &ones(&[1, 2]),
+        );
         assert_error(result, "weight must have shape [32]");
     }
 }

@@ -5,17 +5,20 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse::internal::{Finding, Tuner, Workload};
+use lanefuse::internal::{Finding, QuantType, Tuner, Workload};
 use lanefuse::{DType, Error};
 use lanefuse_engine::formats::{AttentionShape, FeedForward, ModelConfig, ModelFolder};
 use lanefuse_engine::model::head_chunk;
 use serde_json::json;
 
+use crate::commands::bench::shapes::tensor_type;
 use crate::global::{Global, Path};
 use crate::values::{Float, count};
 
 /// The numbers of sequences that a decoding step is tuned for: one for each bucket that a matvec may win.
 const DECODING_ROWS: [usize; 6] = [1, 2, 4, 8, 16, 32];
+/// Where the matvec hands over to the tiles, and those to one another.
+const QUANTISED_ROWS: [usize; 6] = [4, 8, 16, 32, 64, 128];
 
 #[derive(Args)]
 pub struct Autotune {
@@ -28,10 +31,16 @@ pub struct Autotune {
     /// The type to tune
     #[arg(long, value_enum, default_value_t = Float::Bf16)]
     dtype: Float,
+    /// The tensor type of the quantised weights to tune with; the rows then serve every type
+    #[arg(long = "type", value_name = "TYPE", default_value = "q4_k", value_parser = tensor_type)]
+    quant_type: QuantType,
     /// Start no further shape after this many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = count(1 << 20))]
     budget: usize,
 }
+
+/// Of the activations, and of quantised weights.
+type Types = (DType, QuantType);
 
 /// What a decoder's matmuls and attention depend on.
 #[derive(PartialEq)]
@@ -98,14 +107,44 @@ impl Decoder {
     fn decoding(&self, dtype: DType, rows: usize) -> [Workload; 5] {
         self.linears().map(|[outputs, inputs]| Workload::matmul(dtype, "nt", [rows, outputs, inputs]))
     }
+
+    /// The layers' products with quantised weights. A width that is not whole blocks of the type has them in Q8_0, as in
+    /// a file.
+    fn quantised(
+        &self,
+        (dtype, quant_type): Types,
+        rows: usize,
+        transposed: bool,
+    ) -> impl Iterator<Item = Workload> + use<> {
+        let [layers @ .., _] = self.linears();
+        layers.into_iter().filter_map(move |[outputs, inputs]| {
+            let fits =
+                [quant_type, QuantType::Q8_0].into_iter().find(|kind| inputs.is_multiple_of(kind.block_elements()))?;
+            let sizes = if transposed { [rows, inputs, outputs] } else { [rows, outputs, inputs] };
+            Some(Workload::quant_matmul(fits, dtype, transposed, sizes))
+        })
+    }
+
+    /// A token, and a token with a draft's guesses, after a short conversation and a long one.
+    fn over_the_cache(&self, dtype: DType) -> [Workload; 4] {
+        [[1, 1024], [1, 16_384], [8, 1024], [8, 16_384]]
+            .map(|lengths| Workload::decode_attention(dtype, self.heads, self.head_dim, lengths))
+    }
 }
 
 /// What matters most comes first, in case the budget runs out.
-fn workloads(decoders: &[Decoder], dtype: DType, tokens: &[usize]) -> Vec<Workload> {
+fn workloads(decoders: &[Decoder], types @ (dtype, _): Types, tokens: &[usize]) -> Vec<Workload> {
     let decoding = |rows| decoders.iter().flat_map(move |decoder| decoder.decoding(dtype, rows));
     let training = |&tokens| decoders.iter().flat_map(move |decoder| decoder.training(dtype, tokens));
     let [one, several @ ..] = DECODING_ROWS;
-    decoding(one).chain(tokens.iter().flat_map(training)).chain(several.into_iter().flat_map(decoding)).collect()
+    let quantised =
+        |transposed| move |&rows| decoders.iter().flat_map(move |decoder| decoder.quantised(types, rows, transposed));
+    let mut all =
+        Vec::from_iter(decoding(one).chain(decoders.iter().flat_map(|decoder| decoder.over_the_cache(dtype))));
+    all.extend(tokens.iter().flat_map(quantised(false)).chain(tokens.iter().flat_map(training)));
+    all.extend(QUANTISED_ROWS.iter().flat_map(quantised(false)).chain(several.into_iter().flat_map(decoding)));
+    all.extend(tokens.iter().flat_map(quantised(true)));
+    all
 }
 
 impl Autotune {
@@ -115,7 +154,7 @@ impl Autotune {
             Some(model) => Decoder::of(ModelFolder::open(model)?.config()),
             None => STANDARD.into(),
         };
-        let workloads = workloads(&decoders, self.dtype.into(), &self.tokens);
+        let workloads = workloads(&decoders, (self.dtype.into(), self.quant_type), &self.tokens);
         let device = global.open_device()?;
         let mut tuner = Tuner::new(&device, &workloads, &chrono::Local::now().date_naive().to_string())?;
         let (table, total) = (tuner.path().display().to_string(), tuner.len());
@@ -173,12 +212,17 @@ mod tests {
 
     #[test]
     fn a_model_gives_its_fused_shapes() {
-        let shapes = Vec::from_iter(workloads(&STANDARD[2..], DType::BF16, &[300]).iter().map(Workload::to_string));
+        let shapes = Vec::from_iter(
+            workloads(&STANDARD[2..], (DType::BF16, QuantType::Q4_K), &[300]).iter().map(Workload::to_string),
+        );
         for wanted in [
             "matmul bf16 nt 1 x 4096 x 1024",
             "matmul bf16 nt 300 x 6144 x 1024",
             "matmul bf16 nn 300 x 2048 x 1024",
             "matmul bf16 tn 1024 x 3072 x 300",
+            "quant_matmul Q4_K bf16 nt 16 x 6144 x 1024",
+            "quant_matmul Q4_K bf16 nn 300 x 3072 x 1024",
+            "decode_attention bf16 16/8 heads of 128, 1 x 16384 in f16",
             "attention bf16 backward 16/8 heads of 128, 300 x 300, causal",
         ] {
             assert!(shapes.iter().any(|shape| shape == wanted), "{wanted} is not among {shapes:?}");

@@ -1,12 +1,12 @@
 //! Causal self-attention with RoPE. One product gives the queries, keys and values, which stay side by side.
 
 use lanefuse::internal::ops::{Activation, Rope, gated_activation, gated_activation_backward, scale};
+use lanefuse::internal::{NormedInput, Rotation};
 use lanefuse::{Attention, DType, Sequences, Tensor};
 
 use super::beside;
 use super::builder::{Builder, Weight};
 use super::linear::{self, Linear};
-use super::norm::Normed;
 use super::pass::{Mixing, Pass};
 use crate::Result;
 use crate::formats::AttentionShape;
@@ -29,12 +29,17 @@ pub struct Record {
     qkv: linear::Record,
     /// `[tokens, heads of all kinds, head]`
     projected: Tensor,
+    /// Only for whole sequences.
+    attended: Option<Attended>,
+    mixed: Tensor,
+    output: linear::Record,
+}
+
+struct Attended {
     /// The queries and keys after RoPE. They replace their input, unless something needs that.
     rotated: Tensor,
     values: Tensor,
-    mixed: Tensor,
     log_sums: Tensor,
-    output: linear::Record,
 }
 
 /// Views of the product's output, or of its gradient.
@@ -65,11 +70,33 @@ impl SelfAttention {
         })
     }
 
-    pub fn forward(&self, input: Normed, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
+    pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
         let (projected, qkv) = self.qkv.forward_normed(input, pass)?;
-        let (tokens, AttentionShape { heads, kv_heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
+        let (tokens, AttentionShape { heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
         let projected = projected.unflatten(1, *head_dim)?;
-        let Parts { gates, mut values, .. } = self.parts(&projected)?;
+        let Parts { queries, gates, keys, values } = self.parts(&projected)?;
+        let mixed = beside(&queries, queries.shape())?;
+        let attended = match &pass.mixing {
+            Mixing::Packed(sequences) => Some(self.attend(&projected, sequences, pass, &mixed)?),
+            Mixing::Cached(visit) => {
+                let rotation =
+                    Rotation { rope: self.rope(0, pass), value_norm: self.zeros.as_ref().map(|zeros| (zeros, 1.0)) };
+                visit.attend(self.layer, &self.shape, rotation, [&queries, &keys, &values], pass, &mixed)?;
+                None
+            }
+        };
+        let mut gated = mixed.clone();
+        if let Some(gates) = &gates {
+            gated = beside(&mixed, mixed.shape())?;
+            gated_activation(Activation::Sigmoid, gates, &mixed, &gated)?;
+        }
+        let (stream, output) = self.output.forward(gated.reshape(&[tokens, heads * head_dim])?, pass, residual)?;
+        Ok((stream, Record { qkv, projected, attended, mixed, output }))
+    }
+
+    fn attend(&self, projected: &Tensor, sequences: &Sequences, pass: &Pass, mixed: &Tensor) -> Result<Attended> {
+        let (tokens, AttentionShape { heads, kv_heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
+        let Parts { gates, mut values, .. } = self.parts(projected)?;
         if let Some(zeros) = &self.zeros {
             let normed = beside(&values, values.shape())?;
             self.value_norm(zeros, &self.rotations.narrow(1, 0, 0)?, pass).forward(&values, &normed)?;
@@ -77,36 +104,23 @@ impl SelfAttention {
         }
         let is_needed = (self.norms.is_some() && pass.noise.is_some()) || self.shape.keys_are_values;
         let rotated = match is_needed || gates.is_some() {
-            true => beside(&projected, &[tokens, heads + kv_heads, *head_dim])?,
+            true => beside(projected, &[tokens, heads + kv_heads, *head_dim])?,
             false => projected.narrow(1, 0, heads + kv_heads)?,
         };
-        for (first, unrotated) in self.turning(&projected)? {
+        for (first, unrotated) in self.turning(projected)? {
             self.rope(first, pass).forward(&unrotated, &rotated.narrow(1, first, unrotated.shape()[1])?)?;
         }
-
         let [queries, keys] = self.queries_and_keys(&rotated)?;
-        let mixed = beside(&queries, queries.shape())?;
         let log_sums = Tensor::empty(mixed.device(), DType::F32, &[*heads, tokens])?;
-        match &pass.mixing {
-            Mixing::Packed(sequences) => {
-                self.packed([&queries, &keys, &values], sequences).forward(&mixed, &log_sums)?
-            }
-            Mixing::Cached(visit) => {
-                visit.attend(self.layer, &self.shape, [&queries, &keys, &values], &pass.positions, &mixed)?;
-            }
-        }
-        let mut gated = mixed.clone();
-        if let Some(gates) = &gates {
-            gated = beside(&mixed, mixed.shape())?;
-            gated_activation(Activation::Sigmoid, gates, &mixed, &gated)?;
-        }
-        let (stream, output) = self.output.forward(gated.reshape(&[tokens, heads * head_dim])?, pass, residual)?;
-        Ok((stream, Record { qkv, projected, rotated, values, mixed, log_sums, output }))
+        self.packed([&queries, &keys, &values], sequences).forward(mixed, &log_sums)?;
+        Ok(Attended { rotated, values, log_sums })
     }
 
     pub fn backward(&self, record: Record, output_gradient: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let Record { qkv, projected, rotated, values, mixed, log_sums, output } = record;
-        let Mixing::Packed(sequences) = &pass.mixing else { unreachable!("only whole sequences are trained on") };
+        let Record { qkv, projected, attended, mixed, output } = record;
+        let (Some(Attended { rotated, values, log_sums }), Mixing::Packed(sequences)) = (attended, &pass.mixing) else {
+            unreachable!("only whole sequences are trained on")
+        };
         let ([tokens, all_heads], head_dim) = ([0, 1].map(|axis| projected.shape()[axis]), self.shape.head_dim);
         let mut mixed_gradient = self.output.backward(output, output_gradient)?.unflatten(1, head_dim)?;
         let gradient = beside(&projected, projected.shape())?;

@@ -3,15 +3,15 @@
 //! One product gives the convolution's input, the gate `z`, and the rule's `b` and `a`, which stay side by side.
 
 use lanefuse::Tensor;
+use lanefuse::internal::NormedInput;
 use lanefuse::internal::ops::{
-    Activation, Convolution, DeltaGradients, DeltaHeads, DeltaRule, RmsNorm, gated_activation,
+    Activation, Convolution, DeltaGradients, DeltaHeads, DeltaNetStep, DeltaRule, RmsNorm, gated_activation,
     gated_activation_backward,
 };
 
 use super::beside;
 use super::builder::{Builder, Weight};
 use super::linear::{self, Linear};
-use super::norm::Normed;
 use super::pass::Pass;
 use crate::Result;
 use crate::formats::DeltaNetShape;
@@ -68,14 +68,28 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward(&self, input: Normed, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
+    pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
         let (projected, input) = self.input.forward_normed(input, pass)?;
         let (parts, (history, memory)) = (self.parts(&projected)?, pass.states(self.layer).unzip());
         let (qkv, mixed) = (beside(&projected, parts.unfiltered.shape())?, beside(&projected, parts.z.shape())?);
-        self.convolution(&parts, pass).forward(history, &qkv)?;
-        self.rule(&qkv, &parts, pass).forward(memory, &mixed)?;
-        let gated = self.normed(&mixed)?;
-        gated_activation(Activation::Silu, &parts.z, &gated, &gated)?;
+        let step = DeltaNetStep {
+            rule: self.rule(&parts.unfiltered, &parts, pass),
+            filter: &self.filter.value,
+            z: &parts.z,
+            norm_weight: &self.norm.value,
+            eps: self.eps,
+        };
+        let gated = if let Some((history, memory)) = history.zip(memory).filter(|_| step.can_run()) {
+            // Only inference has states, and it never looks at the record.
+            step.run(history, memory, &mixed)?;
+            mixed.clone()
+        } else {
+            self.convolution(&parts, pass).forward(history, &qkv)?;
+            self.rule(&qkv, &parts, pass).forward(memory, &mixed)?;
+            let gated = self.normed(&mixed)?;
+            gated_activation(Activation::Silu, &parts.z, &gated, &gated)?;
+            gated
+        };
         let (stream, output) = self.output.forward(gated, pass, residual)?;
         Ok((stream, Record { input, projected, qkv, mixed, output }))
     }
@@ -124,12 +138,12 @@ impl DeltaNet {
     }
 
     fn convolution<'a>(&'a self, parts: &'a Parts, pass: &'a Pass) -> Convolution<'a> {
-        Convolution { x: &parts.unfiltered, weight: &self.filter.value, spans: pass.spans() }
+        Convolution { x: &parts.unfiltered, weight: &self.filter.value, spans: &pass.spans }
     }
 
     fn rule<'a>(&'a self, qkv: &'a Tensor, parts: &'a Parts, pass: &'a Pass) -> DeltaRule<'a> {
         let (a_log, dt_bias) = (&self.a_log.value, &self.dt_bias.value);
-        DeltaRule { heads: self.heads, qkv, gates: &parts.gates, a_log, dt_bias, spans: pass.spans() }
+        DeltaRule { heads: self.heads, qkv, gates: &parts.gates, a_log, dt_bias, spans: &pass.spans }
     }
 
     /// Unlike the model's other norms, this one has no offset.

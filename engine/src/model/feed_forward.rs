@@ -2,11 +2,11 @@
 
 use lanefuse::Tensor;
 use lanefuse::internal::ops::{Activation, gated_activation, gated_activation_backward};
+use lanefuse::internal::{GatedWeights, NormedInput};
 
 use super::beside;
 use super::builder::Builder;
 use super::linear::{self, Linear};
-use super::norm::Normed;
 use super::pass::Pass;
 use crate::Result;
 
@@ -36,13 +36,18 @@ impl Dense {
         Ok(Self { gate_up: Linear::new(builder, &[gate, up])?, activation, down: Linear::new(builder, &[down])? })
     }
 
-    pub fn record(&self, input: Normed, pass: &Pass) -> Result<Record> {
+    /// Its weights, if it has nothing but two quantised matrices.
+    pub fn quantised(&self) -> Option<GatedWeights<'_>> {
+        Some(GatedWeights { gates: self.gate_up.bare_quantised()?, ups: None, downs: self.down.bare_quantised()? })
+    }
+
+    pub fn record(&self, input: NormedInput, pass: &Pass) -> Result<Record> {
         let is_decoding = pass.noise.is_none() && input.input.shape()[0] == 1;
         let Some(matrix) = self.gate_up.bare_quantised().filter(|_| is_decoding) else {
             return self.activate(self.gate_up.forward_normed(input, pass)?, pass);
         };
         let gated = beside(input.input, &[1, matrix.rows() / 2])?;
-        matrix.apply_gated(input.norm, input.input, self.activation, &gated)?;
+        matrix.apply_gated(input, self.activation, &gated)?;
         Ok(Record { gate_up: None, down: self.down.record(gated, pass)? })
     }
 

@@ -1,13 +1,13 @@
 //! The kinds of mixer and of feed-forward that a layer may have, each behind one set of calls.
 
 use lanefuse::Tensor;
+use lanefuse::internal::{ExpertLayer, NormedInput};
 
 use super::attention::{self, SelfAttention};
 use super::builder::Builder;
 use super::delta_net::{self, DeltaNet};
 use super::experts::{self, Experts};
 use super::feed_forward::{self, Dense};
-use super::norm::Normed;
 use super::pass::Pass;
 use crate::{Result, formats};
 
@@ -29,7 +29,7 @@ impl Mixer {
         }
     }
 
-    pub fn forward(&self, input: Normed, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, MixerRecord)> {
+    pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, MixerRecord)> {
         match self {
             Self::Attention(mixer) => {
                 mixer.forward(input, residual, pass).map(|(output, record)| (output, MixerRecord::Attention(record)))
@@ -77,13 +77,19 @@ impl FeedForward {
         }
     }
 
-    pub fn record(&self, input: Normed, pass: &Pass) -> Result<FeedForwardRecord> {
+    pub fn record(&self, input: NormedInput, pass: &Pass) -> Result<FeedForwardRecord> {
         match self {
             Self::Dense(dense) => dense.record(input, pass).map(Box::new).map(FeedForwardRecord::Dense),
             Self::Experts(experts) => {
                 experts.record(input.compute()?, pass).map(Box::new).map(FeedForwardRecord::Experts)
             }
         }
+    }
+
+    /// The norm and all of this in a few launches, if that can take an input like this one.
+    pub fn fused<'a>(&'a self, input: NormedInput<'a>) -> Option<ExpertLayer<'a>> {
+        let Self::Experts(experts) = self else { return None };
+        experts.quantised(input.norm).filter(|layer| layer.can_decode(input.input))
     }
 
     pub fn output(&self, record: &FeedForwardRecord, residual: Option<&Tensor>) -> Result<Tensor> {

@@ -6,7 +6,7 @@ use lanefuse::{DType, Tensor};
 use super::beside;
 use super::builder::{Builder, Group};
 use super::matrix::Matrix;
-use super::norm::Norm;
+use super::norm::{Norm, Stream};
 use crate::Result;
 
 /// The most logits that exist at a time: 1,024 tokens of a vocabulary of 152,000 in bf16.
@@ -41,9 +41,18 @@ impl Head {
         })
     }
 
-    pub fn logits(&self, stream: &Tensor, wanted: &Tensor) -> Result<Tensor> {
-        let logits = Tensor::empty(stream.device(), DType::F32, &[wanted.len(), self.matrix.shape()[0]])?;
-        self.matrix.apply(&self.norm.of(&rows_of(stream, wanted)?).compute()?, None, None, &logits)?;
+    /// Of the `wanted` rows, or of all.
+    pub fn logits(&self, mut stream: Stream, wanted: Option<&Tensor>) -> Result<Tensor> {
+        if let Some(wanted) = wanted {
+            stream = rows_of(&stream.finish()?, wanted)?.into();
+        }
+        let normed = self.norm.of_stream(&stream);
+        let logits =
+            Tensor::empty(normed.input.device(), DType::F32, &[normed.input.shape()[0], self.matrix.shape()[0]])?;
+        match self.matrix.quantised() {
+            Some(matrix) => matrix.apply_normed(normed, None, &logits)?,
+            None => self.matrix.apply(&normed.compute()?, None, None, &logits)?,
+        }
         self.cap.map_or(Ok(()), |cap| soft_cap(&logits, cap))?;
         Ok(logits)
     }

@@ -5,9 +5,10 @@
 use lanefuse::Tensor;
 use lanefuse::internal::ops::scale;
 
+use super::beside;
 use super::builder::{Builder, Group};
 use super::halves::{FeedForward, FeedForwardRecord, Mixer, MixerRecord};
-use super::norm::Norm;
+use super::norm::{Norm, Stream};
 use super::pass::Pass;
 use crate::Result;
 
@@ -65,21 +66,39 @@ impl Layer {
     }
 
     /// Everything but the last step, which the backward pass does not need.
-    pub fn record(&self, input: &Tensor, pass: &Pass) -> Result<Record> {
-        let residual = self.post.is_none().then_some(input);
-        let (mixed, mixer) = self.mixer.forward(self.mixer_norm.of(input), residual, pass)?;
-        let middle =
-            self.post.as_ref().map_or(Ok(mixed.clone()), |post| post.mixer.forward_onto(&mixed, input, 1.0))?;
-        let feed_forward = self.feed_forward.record(self.feed_forward_norm.of(&middle), pass)?;
+    pub fn record(&self, input: &Stream, pass: &Pass) -> Result<Record> {
+        let (middle, mixed, mixer) = self.mix(input, pass)?;
+        let feed_forward = self.feed_forward.record(self.feed_forward_norm.of_stream(&middle), pass)?;
         let fed = self.post.as_ref().map(|_| self.feed_forward.output(&feed_forward, None)).transpose()?;
-        Ok(Record { mixer, middle, feed_forward, outputs: fed.map(|fed| [mixed, fed]) })
+        Ok(Record { mixer, middle: middle.values().clone(), feed_forward, outputs: fed.map(|fed| [mixed, fed]) })
     }
 
-    pub fn output(&self, record: &Record) -> Result<Tensor> {
+    pub fn output(&self, record: &Record) -> Result<Stream<'_>> {
         match self.post.as_ref().zip(record.outputs.as_ref()) {
-            Some((post, [_, fed])) => post.feed_forward.forward_onto(fed, &record.middle, post.scale),
-            None => self.feed_forward.output(&record.feed_forward, Some(&record.middle)),
+            Some((post, [_, fed])) => post.feed_forward.onto(fed, &record.middle, post.scale),
+            None => self.feed_forward.output(&record.feed_forward, Some(&record.middle)).map(Stream::from),
         }
+    }
+
+    /// The output alone.
+    pub fn infer(&self, input: &Stream, pass: &Pass) -> Result<Stream<'_>> {
+        let norm = self.feed_forward_norm.of(input.values());
+        let Some(experts) = self.feed_forward.fused(norm).filter(|_| self.post.is_none()) else {
+            return self.output(&self.record(input, pass)?);
+        };
+        let middle = self.mix(input, pass)?.0.finish()?;
+        let output = beside(&middle, middle.shape())?;
+        experts.decode(&middle, Some(&middle), &output)?;
+        Ok(output.into())
+    }
+
+    /// The residual stream after the first half, and the mixer's output and record.
+    fn mix(&self, input: &Stream, pass: &Pass) -> Result<(Stream<'_>, Tensor, MixerRecord)> {
+        let residual = self.post.is_none().then_some(input.values());
+        let (mixed, mixer) = self.mixer.forward(self.mixer_norm.of_stream(input), residual, pass)?;
+        let middle =
+            self.post.as_ref().map_or(Ok(mixed.clone().into()), |post| post.mixer.onto(&mixed, input.values(), 1.0))?;
+        Ok((middle, mixed, mixer))
     }
 
     /// Turns `gradient` from the output's into the input's.

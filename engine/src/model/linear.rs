@@ -1,12 +1,11 @@
 //! A linear layer: one or several projections of the same input, with their biases and adapters.
 
-use lanefuse::internal::QuantMatrix;
 use lanefuse::internal::ops::column_sum;
+use lanefuse::internal::{NormedInput, QuantMatrix};
 use lanefuse::{Matmul, Tensor};
 
 use super::builder::{Builder, Weight};
 use super::matrix::{Matrix, Tiling};
-use super::norm::Normed;
 use super::pass::Pass;
 use super::{beside, lora};
 use crate::Result;
@@ -110,16 +109,17 @@ impl Linear {
     }
 
     /// While one token is decoded, quantised weights apply the norm themselves, which saves a launch.
-    pub fn forward_normed(&self, normed: Normed, pass: &Pass) -> Result<(Tensor, Record)> {
+    pub fn forward_normed(&self, mut normed: NormedInput, pass: &Pass) -> Result<(Tensor, Record)> {
         let all_quantised = self.matrices.iter().all(|(_, matrix)| matrix.quantised().is_some());
-        if normed.input.shape()[0] != 1 || self.adapter.is_some() || !all_quantised {
+        if !normed.can_fuse() || self.adapter.is_some() || !all_quantised {
             return self.forward(normed.compute()?, pass, None);
         }
         let output = aligned_rows(normed.input, self.outputs)?;
         for (first, matrix) in &self.matrices {
             let bias = self.bias().map(|all| columns(all, *first, matrix)).transpose()?;
             let (quantised, out) = (matrix.quantised().expect("all are"), columns(&output, *first, matrix)?);
-            quantised.apply_normed(normed.norm, normed.input, bias.as_ref(), &out)?;
+            quantised.apply_normed(normed, bias.as_ref(), &out)?;
+            normed.post_norm = None;
         }
         Ok((output, Record { input: None, adapter: None }))
     }

@@ -21,12 +21,14 @@ mod pass;
 mod rotations;
 mod save;
 
+use std::ops::Range;
+
 pub use builder::{Blueprint, Gradients, Group, Lora, NamedWeight, Source};
 pub use cache::{Cache, CacheSize, Run, Saved};
 pub(crate) use cache::{SavedState, Snapshotter, StateParts};
 pub use head::head_chunk;
 use lanefuse::internal::ops::{scale, scatter_add_rows};
-use lanefuse::internal::{Span, Spans, dry_twin, is_dry, run_pass};
+use lanefuse::internal::{Span, dry_twin, is_dry, run_pass};
 use lanefuse::{DType, Device, Sequences, Tensor};
 pub use pass::Noise;
 
@@ -35,7 +37,8 @@ use self::head::Head;
 use self::layer::Layer;
 use self::lora::Adapters;
 use self::matrix::Matrix;
-use self::pass::{Mixing, Pass};
+use self::norm::Stream;
+use self::pass::{Indices, Mixing, Pass};
 use crate::data::Example;
 use crate::formats::ModelConfig;
 use crate::{Error, Result};
@@ -205,18 +208,25 @@ impl Model {
         let learning =
             tokens.iter().map(|&token| if Some(token) == self.config.padding_token { u32::MAX } else { token });
         // Everything is uploaded before the first launch, since an upload may wait for the device.
-        let learning = self.upload(&learning.collect::<Vec<_>>())?;
-        let (labelled, targets) = (self.upload(&labelled)?, self.upload(&targets)?);
+        let mut indices = Indices::default();
+        let places = [
+            indices.add(learning),
+            indices.add(labelled),
+            indices.add(targets),
+            self.add_tokens(&tokens, &mut indices)?,
+        ];
         let mixing = Mixing::Packed(Sequences::new(self.device(), &lengths)?);
         let spans = Vec::from_iter(lengths.iter().copied().map(Span::whole));
         let noise = training.as_ref().map(|training| training.noise);
-        let pass = self.pass(&self.device, &positions, &spans, mixing, noise)?;
+        let pass = self.pass(&self.device, indices, &positions, &spans, mixing, noise)?;
+        let [learning, labelled, targets, tokens] = places.map(|place| pass.indices(&place));
+        let (learning, labelled, targets) = (learning?, labelled?, targets?);
 
-        let mut stream = self.embed(&tokens)?;
+        let mut stream = self.embed(&tokens?)?;
         let mut trail = Vec::new();
         for layer in &self.layers {
-            let record = layer.record(&stream, &pass)?;
-            let input = std::mem::replace(&mut stream, layer.output(&record)?);
+            let record = layer.record(&stream.clone().into(), &pass)?;
+            let input = std::mem::replace(&mut stream, layer.output(&record)?.finish()?);
             if let Some(training) = &training {
                 trail.push((input, (!training.checkpointing).then(|| record.for_backward())));
             }
@@ -228,7 +238,7 @@ impl Model {
         on_gradient(Group::Head)?;
         for (index, (input, record)) in trail.into_iter().enumerate().rev() {
             let layer = &self.layers[index];
-            let record = record.map_or_else(|| layer.record(&input, &pass), Ok)?;
+            let record = record.map_or_else(|| layer.record(&input.clone().into(), &pass), Ok)?;
             layer.backward(&input, record, &gradient, &pass)?;
             on_gradient(Group::Layer(index))?;
         }
@@ -244,26 +254,28 @@ impl Model {
     pub fn infer(&self, cache: &Cache, runs: &[Run], wanted: &[u32]) -> Result<Tensor> {
         let tokens: Vec<u32> = runs.iter().flat_map(|run| run.tokens).copied().collect();
         let positions: Vec<u32> = runs.iter().flat_map(|run| run.positions().map(|at| at as u32)).collect();
-        let wanted = self.upload(wanted)?;
         let spans = Vec::from_iter(runs.iter().map(Run::span));
-        let pass_on =
-            |device| self.pass(device, &positions, &spans, Mixing::Cached(cache.visit(device, runs)?.into()), None);
-        let through = |layers: &[Layer], stream, pass: &Pass| {
-            let step = |stream, layer: &Layer| layer.output(&layer.record(&stream, pass)?);
-            run_pass(pass.positions.device(), || layers.iter().try_fold(stream, step))
+        let pass_on = |device, mut indices| {
+            let visit = cache.visit(device, runs, &mut indices);
+            self.pass(device, indices, &positions, &spans, Mixing::Cached(visit.into()), None)
         };
-        let (pass, mut layers) = (pass_on(&self.device)?, &self.layers[..]);
-        let mut stream = self.embed(&tokens)?;
+        let mut indices = Indices::default();
+        let wants_all = wanted.iter().copied().eq(0..tokens.len() as u32);
+        let (tokens, wanted) = (self.add_tokens(&tokens, &mut indices)?, indices.add(wanted.iter().copied()));
+        let (pass, mut layers) = (pass_on(&self.device, indices)?, &self.layers[..]);
+        let mut stream = self.embed(&pass.indices(&tokens)?)?;
         if let Some((cpu, count)) = &self.host {
-            stream = moved(&through(&layers[..*count], moved(&stream, cpu)?, &pass_on(cpu)?)?, &self.device)?;
-            layers = &layers[*count..];
+            let on_host = infer_through(&layers[..*count], moved(&stream, cpu)?, &pass_on(cpu, Indices::default())?)?;
+            (stream, layers) = (moved(&on_host.finish()?, &self.device)?, &layers[*count..]);
         }
-        self.head.logits(&through(layers, stream, &pass)?, &wanted)
+        let wanted = pass.indices(&wanted)?;
+        self.head.logits(infer_through(layers, stream, &pass)?, (!wants_all).then_some(&wanted))
     }
 
     fn pass<'a>(
         &self,
         device: &Device,
+        indices: Indices,
         positions: &[u32],
         spans: &[Span],
         mixing: Mixing<'a>,
@@ -274,19 +286,22 @@ impl Model {
             return Err(Error::Setting(format!("a sequence is longer than the {limit} tokens that were planned for")));
         }
         let is_recurrent = self.config.mixers.iter().any(|mixer| mixer.delta_net().is_some());
-        let spans = is_recurrent.then(|| Spans::new(device, spans)).transpose()?;
-        Ok(Pass { positions: Tensor::from_slice(device, &[positions.len()], positions)?, mixing, noise, spans })
+        Pass::new(device, indices, positions, if is_recurrent { spans } else { &[] }, mixing, noise)
     }
 
-    fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
+    fn add_tokens(&self, tokens: &[u32], indices: &mut Indices) -> Result<Range<usize>> {
         if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.config.vocabulary) {
             return Err(Error::Setting(format!(
                 "token {token} lies past the vocabulary of {}",
                 self.config.vocabulary
             )));
         }
+        Ok(indices.add(tokens.iter().copied()))
+    }
+
+    fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
         let stream = Tensor::empty(self.device(), self.dtype(), &[tokens.len(), self.config.hidden])?;
-        self.embedding.gather_rows(&self.upload(tokens)?, &stream)?;
+        self.embedding.gather_rows(tokens, &stream)?;
         self.scale_embedded(&stream)?;
         Ok(stream)
     }
@@ -294,10 +309,12 @@ impl Model {
     fn scale_embedded(&self, rows: &Tensor) -> Result<()> {
         Ok(self.config.embedding_scale.map_or(Ok(()), |factor| scale(rows, factor, None, rows))?)
     }
+}
 
-    fn upload(&self, indices: &[u32]) -> Result<Tensor> {
-        Ok(Tensor::from_slice(self.device(), &[indices.len()], indices)?)
-    }
+fn infer_through<'a>(layers: &'a [Layer], input: Tensor, pass: &Pass) -> Result<Stream<'a>> {
+    run_pass(pass.positions.device(), || {
+        layers.iter().try_fold(input.into(), |stream, layer| layer.infer(&stream, pass))
+    })
 }
 
 /// A new tensor of the same type on the same device.

@@ -2,6 +2,7 @@
 
 use lanefuse::Tensor;
 use lanefuse::internal::ops::RmsNorm;
+use lanefuse::internal::{NormedInput, PostNorm};
 
 use super::beside;
 use super::builder::{Builder, Weight};
@@ -13,18 +14,45 @@ pub struct Norm {
     eps: f32,
 }
 
-/// A norm's output that is yet to be computed, since the product that takes it may do so on its way.
-#[derive(Clone, Copy)]
-pub struct Normed<'a> {
-    pub norm: RmsNorm<'a>,
-    pub input: &'a Tensor,
+/// The residual stream. A post norm that is to write it waits for the next norm, since a matvec can do both on its way.
+pub struct Stream<'a> {
+    values: Tensor,
+    pending: Option<Pending<'a>>,
 }
 
-impl Normed<'_> {
-    pub fn compute(self) -> Result<Tensor> {
-        let output = beside(self.input, self.input.shape())?;
-        self.norm.forward(self.input, &output)?;
-        Ok(output)
+/// `(norm(x) + residual) * scale`
+struct Pending<'a> {
+    norm: &'a Norm,
+    x: Tensor,
+    residual: Tensor,
+    scale: f32,
+}
+
+impl From<Tensor> for Stream<'_> {
+    fn from(values: Tensor) -> Self {
+        Self { values, pending: None }
+    }
+}
+
+impl Stream<'_> {
+    /// Its values, which are right only once [`Norm::of_stream`]'s result has been taken.
+    pub fn values(&self) -> &Tensor {
+        &self.values
+    }
+
+    /// Its values, with any post norm done.
+    pub fn finish(self) -> Result<Tensor> {
+        self.post_norm().map_or(Ok(()), |post_norm| post_norm.run(&self.values))?;
+        Ok(self.values)
+    }
+
+    fn post_norm(&self) -> Option<PostNorm<'_>> {
+        self.pending.as_ref().map(|Pending { norm, x, residual, scale }| PostNorm {
+            norm: norm.op(),
+            x,
+            residual,
+            scale: *scale,
+        })
     }
 }
 
@@ -34,15 +62,19 @@ impl Norm {
         Ok(Self { weight: builder.weight(name, &[config.hidden])?, offset: config.norm_offset, eps: config.norm_eps })
     }
 
-    pub fn of<'a>(&'a self, input: &'a Tensor) -> Normed<'a> {
-        Normed { norm: self.op(), input }
+    pub fn of<'a>(&'a self, input: &'a Tensor) -> NormedInput<'a> {
+        NormedInput { norm: self.op(), input, post_norm: None }
+    }
+
+    /// The same for the residual stream. Whatever takes the result brings the stream's values up to date.
+    pub fn of_stream<'a>(&'a self, stream: &'a Stream) -> NormedInput<'a> {
+        NormedInput { post_norm: stream.post_norm(), ..self.of(&stream.values) }
     }
 
     /// `(norm(input) + residual) * scale`
-    pub fn forward_onto(&self, input: &Tensor, residual: &Tensor, scale: f32) -> Result<Tensor> {
-        let output = beside(input, input.shape())?;
-        self.op().forward_onto(input, residual, scale, &output)?;
-        Ok(output)
+    pub fn onto(&self, input: &Tensor, residual: &Tensor, scale: f32) -> Result<Stream<'_>> {
+        let pending = Pending { norm: self, x: input.clone(), residual: residual.clone(), scale };
+        Ok(Stream { values: beside(input, input.shape())?, pending: Some(pending) })
     }
 
     /// The input's gradient.

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::reference::{self, Head, Settings};
 use super::{Attention, GRADIENT_NAMES, HEAD_SIZES, Sequences, VARIANTS};
 use crate::verify::{Case, Check, Random, Suite, tolerance};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// How the tensors lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +32,25 @@ pub struct Problem {
     scale: Option<f32>,
     soft_cap: Option<f32>,
     storage: Storage,
+    /// Whether the inputs have magnitudes that f16 lacks, and the values and the output's gradient one for each token.
+    any_magnitude: bool,
 }
 
 impl Problem {
     pub fn causal(dtype: DType, lengths: &[[usize; 2]], heads: [usize; 2], size: usize) -> Self {
         let (lengths, storage) = (lengths.into(), Storage::Packed);
-        Self { dtype, lengths, heads, size, causal: true, window: None, scale: None, soft_cap: None, storage }
+        Self {
+            dtype,
+            lengths,
+            heads,
+            size,
+            causal: true,
+            window: None,
+            scale: None,
+            soft_cap: None,
+            storage,
+            any_magnitude: false,
+        }
     }
 
     fn random(random: &mut Random) -> Self {
@@ -64,6 +77,7 @@ impl Problem {
             scale: random.pick(&[None, None, Some(0.03), Some(-0.05)]),
             soft_cap: random.pick(&[None, None, Some(1.5)]),
             storage,
+            any_magnitude: false,
         }
     }
 
@@ -75,6 +89,7 @@ impl Problem {
             self.window.map(|window| format!(", window {window}")),
             self.scale.map(|scale| format!(", scale {scale}")),
             self.soft_cap.map(|cap| format!(", soft cap {cap}")),
+            self.any_magnitude.then(|| ", any magnitude".into()),
             (self.storage != Storage::Packed).then(|| format!(", {:?}", self.storage)),
         ];
         let details: String = details.into_iter().flatten().collect();
@@ -148,7 +163,16 @@ impl Problem {
     fn run(&self, check: &mut Check, variants: &[&'static str]) -> Result<()> {
         // Scores that spread over a few units, so that the running maximum moves.
         let mut draw = |side, deviation| check.normal(self.dtype, &self.shape(side), deviation);
-        let inputs = [draw(0, 2.0)?, draw(1, 1.0)?, draw(1, 1.0)?, draw(0, 1.0)?];
+        let mut inputs = [draw(0, 2.0)?, draw(1, 1.0)?, draw(1, 1.0)?, draw(0, 1.0)?];
+        if self.any_magnitude {
+            // The early queries see only tiny values, and the late keys only tiny gradients.
+            let orders: [fn(i32) -> i32; 4] = [|_| 40, |_| -40, |token| token * 2 - 100, |token| 40 - token * 3 / 2];
+            for ((tensor, values), order) in inputs.iter_mut().zip(orders) {
+                let tokens = values.chunks_mut(tensor.shape()[1] * self.size).zip(0..);
+                tokens.for_each(|(row, token)| row.iter_mut().for_each(|value| *value *= 2f64.powi(order(token))));
+                *tensor = check.tensor(self.dtype, tensor.shape(), values)?;
+            }
+        }
         let expected = self.expected(inputs.each_ref().map(|(_, values)| &values[..]));
         let [queries, keys, values, out_gradient] = inputs.each_ref().map(|(tensor, _)| self.stored(check, tensor));
         let (queries, keys, values, out_gradient) = (queries?, keys?, values?, out_gradient?);
@@ -172,11 +196,24 @@ impl Problem {
             let (out, gradients) = (fresh(0)?, [fresh(0)?, fresh(1)?, fresh(1)?]);
             let log_sums = check.poisoned(DType::F32, &log_sums_shape)?;
             attention.forward(&out, &log_sums)?;
-            attention.backward(&exact_out, &log_sums, &out_gradient, gradients.each_ref())?;
             // The weights are rounded to the inputs' type for the second product, and so is the result. A gradient's terms
             // are rounded likewise, and mostly cancel.
             check.close("out", &out, &expected.out, 2.0 * tolerance(self.dtype))?;
             check.close("log_sums", &log_sums.t()?, &expected.log_sums, tolerance(DType::F32))?;
+            match attention.backward(&exact_out, &log_sums, &out_gradient, gradients.each_ref()) {
+                Err(Error::IllegalOverride { .. }) if check.variant == Some("mma_narrow") => return Ok(()),
+                result => result?,
+            }
+            if self.any_magnitude {
+                for (name, tensor, expected, units) in [
+                    ("each row of out", &out, &expected.out, 2.0),
+                    ("each value's gradient", &gradients[2], &expected.gradients[2], 8.0),
+                ] {
+                    let row = |at: usize| &expected[at / self.size * self.size..][..self.size];
+                    let length = |at: usize| row(at).iter().map(|value| value * value).sum::<f64>().sqrt();
+                    check.close_in_units(name, tensor, expected, units * tolerance(self.dtype), length)?;
+                }
+            }
             (0..3).try_for_each(|input| {
                 check.close(
                     GRADIENT_NAMES[input],
@@ -203,6 +240,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 storage: Storage::Margin(8),
                 ..causal(DType::BF16, &[[70, 70], [3, 0]], [2, 1], 40)
             });
+            problems.push(Problem { any_magnitude: true, ..causal(DType::BF16, &[[70, 70]], [1, 1], 64) });
         }
         Suite::Large => {
             for dtype in DType::FLOATS {

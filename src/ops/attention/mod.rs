@@ -9,10 +9,12 @@ mod sequences;
 pub use sequences::Sequences;
 
 use super::check::{Checker, Operands, ensure};
-use super::{Host, Op, Plan};
+use super::{Host, Op, Plan, Tunable};
 use crate::{DType, Result, Tensor};
 
-pub const VARIANTS: [&str; 2] = ["mma", "tile"];
+pub const VARIANTS: [&str; 4] = ["mma", "mma_narrow", "tile", "tile_scaled"];
+pub const TUNABLE: Tunable =
+    Tunable { op: Pass::NAME, variants: &VARIANTS, layouts: &["forward", "backward"], is_strict: true };
 
 /// The head sizes that kernels are built for. A smaller head runs on the next size up, with zeros for the rest.
 const HEAD_SIZES: [usize; 4] = [64, 128, 256, 512];

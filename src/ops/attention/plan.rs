@@ -4,7 +4,7 @@ use super::{Backward, HEAD_SIZES, Pass, Sequences, Sizes, VARIANTS};
 use crate::dispatch::Key;
 use crate::ops::copy::Copy;
 use crate::ops::{Op, Plan};
-use crate::params::attention::{AttentionParams, HeadsView};
+use crate::params::attention::{AttentionParams, HeadsView, ScaleHeadsParams};
 use crate::{DType, Result, Tensor};
 
 const UNUSED: HeadsView = HeadsView { data: std::ptr::null_mut(), batch_stride: 0, head_stride: 0, token_stride: 0 };
@@ -17,9 +17,10 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let head = HEAD_SIZES.into_iter().find(|&size| size >= head_size).expect("the head size was checked");
     let layout = if pass.backward.is_some() { "backward" } else { "forward" };
     let key = Key { op: Pass::NAME, dtype, layout, head, lengths: [longest[0], longest[1], sequences * heads] };
-    let variant = plan.choose(&key, VARIANTS, |variant| format!("attention_forward_{variant}_{dtype}_{head}"))?;
+    let first = if pass.backward.is_some() { "query_gradient" } else { "forward" };
+    let variant = plan.choose(&key, VARIANTS, |variant| format!("attention_{first}_{variant}_{dtype}_{head}"))?;
 
-    let mut views = Views { plan, detours: Vec::new() };
+    let mut views = Views { plan, scales: variant == "tile_scaled", detours: Vec::new() };
     let mut params = AttentionParams {
         queries: views.input(args.inputs[0])?,
         keys: views.input(args.inputs[1])?,
@@ -43,28 +44,35 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         scale: args.scale_for(head_size),
         soft_cap: args.soft_cap.unwrap_or(0.0),
     };
-    // Each kernel, with the longest run of the rows that its blocks own, and their heads.
+    // Each kernel, with the longest run of the rows that its blocks own, their heads, and its products.
     let (by_queries, by_keys) = ((longest[0], heads), (longest[1], key_heads));
     let kernels = if let Some(Backward { out_gradient, gradients }) = pass.backward {
-        params.out = views.input(pass.out)?;
+        params.out = view(&views.plan.with_wide_rows(pass.out)?)?;
         params.out_gradient = views.input(out_gradient)?;
         params.query_gradient = views.output(gradients[0])?;
         params.key_gradient = views.output(gradients[1])?;
         params.value_gradient = views.output(gradients[2])?;
         params.deltas = views.plan.scratch(DType::F32, &[batches, heads, queries])?.pointer();
         match head {
-            ..=128 => vec![("query_gradient", by_queries), ("key_value_gradient", by_keys)],
-            _ => vec![("query_gradient", by_queries), ("key_gradient", by_keys), ("value_gradient", by_keys)],
+            ..=128 => vec![("query_gradient", by_queries, 3), ("key_value_gradient", by_keys, 4)],
+            _ => vec![("query_gradient", by_queries, 3), ("key_gradient", by_keys, 3), ("value_gradient", by_keys, 2)],
         }
     } else {
         params.out = views.output(pass.out)?;
-        vec![("forward", by_queries)]
+        vec![("forward", by_queries, 2)]
     };
-    let Views { plan, detours } = views;
-    for (name, (rows, heads)) in kernels {
+    let Views { plan, detours, .. } = views;
+    // For a profile, every sequence counts as the longest.
+    let seen = |query: usize| {
+        let (position, keys) = ((query + longest[1]) as i64 - longest[0] as i64, longest[1] as i64);
+        ((position + reach_forward as i64 + 1).min(keys) - (position - reach_back as i64).max(0)).max(0) as usize
+    };
+    let scores = [batches, queries, heads, seen(longest[0] / 4).midpoint(seen(3 * longest[0] / 4))];
+    for (name, (rows, heads), products) in kernels {
         let kernel = plan.kernel(&format!("attention_{name}_{variant}_{dtype}_{head}"))?;
         let row_blocks = rows.div_ceil(kernel.tile[0]);
         let blocks = (row_blocks * heads).saturating_mul(sequences);
+        plan.multiplies(&[&scores[..], &[head_size, products]].concat());
         plan.launch(kernel, [blocks, 1, 1], AttentionParams { row_blocks: row_blocks as i32, ..params })?;
     }
     detours.iter().try_for_each(|(from, to)| Copy { from, to }.plan(plan))
@@ -73,12 +81,31 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
 /// Describes tensors to the kernels. One that they cannot reach 16 bytes at a time takes a detour through scratch memory.
 struct Views<'a, 'p, 't> {
     plan: &'a mut Plan<'p>,
+    /// Whether the inputs become scaled f16: see `hip/attention/scaled.h`.
+    scales: bool,
     detours: Vec<(Tensor, &'t Tensor)>,
 }
 
 impl<'t> Views<'_, '_, 't> {
     fn input(&mut self, tensor: &Tensor) -> Result<HeadsView> {
-        view(&self.plan.with_wide_rows(tensor)?)
+        let tensor = self.plan.with_wide_rows(tensor)?.with_rank(4)?;
+        if !self.scales {
+            return view(&tensor);
+        }
+        let [batches, tokens, heads, size] = [0, 1, 2, 3].map(|axis| tensor.shape()[axis]);
+        // The heads lie apart, so that the stride between tokens is within its limit however many there are.
+        let scaled = self.plan.scratch(DType::F16, &[batches, heads, tokens, size + 8])?.transpose(1, 2)?;
+        let (kernel, to) = (self.plan.kernel("attention_scale")?, view(&scaled)?);
+        let params = ScaleHeadsParams {
+            from: view(&tensor)?,
+            to,
+            tokens: tokens as i32,
+            heads: heads as i32,
+            head_size: size as i32,
+        };
+        self.plan.moves([&tensor, &scaled]);
+        self.plan.launch(kernel, [batches * heads * tokens.div_ceil(kernel.tile[0]), 1, 1], params)?;
+        Ok(to)
     }
 
     fn output(&mut self, tensor: &'t Tensor) -> Result<HeadsView> {

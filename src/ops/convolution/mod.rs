@@ -45,7 +45,7 @@ impl Convolution<'_> {
         Operands::default().reads("x", self.x).reads("weight", self.weight).reads("spans", self.spans.on_device())
     }
 
-    fn check(self, check: Checker) -> Result<(DType, [usize; 2])> {
+    pub(super) fn check(self, check: Checker) -> Result<(DType, [usize; 2])> {
         let (dtype, [tokens, channels]) = (self.x.dtype(), check.chunked("x", self.x)?);
         self.spans.check_tokens(check, "x", tokens)?;
         let [_, width] = check.rank("weight", self.weight)?;
@@ -95,6 +95,7 @@ impl Op for Forward<'_> {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         let kernel = plan.kernel_for(Self::NAME, self.out.dtype())?;
         let ((problem, blocks), history) = (self.problem.on_device(kernel), Tensor::pointer_or_null(self.history));
+        plan.moves([self.problem.x, self.out]);
         plan.launch(kernel, blocks, ConvolutionParams { problem, out: TokenRows::of(self.out), history })
     }
 

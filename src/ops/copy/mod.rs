@@ -69,6 +69,7 @@ impl Op for Copy<'_> {
             shape: std::array::from_fn(|axis| (to.shape()[axis] / step(axis)) as u32),
             count: (to.len() / width) as u32,
         };
+        plan.moves([self.from, self.to]);
         plan.launch(kernel, [(to.len() / width).div_ceil(kernel.threads), 1, 1], params)
     }
 

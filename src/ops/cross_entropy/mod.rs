@@ -73,6 +73,7 @@ impl Op for CrossEntropy<'_> {
             gradient_scale: self.gradient_scale.unwrap_or(0.0),
             writes_gradient: self.gradient_scale.is_some().into(),
         };
+        plan.moves([self.logits; 2]);
         plan.launch(plan.kernel_for(Self::NAME, self.logits.dtype())?, [self.losses.len(), 1, 1], params)
     }
 

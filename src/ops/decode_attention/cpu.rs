@@ -23,15 +23,17 @@ struct Partial {
 
 pub fn attend(host: &Host, args: &DecodeAttention, out: &Tensor) {
     let (cache, group, queries) = (args.cache, args.group(), host.floats(args.queries));
-    let (sequences, positions) = (host.elements::<u32>(args.sequences), host.elements::<u32>(args.positions));
+    let (starts, lengths) = (host.elements::<u32>(args.query_starts), host.elements::<u32>(args.lengths));
     let tables = host.rows(args.page_tables);
 
     let of_group = |(index, queries): (usize, &[f32])| -> Vec<Vec<Partial>> {
         let (query, cache_head) = (index / cache.heads, index % cache.heads);
-        let table = tables.start::<u32>((sequences[query] as usize).min(tables.count - 1));
+        let sequence = starts[1..].partition_point(|&end| end as usize <= query).min(tables.count - 1);
+        let table = tables.start::<u32>(sequence);
         // SAFETY: the row is dense and lies within the tensor, which the op only reads.
         let pages = unsafe { std::slice::from_raw_parts(table, tables.width) };
-        let length = (positions[query] as usize).min(args.length_limit() - 1) + 1;
+        let later_queries = (starts[sequence + 1] as usize).min(out.shape()[0]).saturating_sub(query + 1);
+        let length = (lengths[sequence] as usize).min(args.length_limit()).saturating_sub(later_queries).max(1);
         let splits: Vec<_> = runs(length.saturating_sub(args.span())..length, SPLIT_TOKENS).collect();
         let of_split = |tokens| {
             vectorised(

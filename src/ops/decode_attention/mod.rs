@@ -1,22 +1,28 @@
-//! Attention for single queries over a paged cache.
+//! Attention for a few queries of each sequence, over a paged cache.
 
 pub mod cases;
 mod cpu;
+mod plan;
 mod reference;
 
 use super::check::{Checker, Operands, ensure};
-use super::kv_cache::{KvCache, MAX_TOKENS, PAGE_TOKENS, check_heads, check_indices, heads_view};
-use super::{Host, Op, Plan};
-use crate::params::kv_cache::{DecodeAttentionParams, DecodeCombineParams, SplitResults};
+use super::kv_cache::{KvCache, MAX_TOKENS, PAGE_TOKENS, check_heads, check_indices};
+use super::{Host, Op, Plan, Tunable};
 use crate::{DType, Result, Tensor};
 
-/// The keys are split until there are this many blocks for each compute unit.
-const BLOCKS_PER_COMPUTE_UNIT: usize = 8;
+pub const VARIANTS: [&str; 2] = ["mma", "tile"];
+/// The layout is that of the cache: quantised if its keys or its values are.
+pub const TUNABLE: Tunable =
+    Tunable { op: Attend::NAME, variants: &VARIANTS, layouts: &["float", "quantised"], is_strict: false };
+
 const MAX_HEADS: usize = 1 << 16;
+/// Kernels count a sequence's rows, which are its queries times their heads, in 31 bits.
+const MAX_QUERIES: usize = 1 << 14;
 
 /// `out = softmax(cap(scale * q . K)) V` for each query, over the tokens that its sequence has in the cache.
 ///
-/// An index on the device that lies past its end counts as the last: a page, a sequence or a position.
+/// A sequence's queries are its last tokens, and each sees those up to its own. An index on the device that lies past its
+/// end counts as the last: a page, a start or a length.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing happens until `run`"]
 pub struct DecodeAttention<'a> {
@@ -26,11 +32,13 @@ pub struct DecodeAttention<'a> {
     pub cache: &'a KvCache,
     /// `[sequences, pages]` of u32. Only the pages of tokens that a query sees are looked up.
     pub page_tables: &'a Tensor,
-    /// `[tokens]` of u32: each query's row of `page_tables`.
-    pub sequences: &'a Tensor,
-    /// `[tokens]` of u32: a query sees its sequence's tokens `0..=position`.
-    pub positions: &'a Tensor,
-    /// A bound on every `position + 1`, which sizes the grid.
+    /// `[sequences + 1]` of u32: where each sequence's queries start, from 0, and the last one's end.
+    pub query_starts: &'a Tensor,
+    /// `[sequences]` of u32: each one's tokens in the cache.
+    pub lengths: &'a Tensor,
+    /// A bound on one sequence's queries. The output of any beyond it is unspecified.
+    pub most_queries: usize,
+    /// A bound on the lengths.
     pub longest: usize,
     /// Multiplies each dot product.
     pub scale: f32,
@@ -70,9 +78,9 @@ impl Op for Attend<'_> {
     const NAME: &'static str = "decode_attention";
 
     fn operands(&self) -> Operands<'_> {
-        let DecodeAttention { queries, cache, page_tables, sequences, positions, .. } = self.args;
+        let DecodeAttention { queries, cache, page_tables, query_starts, lengths, .. } = self.args;
         let inputs = cache.as_input().reads("queries", queries).reads("page_tables", page_tables);
-        inputs.reads("sequences", sequences).reads("positions", positions).writes("out", self.out)
+        inputs.reads("query_starts", query_starts).reads("lengths", lengths).writes("out", self.out)
     }
 
     fn check(&self, check: Checker) -> Result<()> {
@@ -86,9 +94,11 @@ impl Op for Attend<'_> {
             "{heads} query heads cannot share the cache's {kv_heads} evenly"
         );
         check.at_most("the number of heads", heads, MAX_HEADS)?;
-        check_indices(check, "sequences", self.args.sequences, tokens)?;
-        check_indices(check, "positions", self.args.positions, tokens)?;
-        check.rank::<2>("page_tables", page_tables)?;
+        check.at_most("the number of queries", tokens, MAX_TOKENS)?;
+        check.at_most("most_queries", self.args.most_queries, MAX_QUERIES)?;
+        let [sequences, _] = check.rank("page_tables", page_tables)?;
+        check_indices(check, "query_starts", self.args.query_starts, sequences + 1)?;
+        check_indices(check, "lengths", self.args.lengths, sequences)?;
         check.dtype("page_tables", page_tables, &[DType::U32])?;
         check.dense_rows("page_tables", page_tables)?;
         ensure!(check, queries.is_empty() || !page_tables.is_empty(), "there are queries, but page_tables is empty");
@@ -103,49 +113,7 @@ impl Op for Attend<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        if self.out.is_empty() {
-            return Ok(());
-        }
-        let (args, cache) = (&self.args, self.args.cache);
-        let (tokens, heads, group) = (self.out.shape()[0], self.out.shape()[1], args.group());
-        let kernel = plan.kernel(&format!("decode_attention_x{}", group.next_power_of_two().clamp(2, 16)))?;
-        let combine = plan.kernel("decode_attention_combine")?;
-        let ([block_heads, step], [_, max_splits]) = (kernel.tile, combine.tile);
-
-        let across = tokens * group.div_ceil(block_heads);
-        let wanted = (BLOCKS_PER_COMPUTE_UNIT * plan.compute_units()).div_ceil(across * cache.heads);
-        let tokens_per_split = args.span().div_ceil(wanted.clamp(1, max_splits)).next_multiple_of(step);
-        let splits = args.span().div_ceil(tokens_per_split);
-        let mut scratch = |width| match splits {
-            1 => Ok(std::ptr::null_mut()),
-            _ => plan.scratch(DType::F32, &[tokens, heads, splits, width]).map(|tensor| tensor.pointer()),
-        };
-        let results = SplitResults { sums: scratch(cache.head)?, statistics: scratch(2)?, splits: splits as i32 };
-
-        let out = heads_view(self.out);
-        let params = DecodeAttentionParams {
-            cache: cache.view(),
-            queries: heads_view(args.queries),
-            out,
-            results,
-            page_tables: args.page_tables.pointer(),
-            sequences: args.sequences.pointer(),
-            positions: args.positions.pointer(),
-            table_stride: args.page_tables.strides()[0] as i64,
-            last_sequence: u32::try_from(args.page_tables.shape()[0] - 1).unwrap_or(u32::MAX),
-            last_position: args.length_limit() as u32 - 1,
-            group: group as i32,
-            window: args.span() as i32,
-            tokens_per_split: tokens_per_split as i32,
-            scale: args.scale,
-            soft_cap: args.soft_cap.unwrap_or(0.0),
-        };
-        plan.launch(kernel, [across, cache.heads, splits], params)?;
-        if splits > 1 {
-            let params = DecodeCombineParams { results, out, heads: heads as i32, head: cache.head as i32 };
-            plan.launch(combine, [tokens * heads, 1, 1], params)?;
-        }
-        Ok(())
+        if self.out.is_empty() { Ok(()) } else { plan::plan(&self.args, self.out, plan) }
     }
 
     fn cpu(&self, host: &Host) -> Result<()> {

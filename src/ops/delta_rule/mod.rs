@@ -4,12 +4,15 @@ pub mod cases;
 mod cpu;
 mod plan;
 mod reference;
+mod step;
+pub mod step_cases;
 
 use super::check::{Checker, Operands, ensure};
 use super::spans::Spans;
 use super::{Host, Op, Plan};
 use crate::params::recurrent::MAX_DELTA_HEAD;
 use crate::{DType, Result, Tensor};
+pub use step::DeltaNetStep;
 
 const HEAD_MULTIPLE: usize = 16;
 const MAX_HEADS: usize = 4096;

@@ -18,6 +18,7 @@ pub(super) fn forward(op: &Forward, plan: &mut Plan) -> Result<()> {
     let (memory, out) = (Tensor::pointer_or_null(op.memory), TokenRows::of(op.out));
     let chunked = DeltaParams { memory, out, ..rule.with_terms(plan, key_heads)? };
     rule.prepare(plan, key_heads, chunked)?;
+    plan.multiplies(&[3, op.out.len(), rule.heads.key_dim]);
     rule.along_runs(plan, SCAN, &spans.chunked, key_heads, chunked)?;
     // Guesses go on from the state that the chunks left.
     let stepped = DeltaParams { problem: rule.problem(&spans.stepped, key_heads), ..chunked };
@@ -64,7 +65,7 @@ impl DeltaRule<'_> {
         Ok(self.heads.key_heads.div_ceil(self.heads.key_heads.div_ceil(enough)))
     }
 
-    fn problem(self, runs: &Runs, slab: usize) -> DeltaProblem {
+    pub(super) fn problem(self, runs: &Runs, slab: usize) -> DeltaProblem {
         let (runs, chunks) = self.spans.tables(runs);
         let float_type = match self.qkv.dtype() {
             DType::BF16 => FLOAT_BF16,

@@ -56,6 +56,7 @@ impl Op for Dropout<'_> {
         let (&Self { seed, first_row, .. }, (threshold, scale)) = (self, self.threshold_and_scale());
         let (x, out, accumulate) = (Matrix::of(self.x), Matrix::of(self.out), self.accumulate.into());
         let params = DropoutParams { x, out, seed, first_row, chunks, threshold, scale, accumulate };
+        plan.moves([self.x, self.out]);
         plan.launch(kernel, chunks.blocks(kernel), params)
     }
 

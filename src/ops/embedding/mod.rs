@@ -32,10 +32,10 @@ fn check_lookup(check: Checker, table: &Tensor, indices: &Tensor, name: &str, ro
     check.chunked_as(name, rows, table.dtype(), [count, width])
 }
 
-struct Gather<'a> {
-    table: &'a Tensor,
-    indices: &'a Tensor,
-    out: &'a Tensor,
+pub(super) struct Gather<'a> {
+    pub table: &'a Tensor,
+    pub indices: &'a Tensor,
+    pub out: &'a Tensor,
 }
 
 impl Op for Gather<'_> {
@@ -58,6 +58,7 @@ impl Op for Gather<'_> {
         let chunks = Chunks::new(self.out.shape()[0], self.out.shape()[1] * pieces);
         let (indices, table_rows) = (self.indices.pointer(), self.table.shape()[0] as u32);
         let kernel = plan.kernel(Self::NAME)?;
+        plan.moves([self.out; 2]);
         plan.launch(kernel, chunks.blocks(kernel), GatherParams { table, out, indices, chunks, table_rows })
     }
 

@@ -87,6 +87,7 @@ impl Gate<'_> {
             cubic: curve.cubic,
             times_x: curve.times_x.into(),
         };
+        plan.moves_bytes(out.bytes() * if name.ends_with("backward") { 5 } else { 3 });
         plan.launch(kernel, params.chunks.blocks(kernel), params)
     }
 }

@@ -42,7 +42,7 @@ impl CacheType {
     }
 
     /// `None` for the quantised types.
-    pub(super) fn float(self) -> Option<DType> {
+    pub(crate) fn float(self) -> Option<DType> {
         match self {
             Self::F32 => Some(DType::F32),
             Self::F16 => Some(DType::F16),

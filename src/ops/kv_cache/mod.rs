@@ -4,9 +4,12 @@ pub mod cases;
 pub mod cpu;
 mod format;
 mod reference;
+mod rotated;
+pub mod rotated_cases;
 mod transfer;
 
 pub use format::CacheType;
+pub use rotated::Rotation;
 
 use super::check::{Checker, Operands, ensure};
 use crate::params::kv_cache::{self as params, CachePlane, CacheView, HeadsView};
@@ -102,6 +105,15 @@ impl KvCache {
     /// on of the sequence whose page table is `pages`, `[n]` of u32. A page past the end counts as the last.
     pub fn read(&self, pages: &Tensor, first_token: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
         self.device().run(&transfer::Read { cache: self, pages, first_token, keys, values })
+    }
+
+    /// Of the keys, and of the values.
+    pub(super) fn types(&self) -> [CacheType; 2] {
+        [self.keys.format, self.values.format]
+    }
+
+    pub(super) fn bytes_of_tokens(&self, tokens: usize) -> usize {
+        self.bytes() / (self.pages() * PAGE_TOKENS) * tokens
     }
 
     fn device(&self) -> &Device {

@@ -58,6 +58,7 @@ impl Op for Write<'_> {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         let kernel = plan.kernel(Self::NAME)?;
         let blocks = (self.slots.len() * self.cache.head.div_ceil(BLOCK)).div_ceil(kernel.threads);
+        plan.moves_bytes(self.keys.bytes() * 2 + self.cache.bytes_of_tokens(self.keys.shape()[0]));
         plan.launch(kernel, [blocks, self.cache.heads, 2], params(self.cache, [self.keys, self.values], self.slots, 0))
     }
 
@@ -93,6 +94,7 @@ impl Op for Read<'_> {
         let kernel = plan.kernel(Self::NAME)?;
         let blocks = (self.keys.shape()[0] * self.cache.head / PIECE).div_ceil(kernel.threads);
         let params = params(self.cache, [self.keys, self.values], self.pages, self.first_token);
+        plan.moves_bytes(self.keys.bytes() * 2 + self.cache.bytes_of_tokens(self.keys.shape()[0]));
         plan.launch(kernel, [blocks, self.cache.heads, 2], params)
     }
 

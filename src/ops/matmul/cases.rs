@@ -125,6 +125,33 @@ impl Problem {
     }
 }
 
+/// Products of bf16 whose rows have magnitudes that f16 lacks. Each element must be right beside its own row and column.
+/// With `along_k`, the operands' magnitudes cancel within each term, so that no line has a single scale.
+fn of_any_magnitude(layout: &'static str, along_k: bool) -> Case {
+    let [m, n, k] = [20, 24, 72];
+    let name = format!("matmul bf16 {layout} of any magnitude{}", if along_k { ", along k too" } else { "" });
+    Case::new(name, move |check| {
+        let of_line = |line: usize| 2f64.powi((line * 37 % 101) as i32 - 50);
+        let mut operand = |lines: usize, k_first: bool, sign: i32| -> Result<_> {
+            let mut values = check.normal(DType::BF16, &[lines, k], 1.0)?.1;
+            let of_k = |at: usize| if along_k { 2f64.powi(sign * ((at % k) as i32 - 36)) } else { 1.0 };
+            values
+                .iter_mut()
+                .enumerate()
+                .for_each(|(at, value)| *value *= of_line(at / k) * of_k(at) * f64::from(at % 7 > 0));
+            let tensor = check.tensor(DType::BF16, &[lines, k], &values)?;
+            Ok((if k_first { check.relaid(&tensor.t()?, 0)?.t()? } else { tensor }, values))
+        };
+        let ((a, a_values), (b, b_values)) = (operand(m, layout == "tn", 1)?, operand(n, layout != "nt", -1)?);
+        let expected = reference::product(&a_values, &b_values, [m, n, k], 0..k);
+        check.each_variant(&["tile_scaled", "tile_small"], |check| {
+            let out = check.poisoned(DType::F32, &[m, n])?;
+            Matmul::new(&a, &b.t()?).run(&out)?;
+            check.close_in_units("out", &out, &expected, tolerance(DType::F32), |at| of_line(at / n) * of_line(at % n))
+        })
+    })
+}
+
 pub fn cases(suite: Suite) -> Vec<Case> {
     let plain = Problem::plain;
     let mut problems = Vec::new();
@@ -135,16 +162,23 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 problems.push(Problem { epilogue: true, ..plain(dtype, "nt", [3, 13, 264]) });
             }
             let small = plain(DType::BF16, "nn", [21, 19, 27]);
-            let variants = &["mma_small", "tile_small"];
+            let variants = &["mma_small", "tile_small", "tile_scaled"];
             let options = [
                 Problem { batches: 2, out_is_f32: true, epilogue: true, margin: 3, ..small },
                 Problem { batches: 3, grouping: Grouping::Rows, ..small },
                 Problem { batches: 3, grouping: Grouping::Depth, layout: "tn", ..small },
+                // Its rows lie 2,048 bytes apart, so the second column of tiles starts further along k.
+                Problem { margin: 368, ..plain(DType::BF16, "nt", [40, 72, 288]) },
             ];
             return problems
                 .iter()
                 .map(|problem| problem.case(&VARIANTS))
                 .chain(options.map(|p| p.case(variants)))
+                .chain(
+                    LAYOUTS
+                        .into_iter()
+                        .flat_map(|layout| [false, true].map(|along_k| of_any_magnitude(layout, along_k))),
+                )
                 .collect();
         }
         Suite::Large => {

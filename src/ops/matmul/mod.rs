@@ -2,18 +2,31 @@
 
 pub mod cases;
 mod cpu;
+pub mod output;
 mod plan;
 mod reference;
 
 use super::check::{Checker, Operands, ensure};
-use super::{Host, Op, Plan};
+use super::{Host, Op, Plan, Tunable};
 use crate::{DType, Result, Tensor};
 
-/// `large` and `small` are tiles of 128 and of 64 squared. `vector` takes one or four rows a pass and no LDS.
-pub const VARIANTS: [&str; 6] = ["mma_large", "mma_small", "tile_large", "tile_small", "tile_vector4", "tile_vector1"];
+/// `hip/matmul/tiling.h` has the tiles. `vector` takes one or four rows a pass and no LDS.
+pub const VARIANTS: [&str; 9] = [
+    "mma_large",
+    "mma_small",
+    "mma_wide",
+    "mma_deep",
+    "tile_large",
+    "tile_small",
+    "tile_scaled",
+    "tile_vector4",
+    "tile_vector1",
+];
+pub const TUNABLE: Tunable =
+    Tunable { op: Product::NAME, variants: &VARIANTS, layouts: &["nt", "nn", "tn"], is_strict: true };
 
-/// Kernels address a tile of 128 rows of f32 in 32 bits.
-const MAX_LENGTH: usize = 1 << 22;
+/// Kernels address a tile's bytes in 32 bits.
+pub const MAX_LENGTH: usize = 1 << 22;
 const MAX_BATCHES: usize = 65_535;
 
 /// `out = scale * a @ b + bias + addend`, summed in f32.

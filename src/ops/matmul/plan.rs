@@ -1,20 +1,24 @@
 //! Picks a product's layout, variant and split along k.
 
+use super::output::{Output, Splits};
 use super::{Grouping, Matmul, Product, Sizes, VARIANTS};
 use crate::dispatch::Key;
 use crate::ops::{Op, Plan};
-use crate::params::matmul::{Epilogue, GROUP_DEPTH, GROUP_NONE, GROUP_ROWS, MatmulParams, SplitSumParams};
+use crate::params::matmul::{
+    FindShiftsParams, GROUP_DEPTH, GROUP_NONE, GROUP_ROWS, LineShifts, MatmulParams, ScaledMatmulParams,
+};
 use crate::{DType, Result, Tensor};
 
 /// A matvec reads all of `b` again for every few rows.
 const MAX_VECTOR_ROWS: usize = 32;
-/// A shorter split spends more on its partial sums than it saves. It is a multiple of every variant's step.
-const MIN_SPLIT_DEPTH: usize = 256;
-/// The tiles that a kernel goes down before it goes across: see `place_tile` in `hip/matmul.hip`.
+/// Rows that lie a multiple of so many bytes apart all fall on the same channel of memory.
+const COLLIDING_STRIDE: usize = 2048;
+/// The tiles that a kernel goes down before it goes across: see `place_tile` in `hip/matmul/loop.h`.
 const BAND: usize = 8;
 
 pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
-    let (Matmul { a, b, offsets, .. }, Sizes { batches, m, n, k, grouping }) = (product.args, sizes);
+    let (Matmul { a, b, offsets, scale, bias, addend, .. }, Sizes { batches, m, n, k, grouping }) =
+        (product.args, sizes);
     // Groups must run along the rows in memory. An operand that lies otherwise, or in no layout, is copied into one.
     let layout = match grouping {
         Grouping::Depth => "tn",
@@ -42,13 +46,15 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let down = most_rows.div_ceil(kernel.tile[0]).next_multiple_of(BAND).min(m.div_ceil(kernel.tile[0]));
     let tiles = down * n.div_ceil(kernel.tile[1]);
 
-    // A thin product has too few tiles to fill the device, so k is shared out until there are two blocks a compute unit.
+    // A thin product has too few tiles to fill the device, so k is shared out until a compute unit has 256 rows of them.
+    let slots = plan.compute_units() * if kernel.tile[0] > 128 { 1 } else { 2 };
     let may_split = grouping == Grouping::None && !is_vector(variant) && tiles * batches < plan.compute_units();
-    let wanted_splits = if may_split { 2 * plan.compute_units() / (tiles * batches) } else { 1 };
-    let depth_per_split = k.div_ceil(wanted_splits).max(1).next_multiple_of(MIN_SPLIT_DEPTH);
-    let splits = k.div_ceil(depth_per_split).max(1);
+    let splits = Splits::new(k, if may_split { slots / (tiles * batches) } else { 1 });
 
-    let mut params = MatmulParams {
+    // Only where k runs along the rows do all blocks read the same few channels at once.
+    let (a_by_rows, b_by_rows) = (layout != "tn", layout == "nt");
+    let collides = |tensor: &Tensor| (tensor.strides()[1] * dtype.size()).is_multiple_of(COLLIDING_STRIDE);
+    let params = |epilogue| MatmulParams {
         a: a.pointer(),
         b: b.pointer(),
         offsets: Tensor::pointer_or_null(offsets),
@@ -68,38 +74,43 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
             Grouping::Rows => GROUP_ROWS,
             Grouping::Depth => GROUP_DEPTH,
         } as i32,
-        splits: splits as i32,
-        depth_per_split: depth_per_split as i32,
-        epilogue: epilogue(&product.args, product.out)?,
+        splits: splits.count as i32,
+        depth_per_split: splits.depth as i32,
+        staggered: ((a_by_rows && collides(&a)) || (b_by_rows && collides(&b))).into(),
+        epilogue,
     };
-    if splits == 1 {
-        return plan.launch(kernel, [tiles, batches, 1], params);
-    }
-    let partial_sums = plan.scratch(DType::F32, &[batches * splits, m, n])?;
-    let plain = epilogue(&Matmul::new(&a, &b), &partial_sums)?;
-    let epilogue = std::mem::replace(&mut params.epilogue, plain);
-    plan.launch(kernel, [tiles, batches, splits], params)?;
-    let sum = plan.kernel(&format!("split_sum_{dtype}"))?;
-    let MatmulParams { m: rows, n: columns, splits, .. } = params;
-    let params = SplitSumParams { partial_sums: partial_sums.pointer(), m: rows, n: columns, splits, epilogue };
-    plan.launch(sum, [(m * n).div_ceil(sum.threads), batches, 1], params)
+    Output { out: product.out, scale, bias, addend }.plan(plan, dtype, splits, |plan, epilogue| {
+        let shifts = match variant {
+            "tile_scaled" => Some([find_shifts(plan, &a, a_by_rows)?, find_shifts(plan, &b, b_by_rows)?]),
+            _ => None,
+        };
+        plan.moves([&a, &b, product.out].into_iter().chain(addend));
+        plan.multiplies(&[if grouping == Grouping::None { batches } else { 1 }, m, n, k]);
+        let (blocks, product) = ([tiles, batches, splits.count], params(epilogue));
+        match shifts {
+            Some([a_shifts, b_shifts]) => {
+                plan.launch(kernel, blocks, ScaledMatmulParams { product, a_shifts, b_shifts })
+            }
+            None => plan.launch(kernel, blocks, product),
+        }
+    })
 }
 
-fn epilogue(args: &Matmul, out: &Tensor) -> Result<Epilogue> {
-    let in_eights =
-        |tensor: &Tensor| tensor.has_rows_aligned_to(16) && tensor.shape().last().is_some_and(|n| n % 8 == 0);
-    let aligned = [Some(out), args.bias, args.addend].into_iter().flatten().all(in_eights);
-    let (out, addend) = (out.with_rank(3)?, args.addend.unwrap_or(out).with_rank(3)?);
-    Ok(Epilogue {
-        out: out.pointer(),
-        bias: Tensor::pointer_or_null(args.bias),
-        addend: Tensor::pointer_or_null(args.addend),
-        out_batch_stride: out.step(0),
-        addend_batch_stride: addend.step(0),
-        out_stride: out.step(1) as i32,
-        addend_stride: addend.step(1) as i32,
-        scale: args.scale,
-        out_is_f32: (out.dtype() == DType::F32).into(),
-        aligned: aligned.into(),
-    })
+/// Plans the search for each row's or column's scale: see `hip/matmul_scaled.hip`.
+fn find_shifts(plan: &mut Plan, operand: &Tensor, by_rows: bool) -> Result<LineShifts> {
+    let [batches, rows, columns] = [0, 1, 2].map(|axis| operand.shape()[axis]);
+    let (name, lines) = if by_rows { ("find_row_shifts", rows) } else { ("find_column_shifts", columns) };
+    let (kernel, room) = (plan.kernel(name)?, plan.scratch(DType::F16, &[batches, lines.next_multiple_of(128)])?);
+    let shifts = LineShifts { start: room.pointer(), batch_stride: room.step(0) };
+    let params = FindShiftsParams {
+        operand: operand.pointer(),
+        batch_stride: operand.step(0),
+        rows: rows as i32,
+        columns: columns as i32,
+        stride: operand.step(1) as i32,
+        shifts,
+    };
+    plan.moves([operand]);
+    plan.launch(kernel, [lines.div_ceil(kernel.tile[0]), batches, 1], params)?;
+    Ok(shifts)
 }

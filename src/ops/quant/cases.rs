@@ -1,13 +1,17 @@
 //! Quantised matrices to hold against the reference.
 
+use std::cell::OnceCell;
+
 use half::f16;
+use rayon::prelude::*;
 
 use super::matvec::MAX_ROW_IN_LDS;
-use super::{QuantMatrix, QuantType, SLAB_BYTES, reference};
+use super::product::{VARIANTS, VECTOR};
+use super::{NormedInput, PostNorm, QuantMatrix, QuantType, SLAB_BYTES, reference};
 use crate::ops::gated_activation::{Activation, gated_activation};
 use crate::ops::rms_norm::RmsNorm;
 use crate::verify::{Case, Check, Random, Suite, round_to, tolerance};
-use crate::{DType, Result, Tensor};
+use crate::{DType, KernelPath, Result, Tensor};
 
 /// Blocks of random bits, but for factors that keep the weights finite and of one size.
 pub fn random_blocks(quant: QuantType, weights: usize, random: &mut Random) -> Vec<u8> {
@@ -33,6 +37,68 @@ pub fn random_blocks(quant: QuantType, weights: usize, random: &mut Random) -> V
     bytes
 }
 
+/// What the pinned variant rounds, which its reference rounds too.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rounding {
+    /// To 8 bits.
+    Input,
+    /// To the input's type. On AMD the tiled kernels send a tie of bf16 away from zero.
+    Weights { ties_away: bool },
+}
+
+impl Rounding {
+    /// The CPU has no variants, and rounds the input of so many rows.
+    pub fn of(check: &Check, dtype: DType, transposed: bool, cpu_rounds_input: bool) -> Self {
+        if !transposed && check.variant.map_or(cpu_rounds_input, |variant| KernelPath::of(variant) == KernelPath::Tile)
+        {
+            return Self::Input;
+        }
+        Self::Weights {
+            ties_away: dtype == DType::BF16 && check.device.target().is_some_and(|gfx| gfx.starts_with("gfx")),
+        }
+    }
+
+    /// The input and the weights, as the product takes them.
+    pub fn apply(self, dtype: DType, input: &[f64], weights: &[f64]) -> [Vec<f64>; 2] {
+        let rounded = |&weight: &f64| match self {
+            Self::Input => weight,
+            Self::Weights { ties_away: false } => round_to(dtype, weight),
+            Self::Weights { ties_away: true } => f32::from_bits(((weight as f32).to_bits() + 0x8000) & !0xffff).into(),
+        };
+        [
+            if self == Self::Input { reference::rounded_input(input) } else { input.into() },
+            weights.par_iter().map(rounded).collect(),
+        ]
+    }
+}
+
+/// Runs `body` with each variant pinned, and with what `expected` makes of that variant's rounding.
+pub(super) fn each_rounding(
+    check: &mut Check,
+    variants: &[&'static str],
+    rounding: impl Fn(&Check) -> Rounding,
+    expected: impl Fn(Rounding) -> Vec<f64>,
+    body: impl Fn(&mut Check, &[f64]) -> Result<()>,
+) -> Result<()> {
+    let known = [OnceCell::new(), OnceCell::new()];
+    check.each_variant(variants, |check| {
+        let rounding = rounding(check);
+        body(check, known[usize::from(rounding == Rounding::Input)].get_or_init(|| expected(rounding)))
+    })
+}
+
+/// Holds one variant against the reference, for `autotune`. `sizes` are m, n and k.
+pub fn product_case(
+    quant: QuantType,
+    dtype: DType,
+    transposed: bool,
+    [m, n, k]: [usize; 3],
+    variant: &'static str,
+) -> Case {
+    let (work, sizes) = if transposed { (Work::Transposed, [m, k, n]) } else { (Work::Apply, [m, n, k]) };
+    Problem::plain(quant, work, dtype, sizes).case(&[variant])
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Work {
     Dequantise,
@@ -51,7 +117,7 @@ struct Problem {
     /// The rows of the input or the output, and then the matrix's shape.
     sizes: [usize; 3],
     out_is_f32: bool,
-    /// With a bias and an addend.
+    /// With a bias and an addend; before a norm, with a post norm.
     epilogue: bool,
     /// NaNs on either side of every row.
     margin: usize,
@@ -64,8 +130,8 @@ impl Problem {
     }
 
     fn random(random: &mut Random, work: Work) -> Self {
-        let (quant, most_rows) = (random.pick(&QuantType::ALL), random.pick(&[2, 17, 30]));
-        let most_columns = if matches!(work, Work::Apply | Work::Normed) && most_rows < 30 { 4500 } else { 600 };
+        let (quant, most_rows) = (random.pick(&QuantType::ALL), random.pick(&[2, 17, 40]));
+        let most_columns = if matches!(work, Work::Apply | Work::Normed) && most_rows < 40 { 4500 } else { 600 };
         let columns = random.range(1..most_columns).next_multiple_of(quant.block_elements());
         Self {
             quant,
@@ -79,7 +145,8 @@ impl Problem {
         }
     }
 
-    fn case(self) -> Case {
+    fn case(self, variants: &[&'static str]) -> Case {
+        let variants = variants.to_vec();
         let Self { quant, work, dtype, sizes: [m, rows, columns], margin, slab_bytes, .. } = self;
         let details = [
             (self.out_is_f32, ", into f32".into()),
@@ -102,7 +169,7 @@ impl Problem {
             let weights = reference::weights(quant, &blocks);
             match work {
                 Work::Dequantise | Work::Gather => self.look_up(check, &matrix, &weights),
-                Work::Apply | Work::Transposed => self.multiply(check, &matrix, weights),
+                Work::Apply | Work::Transposed => self.multiply(check, &matrix, weights, &variants),
                 Work::Normed | Work::Gated(_) => self.norm_and_multiply(check, &matrix),
             }
         })
@@ -111,24 +178,36 @@ impl Problem {
     /// Against the ops apart, each of which has its own reference.
     fn norm_and_multiply(self, check: &mut Check, matrix: &QuantMatrix) -> Result<()> {
         let Self { dtype, sizes: [m, rows, columns], .. } = self;
-        let (input, weight) = (check.normal(dtype, &[m, columns], 3.0)?.0, check.normal(dtype, &[columns], 1.0)?.0);
-        let (norm, bias) = (RmsNorm { weight: &weight, offset: 1.0, eps: 0.5 }, check.normal(dtype, &[rows], 1.0)?.0);
-        let (normed, bias) = (check.poisoned(dtype, &[m, columns])?, self.epilogue.then_some(&bias));
-        norm.forward(&input, &normed)?;
+        let mut draw = |shape: &[usize], deviation| check.normal(dtype, shape, deviation).map(|(tensor, _)| tensor);
+        let (x, residual, bias) = (draw(&[m, columns], 3.0)?, draw(&[m, columns], 1.0)?, draw(&[rows], 1.0)?);
+        let (weight, post_weight) = (draw(&[columns], 1.0)?, draw(&[columns], 1.0)?);
+        let (norm, bias) = (RmsNorm { weight: &weight, offset: 1.0, eps: 0.5 }, self.epilogue.then_some(&bias));
+        let post_norm = PostNorm {
+            norm: RmsNorm { weight: &post_weight, offset: 0.5, eps: 2.0 },
+            x: &x,
+            residual: &residual,
+            scale: 0.7,
+        };
         let new = |dtype, width| check.poisoned(dtype, &[m, width]);
+        let streams = [new(dtype, columns)?, new(dtype, columns)?];
+        let [one, other] = streams.each_ref().map(|stream| match self.epilogue {
+            true => NormedInput { norm, input: stream, post_norm: Some(post_norm) },
+            false => NormedInput { norm, input: &x, post_norm: None },
+        });
         let (apart, out) = if let Work::Gated(gate) = self.work {
             let (both, half) = (new(dtype, rows)?, rows / 2);
             let (ups, out) = (both.narrow(1, half, half)?, new(dtype, half)?);
-            matrix.apply(&normed, None, None, &both)?;
+            matrix.apply(&one.compute()?, None, None, &both)?;
             gated_activation(gate, &both.narrow(1, 0, half)?, &ups, &ups)?;
-            matrix.apply_gated(norm, &input, gate, &out)?;
+            matrix.apply_gated(other, gate, &out)?;
             (ups, out)
         } else {
             let (apart, out) = (new(DType::F32, rows)?, new(DType::F32, rows)?);
-            matrix.apply(&normed, bias, None, &apart)?;
-            matrix.apply_normed(norm, &input, bias, &out)?;
+            matrix.apply(&one.compute()?, bias, None, &apart)?;
+            matrix.apply_normed(other, bias, &out)?;
             (apart, out)
         };
+        check.close("the residual stream", other.input, &check.values(one.input)?, 0.0)?;
         check.close("out", &out, &check.values(&apart)?, 0.0)
     }
 
@@ -148,51 +227,69 @@ impl Problem {
         check.close("out", &out, &expected.map(|&weight| round_to(dtype, weight)).collect::<Vec<_>>(), 0.0)
     }
 
-    fn multiply(self, check: &mut Check, matrix: &QuantMatrix, mut weights: Vec<f64>) -> Result<()> {
+    fn multiply(
+        self,
+        check: &mut Check,
+        matrix: &QuantMatrix,
+        mut weights: Vec<f64>,
+        variants: &[&'static str],
+    ) -> Result<()> {
         let (Self { dtype, sizes: [m, rows, columns], .. }, transposed) = (self, self.work == Work::Transposed);
         let (k, n) = if transposed { (rows, columns) } else { (columns, rows) };
-        let (input, mut values) = check.normal(dtype, &[m, k], 1.0)?;
+        let (input, values) = check.normal(dtype, &[m, k], 1.0)?;
         if transposed {
             weights = (0..n * k).map(|at| weights[at % k * n + at / k]).collect();
         }
-        if transposed || m > QuantMatrix::MAX_MATVEC_ROWS {
-            weights.iter_mut().for_each(|weight| *weight = round_to(dtype, *weight));
-        } else {
-            values = reference::rounded_input(&values);
-        }
-        let mut expected = reference::product(&values, &weights, k);
-
         let out_dtype = if self.out_is_f32 { DType::F32 } else { dtype };
-        let typical = expected.iter().map(|sum| sum.abs()).sum::<f64>() / expected.len() as f64;
+        let typical = (weights.iter().map(|weight| weight * weight).sum::<f64>() / n as f64).sqrt() / 2.0;
         let (bias, bias_values) = check.normal(dtype, &[n], typical)?;
         let (before, before_values) = check.normal(out_dtype, &[m, n], typical)?;
-        if self.epilogue {
-            let bias = |at: usize| if transposed { 0.0 } else { bias_values[at % n] };
-            expected.iter_mut().enumerate().for_each(|(at, sum)| *sum += bias(at) + before_values[at]);
-        }
-        let (input, out) = (check.relaid(&input, self.margin)?, check.relaid(&before, self.margin)?);
-        let addend = self.epilogue.then_some(if self.margin == 0 { &out } else { &before });
-        match transposed {
-            true => matrix.apply_transposed(&input, addend, &out)?,
-            false => matrix.apply(&input, self.epilogue.then_some(&bias), addend, &out)?,
-        }
-        check.close("out", &out, &expected, tolerance(out_dtype))
+        let expected = |rounding: Rounding| {
+            let [values, weights] = rounding.apply(dtype, &values, &weights);
+            let mut sums = reference::product(&values, &weights, k);
+            if self.epilogue {
+                let bias = |at: usize| if transposed { 0.0 } else { bias_values[at % n] };
+                sums.iter_mut().enumerate().for_each(|(at, sum)| *sum += bias(at) + before_values[at]);
+            }
+            sums
+        };
+        let input = check.relaid(&input, self.margin)?;
+        let rounding = |check: &Check| Rounding::of(check, dtype, transposed, m <= QuantMatrix::MAX_MATVEC_ROWS);
+        each_rounding(check, variants, rounding, expected, |check, expected| {
+            let out = check.relaid(&before, self.margin)?;
+            let addend = self.epilogue.then_some(if self.margin == 0 { &out } else { &before });
+            match transposed {
+                true => matrix.apply_transposed(&input, addend, &out)?,
+                false => matrix.apply(&input, self.epilogue.then_some(&bias), addend, &out)?,
+            }
+            check.close("out", &out, expected, tolerance(out_dtype))
+        })
     }
 }
 
 pub fn cases(suite: Suite) -> Vec<Case> {
     use {DType::*, QuantType::*, Work::*};
-    let (plain, mut problems) = (Problem::plain, Vec::new());
+    let (plain, mut problems, mut cases) = (Problem::plain, Vec::new(), Vec::new());
     match suite {
         Suite::Small => {
-            for (quant, dtype) in QuantType::ALL.into_iter().zip(DType::FLOATS.into_iter().cycle()) {
-                let columns = 3 * quant.block_elements();
+            // Every type goes through the matvec and the smallest tiles, and two types through every variant.
+            for (quant, dtype) in QuantType::ALL.into_iter().zip([BF16, F16].into_iter().cycle()) {
+                let (columns, product) = (3 * quant.block_elements(), |dtype, m, columns| Problem {
+                    out_is_f32: true,
+                    ..plain(quant, Apply, dtype, [m, 7, columns])
+                });
                 problems.push(plain(quant, Dequantise, F32, [2, 3, columns]));
-                problems.extend(
-                    [1, 3].map(|m| Problem { out_is_f32: true, ..plain(quant, Apply, dtype, [m, 7, columns]) }),
-                );
+                problems.extend([product(dtype, 1, columns), product(F32, 3, columns)]);
+                cases.push(product(dtype, 2, columns.min(256)).case(&["mma_16", "tile_16"]));
             }
-            let in_slabs = |work| Problem { epilogue: true, slab_bytes: 1024, ..plain(Q5_0, work, BF16, [17, 13, 64]) };
+            let tiled = |quant, work, dtype| Problem {
+                epilogue: true,
+                slab_bytes: 1024,
+                ..plain(quant, work, dtype, [17, 13, 96])
+            };
+            let every_variant = [tiled(Q5_0, Apply, BF16), tiled(Q4_1, Apply, F16)].into_iter();
+            let every_variant = every_variant.chain(DType::FLOATS.map(|dtype| tiled(Q5_0, Transposed, dtype)));
+            cases.extend(every_variant.map(|problem| problem.case(&VARIANTS)));
             problems.extend([
                 plain(Q6_K, Gather, BF16, [3, 4, 256]),
                 Problem { margin: 3, ..plain(Q4_1, Gather, F16, [3, 4, 32]) },
@@ -208,8 +305,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 plain(IQ4_NL, Gated(Activation::GeluTanh), F16, [1, 16, 96]),
                 plain(Q5_0, Gated(Activation::Sigmoid), F32, [1, 16, 32]),
                 plain(Q4_0, Gated(Activation::Silu), BF16, [2, 16, 64]),
-                in_slabs(Apply),
-                in_slabs(Transposed),
+                Problem { epilogue: true, ..plain(IQ4_NL, Gated(Activation::GeluTanh), BF16, [1, 16, 4128]) },
             ]);
         }
         Suite::Large => {
@@ -217,6 +313,10 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 problems
                     .extend([1, 7].map(|m| Problem { out_is_f32: true, ..plain(quant, Apply, BF16, [m, 2048, 4096]) }));
                 problems.push(plain(quant, Gather, BF16, [512, 1000, 2560]));
+                problems.extend(
+                    [Apply, Transposed]
+                        .map(|work| Problem { out_is_f32: true, ..plain(quant, work, BF16, [300, 520, 1024]) }),
+                );
             }
             let feed_forward = |work, m| Problem { epilogue: true, ..plain(Q4_K, work, BF16, [m, 9728, 2560]) };
             problems.extend([feed_forward(Apply, 16), feed_forward(Apply, 200), feed_forward(Transposed, 200)]);
@@ -229,7 +329,8 @@ pub fn cases(suite: Suite) -> Vec<Case> {
             );
         }
     }
-    problems.into_iter().map(Problem::case).collect()
+    let variants = if suite == Suite::Small { &[VECTOR][..] } else { &VARIANTS };
+    problems.into_iter().map(|problem| problem.case(variants)).chain(cases).collect()
 }
 
 #[cfg(test)]

@@ -71,12 +71,11 @@ impl Op for Dequantise<'_> {
             weights: self.matrix.params(),
             out: float_rows(self.out),
             indices: Tensor::pointer_or_null(self.indices),
-            offsets: Tensor::pointer_or_null(self.offsets),
-            expert_rows: self.expert_rows() as u32,
             first_row: self.first_row as u32,
             count: self.out.shape()[0] as u32,
         };
         let kernel = plan.kernel(Self::NAME)?;
+        plan.moves_bytes(self.out.bytes() + self.matrix.bytes_of_rows(self.out.shape()[0]));
         plan.launch(kernel, [self.out.len().div_ceil(kernel.tile[0]), 1, 1], params)
     }
 

@@ -8,93 +8,197 @@ use crate::ops::gated_activation::{Activation, gated_activation};
 use crate::ops::maths::add;
 use crate::ops::rms_norm::RmsNorm;
 use crate::ops::{Host, Op, Plan};
-use crate::params::quant::{QuantInput, QuantMatvecParams, QuantProduct, QuantRowParams, QuantiseInputParams};
+use crate::params::quant::{
+    self as params, FusedNorm, NormedRow, QuantInput, QuantMatvecParams, QuantProduct, QuantRowParams,
+    QuantiseInputParams,
+};
 use crate::{DType, Result, Tensor};
 
-/// The longest row that `quant_matvec1` has room for in LDS.
-pub(super) const MAX_ROW_IN_LDS: usize = 25_600;
-/// Each block of that kernel rounds the whole row, so there are only as many as run at a time.
-const BLOCKS_PER_COMPUTE_UNIT: usize = 3;
+/// The longest row that a block has room for in LDS, and the longest that it can also norm.
+pub(super) const MAX_ROW_IN_LDS: usize = params::MAX_ROW_IN_LDS as usize;
+pub(super) const MAX_NORMED_ROW: usize = params::MAX_NORMED_ROW as usize;
+
+/// A norm's output that is yet to be computed, since the product that takes it may do so on its way.
+#[derive(Clone, Copy)]
+pub struct NormedInput<'a> {
+    /// Of each row.
+    pub norm: RmsNorm<'a>,
+    /// `[rows, width]`
+    pub input: &'a Tensor,
+    /// If there is one, it is yet to write `input`, and whatever takes this value does that too.
+    pub post_norm: Option<PostNorm<'a>>,
+}
+
+/// `(norm(x) + residual) * scale`, with which some models end each half of a layer.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the formula says it")]
+pub struct PostNorm<'a> {
+    pub norm: RmsNorm<'a>,
+    pub x: &'a Tensor,
+    pub residual: &'a Tensor,
+    pub scale: f32,
+}
+
+impl PostNorm<'_> {
+    /// Writes it to `out`.
+    pub fn run(self, out: &Tensor) -> Result<()> {
+        self.norm.forward_onto(self.x, self.residual, self.scale, out)
+    }
+}
+
+impl NormedInput<'_> {
+    /// With the norms' own kernels.
+    pub fn compute(self) -> Result<Tensor> {
+        self.post_norm.map_or(Ok(()), |post_norm| post_norm.run(self.input))?;
+        let normed = Tensor::empty(self.input.device(), self.input.dtype(), self.input.shape())?;
+        self.norm.forward(self.input, &normed)?;
+        Ok(normed)
+    }
+
+    /// Whether the matvec can do the norms.
+    pub fn can_fuse(self) -> bool {
+        self.input.device().gpu().is_some() && matches!(self.input.shape(), [1, ..=MAX_NORMED_ROW])
+    }
+
+    pub(super) fn params(self) -> NormedRow {
+        let of = |norm: RmsNorm| FusedNorm { weight: norm.weight.pointer(), offset: norm.offset, eps: norm.eps };
+        let plain = NormedRow { norm: of(self.norm), post_norm: of(self.norm), ..NormedRow::of(self.input) };
+        self.post_norm.map_or(plain, |PostNorm { norm, x, residual, scale }| NormedRow {
+            x: x.pointer(),
+            residual: residual.pointer(),
+            stream: self.input.pointer(),
+            post_norm: of(norm),
+            stream_scale: scale,
+            ..plain
+        })
+    }
+}
+
+impl NormedRow {
+    /// Without any norm.
+    fn of(row: &Tensor) -> Self {
+        let norm = FusedNorm { weight: std::ptr::null(), offset: 0.0, eps: 0.0 };
+        Self {
+            x: row.pointer(),
+            residual: row.pointer(),
+            stream: std::ptr::null_mut(),
+            norm,
+            post_norm: norm,
+            stream_scale: 1.0,
+        }
+    }
+}
 
 impl QuantMatrix {
-    /// `norm` and then [`apply`](Self::apply), to the bit. For one row on a GPU they are one launch.
-    pub fn apply_normed(&self, norm: RmsNorm, input: &Tensor, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        if is_rounded_in_lds(input) {
-            let product = Product { matrix: self, input, bias, addend: None, out, transposed: false };
-            return out.device().run(&Matvec { product, norm: Some(norm), gate: None });
+    /// The norms and then [`apply`](Self::apply). For one row on a GPU they are one launch, with the bits of the norms' own
+    /// kernel and the matvec.
+    pub fn apply_normed(&self, normed: NormedInput, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
+        if !normed.can_fuse() {
+            return self.apply(&normed.compute()?, bias, None, out);
         }
-        let normed = Tensor::empty(input.device(), input.dtype(), input.shape())?;
-        norm.forward(input, &normed)?;
-        self.apply(&normed, bias, None, out)
+        let product = Product { matrix: self, input: normed.input, bias, addend: None, out, transposed: false };
+        out.device().run(&Matvec { product, normed: Some(normed), gate: None })
     }
 
     /// The same without a bias, and then the gated activation of the first half of each row's outputs and the second.
     /// `out` has the input's type.
-    pub fn apply_gated(&self, norm: RmsNorm, input: &Tensor, gate: Activation, out: &Tensor) -> Result<()> {
-        let (check, half) = (Checker(Matvec::NAME), self.rows / 2);
+    pub fn apply_gated(&self, normed: NormedInput, gate: Activation, out: &Tensor) -> Result<()> {
+        let (check, half, input) = (Checker(Matvec::NAME), self.rows / 2, normed.input);
         ensure!(check, self.rows.is_multiple_of(2), "gates and ups come in pairs, but there are {} rows", self.rows);
         let [rows, _] = check.rank("input", input)?;
         check.chunked_as("out", out, input.dtype(), [rows, half])?;
-        if is_rounded_in_lds(input) {
+        if normed.can_fuse() {
             let product = Product { matrix: self, input, bias: None, addend: None, out, transposed: false };
-            return out.device().run(&Matvec { product, norm: Some(norm), gate: Some(gate) });
+            return out.device().run(&Matvec { product, normed: Some(normed), gate: Some(gate) });
         }
         let both = Tensor::empty(input.device(), input.dtype(), &[rows, self.rows])?;
-        self.apply_normed(norm, input, None, &both)?;
+        self.apply_normed(normed, None, &both)?;
         gated_activation(gate, &both.narrow(1, 0, half)?, &both.narrow(1, half, half)?, out)
     }
+}
+
+/// Scratch memory for rows in 8 bits.
+pub(super) fn rounded_rows(plan: &mut Plan, rows: usize, groups: usize) -> Result<QuantInput> {
+    Ok(QuantInput {
+        codes: plan.scratch(DType::U8, &[rows, groups, GROUP])?.pointer(),
+        summaries: plan.scratch(DType::U32, &[rows, groups, 2])?.pointer(),
+    })
 }
 
 /// Plans the rounding of whole groups of floats to 8 bits.
 pub(super) fn round_input(input: &Tensor, plan: &mut Plan) -> Result<QuantInput> {
     let (rows, groups) = (input.shape()[0], input.shape()[1] / GROUP);
-    let input = plan.with_wide_rows(input)?;
-    let rounded = QuantInput {
-        codes: plan.scratch(DType::U8, &[rows, groups, GROUP])?.pointer(),
-        summaries: plan.scratch(DType::U32, &[rows, groups, 2])?.pointer(),
-    };
-    let kernel = plan.kernel("quantise_input")?;
-    let params = QuantiseInputParams {
-        input: float_rows(&input),
-        out: rounded,
-        rows: rows as u32,
-        groups_per_row: groups as u32,
-    };
-    plan.launch(kernel, [input.len().div_ceil(kernel.tile[0]), 1, 1], params)?;
-    Ok(rounded)
+    let (input, out) = (plan.with_wide_rows(input)?, rounded_rows(plan, rows, groups)?);
+    let (kernel, params) = (
+        plan.kernel("quantise_input")?,
+        QuantiseInputParams { input: float_rows(&input), out, groups_per_row: groups as u32 },
+    );
+    plan.moves_bytes(input.bytes() + input.len());
+    plan.launch(kernel, [rows, input.shape()[1].div_ceil(kernel.tile[1]), 1], params)?;
+    Ok(out)
 }
 
-fn is_rounded_in_lds(input: &Tensor) -> bool {
-    input.device().gpu().is_some() && matches!(input.shape(), [1, ..=MAX_ROW_IN_LDS])
-}
-
-/// It has a norm or a gate only where the input is rounded in LDS.
+/// It has norms or a gate only where they can be fused.
 pub(super) struct Matvec<'a> {
     product: Product<'a>,
-    norm: Option<RmsNorm<'a>>,
+    normed: Option<NormedInput<'a>>,
     gate: Option<Activation>,
 }
 
 impl<'a> Matvec<'a> {
     pub fn plain(product: Product<'a>) -> Self {
-        Self { product, norm: None, gate: None }
+        Self { product, normed: None, gate: None }
     }
 
     fn gates(&self) -> usize {
         self.gate.map_or(0, |_| self.product.matrix.rows / 2)
     }
+
+    fn plan_one_row(&self, plan: &mut Plan, product: QuantProduct) -> Result<()> {
+        let (kernel, input) = (plan.kernel("quant_matvec1")?, plan.with_wide_rows(self.product.input)?);
+        // Each block rounds the whole row, so there is one a compute unit, or as few as can hold the sums.
+        let ([teams, most_pairs], pairs) = (kernel.tile, self.product.matrix.rows.div_ceil(2));
+        let blocks = pairs.div_ceil(most_pairs).next_multiple_of(plan.compute_units()).min(pairs);
+        let curve = self.gate.unwrap_or(Activation::Silu).curve();
+        let params = QuantRowParams {
+            product,
+            input: self.normed.map_or_else(|| NormedRow::of(&input), NormedInput::params),
+            float_id: float_rows(&input).float_id,
+            gates: self.gates() as u32,
+            gate_linear: curve.linear,
+            gate_cubic: curve.cubic,
+            gate_times_x: curve.times_x.into(),
+            blocks: blocks as u32,
+            rounds: pairs.div_ceil(blocks * teams) as u32,
+        };
+        plan.moves([&self.product.matrix.storage, &input, self.product.out]);
+        plan.launch(kernel, [blocks, 1, 1], params)
+    }
 }
 
 impl Op for Matvec<'_> {
-    const NAME: &'static str = "quant_matmul";
+    const NAME: &'static str = Product::NAME;
 
     fn operands(&self) -> Operands<'_> {
-        self.product.operands().reads("the norm's weight", self.norm.map(|norm| norm.weight))
+        let operands =
+            self.product.all_but_input().reads("the norm's weight", self.normed.map(|normed| normed.norm.weight));
+        match self.normed.and_then(|normed| normed.post_norm) {
+            None => operands.reads("input", self.product.input),
+            Some(PostNorm { norm, x, residual, .. }) => {
+                let operands = operands.reads("the post norm's weight", norm.weight).reads("x", x);
+                operands.reads("residual", residual).writes("input", self.product.input)
+            }
+        }
     }
 
     fn check(&self, check: Checker) -> Result<()> {
-        self.product.check(check, self.product.matrix.rows - self.gates())?;
-        self.norm.map_or(Ok(()), |norm| norm.check(check, self.product.input).map(drop))
+        self.product.check_with_width(check, self.product.matrix.rows - self.gates())?;
+        let Some(NormedInput { norm, input, post_norm }) = self.normed else { return Ok(()) };
+        let (dtype, shape) = norm.check(check, input)?;
+        let Some(PostNorm { norm, x, residual, .. }) = post_norm else { return Ok(()) };
+        check.chunked_as("x", x, dtype, shape)?;
+        check.chunked_as("residual", residual, dtype, shape)?;
+        norm.check(check, x).map(drop)
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
@@ -110,29 +214,14 @@ impl Op for Matvec<'_> {
             addend: float_rows(addend),
             rows: rows as u32,
         };
-        if !is_rounded_in_lds(input) {
-            let kernel = plan.kernel("quant_matvec4")?;
-            let params = QuantMatvecParams { product, input: round_input(input, plan)? };
-            let blocks = rows.div_ceil(kernel.tile[0]) * matrix.rows.div_ceil(kernel.tile[1]);
-            return plan.launch(kernel, [blocks, 1, 1], params);
+        if rows == 1 && matrix.columns <= MAX_ROW_IN_LDS && addend.is_none_or(|addend| addend.dtype() == input.dtype())
+        {
+            return self.plan_one_row(plan, product);
         }
-        let kernel = plan.kernel("quant_matvec1")?;
-        assert_eq!(kernel.tile[0], MAX_ROW_IN_LDS);
-        let blocks = matrix.rows.div_ceil(kernel.tile[1]).min(BLOCKS_PER_COMPUTE_UNIT * plan.compute_units());
-        let curve = self.gate.unwrap_or(Activation::Silu).curve();
-        let params = QuantRowParams {
-            product,
-            input: float_rows(&plan.with_wide_rows(input)?),
-            norm_weight: Tensor::pointer_or_null(self.norm.map(|norm| norm.weight)),
-            norm_offset: self.norm.map_or(0.0, |norm| norm.offset),
-            norm_eps: self.norm.map_or(0.0, |norm| norm.eps),
-            gates: self.gates() as u32,
-            gate_linear: curve.linear,
-            gate_cubic: curve.cubic,
-            gate_times_x: curve.times_x.into(),
-            blocks: blocks as u32,
-        };
-        plan.launch(kernel, [blocks, 1, 1], params)
+        let (kernel, params) =
+            (plan.kernel("quant_matvec4")?, QuantMatvecParams { product, input: round_input(input, plan)? });
+        plan.moves([&matrix.storage, out]);
+        plan.launch(kernel, [rows.div_ceil(kernel.tile[0]) * matrix.rows.div_ceil(kernel.tile[1]), 1, 1], params)
     }
 
     fn cpu(&self, host: &Host) -> Result<()> {

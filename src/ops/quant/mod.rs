@@ -14,15 +14,19 @@ mod product;
 mod reference;
 mod repack;
 mod repack_on_device;
+mod slabs;
 mod tables;
+mod tiled;
 mod types;
 
 use rayon::prelude::*;
 
+pub use self::matvec::{NormedInput, PostNorm};
+pub use self::product::{TUNABLE, VECTOR};
 use self::types::GROUP;
 pub use self::types::QuantType;
 use super::check::{Checker, ensure};
-use crate::params::quant::{FLOAT_BF16, FLOAT_F16, FLOAT_F32, FloatRows, QuantWeights};
+use crate::params::quant::{FLOAT_BF16, FLOAT_F16, FLOAT_F32, FloatRows, PlaneWords, QuantWeights};
 use crate::{DType, Device, Result, Tensor};
 
 const CHECK: Checker = Checker("quantised matrix");
@@ -31,7 +35,7 @@ const CHECK: Checker = Checker("quantised matrix");
 const MAX_LENGTH: usize = 1 << 22;
 /// Kernels number the groups in 32 bits.
 const MAX_GROUPS: usize = u32::MAX as usize;
-/// A slab of dequantised rows is still in a Radeon's Infinity Cache when the matmul reads it.
+/// The CPU dequantises so much at a time for its products with many rows.
 const SLAB_BYTES: usize = 32 << 20;
 /// An upload repacks so much of a file at a time, in tasks of so many blocks.
 const STAGED_BYTES: usize = 16 << 20;
@@ -115,6 +119,11 @@ impl QuantMatrix {
         Ok(())
     }
 
+    /// Takes the weights of a matrix of the same type and shape.
+    pub(crate) fn copy_from(&self, other: &Self) -> Result<()> {
+        self.storage.copy_from(&other.storage)
+    }
+
     /// The type of its blocks.
     pub fn quant_type(&self) -> QuantType {
         self.quant_type
@@ -150,6 +159,29 @@ impl QuantMatrix {
         Ok(())
     }
 
+    /// The bytes that a product reads of so many rows.
+    fn bytes_of_rows(&self, rows: usize) -> usize {
+        self.planes.iter().map(|plane| rows * plane.shape()[1]).sum()
+    }
+
+    /// Where a kernel finds a group without knowing its type: in 16 bytes of each plane of codes, and 4 of the others.
+    fn plane_words(&self) -> [PlaneWords; 4] {
+        let (low, block_groups) =
+            (self.planes[0].pointer::<u8>().cast_const(), self.quant_type.block_elements() / GROUP);
+        let block_bytes = self.quant_type.plane_bytes();
+        let mut words = [16, 16, 4, 4].map(|stride| PlaneWords { start: low, shift: 0, stride });
+        for ((words, plane), bytes) in words.iter_mut().zip(&self.planes).zip(block_bytes) {
+            match (words.stride as usize * block_groups).checked_div(bytes) {
+                None => words.stride = 0,
+                Some(groups) => (words.start, words.shift) = (plane.pointer(), groups.max(1).ilog2()),
+            }
+        }
+        if self.quant_type.format().low_bits == 8 {
+            [words[0], words[1]] = [0, 16].map(|at| PlaneWords { start: low.wrapping_add(at), shift: 0, stride: 32 });
+        }
+        words
+    }
+
     fn params(&self) -> QuantWeights {
         let [low, high, scales, block_scales] = &self.planes;
         QuantWeights {
@@ -158,6 +190,7 @@ impl QuantMatrix {
             scales: scales.pointer(),
             block_scales: block_scales.pointer(),
             table: self.storage.pointer(),
+            words: self.plane_words(),
             quant_id: self.quant_type.ggml_id(),
             rows: self.rows as u32,
             groups_per_row: self.groups_per_row() as u32,

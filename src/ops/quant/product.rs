@@ -1,16 +1,30 @@
-//! Products with a quantised matrix: a matvec in integers for a few rows, and matmuls on dequantised slabs for more.
+//! Products with a quantised matrix, and the choice between the matvec and the tiled kernels.
 
-use super::QuantMatrix;
 use super::matvec::Matvec;
-use crate::ops::Op;
+use super::tiled::Tiled;
+use super::{MAX_LENGTH, QuantMatrix};
 use crate::ops::check::{Checker, Operands};
-use crate::{DType, Matmul, Result, Tensor};
+use crate::ops::matmul::output::Output;
+use crate::ops::{Host, Op, Plan, Tunable};
+use crate::{DType, Result, Tensor};
 
-/// Slabs are whole tiles of the matmul where they can be.
-const TILE_ROWS: usize = 128;
+/// The matvec, which streams the weights past a few rows.
+pub const VECTOR: &str = "vector";
+/// The others are named for the rows of their tile. The transposed product has fewer.
+pub const VARIANTS: [&str; 10] =
+    ["mma_256", "mma_128", "mma_64", "mma_32", "mma_16", "tile_128", "tile_64", "tile_32", "tile_16", VECTOR];
+pub const TUNABLE: Tunable = Tunable {
+    op: Product::NAME,
+    variants: &VARIANTS,
+    layouts: &["nt", "nn", "grouped_nt", "grouped_nn"],
+    is_strict: false,
+};
+
+/// Kernels address the rounded input's words in 32 bits.
+const MAX_INPUT_ELEMENTS: usize = 1 << 33;
 
 impl QuantMatrix {
-    /// The most rows of input that [`apply`](Self::apply) rounds to 8 bits.
+    /// The most rows of input that the matvec takes.
     pub const MAX_MATVEC_ROWS: usize = 16;
 
     /// `out = input @ self' + bias + addend`, summed in f32.
@@ -18,62 +32,29 @@ impl QuantMatrix {
     /// `input` is `[m, columns]` floats, and `bias` is `[rows]` of the same type. `out` is `[m, rows]` with dense rows, of
     /// that type or f32. `addend` is like `out`, and may be `out` itself.
     ///
-    /// Up to [`MAX_MATVEC_ROWS`](Self::MAX_MATVEC_ROWS) rows, the input is rounded to 8 bits with a scale for every 32
-    /// values, and no bit of a row's result depends on the other rows. Beyond, the weights are rounded to its type.
+    /// The matvec and the tile path round the input to 8 bits, with a scale for every 32 values. The MMA path, and the CPU
+    /// beyond [`MAX_MATVEC_ROWS`](Self::MAX_MATVEC_ROWS), round the weights to the input's type.
     pub fn apply(&self, input: &Tensor, bias: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
         let product = Product { matrix: self, input, bias, addend, out, transposed: false };
-        if input.shape().first().is_none_or(|&rows| rows <= Self::MAX_MATVEC_ROWS) {
-            return out.device().run(&Matvec::plain(product));
+        if out.device().gpu().is_some() || input.shape().first().is_none_or(|&rows| rows <= Self::MAX_MATVEC_ROWS) {
+            return out.device().run(&product);
         }
-        product.check_all()?;
-        self.for_each_slab(input.dtype(), |first, slab| {
-            let part = |tensor: &Tensor| tensor.narrow(tensor.shape().len() - 1, first, slab.shape()[0]);
-            let (bias, addend) = (bias.map(part).transpose()?, addend.map(part).transpose()?);
-            multiply(input, &slab.t()?, bias.as_ref(), addend.as_ref(), &part(out)?)
-        })
+        product.check_ahead()?;
+        self.apply_in_slabs(product)
     }
 
     /// `out = gradient @ self + addend`, summed in f32, with the weights rounded to the gradient's type.
     ///
     /// `gradient` is `[m, rows]` and `out` is `[m, columns]`; the rest is as for [`apply`](Self::apply).
     pub fn apply_transposed(&self, gradient: &Tensor, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        Product { matrix: self, input: gradient, bias: None, addend, out, transposed: true }.check_all()?;
-        // From one slab to the next, the sums stay in f32.
-        if out.dtype() != DType::F32 && self.slab_rows(gradient.dtype()) < self.rows {
-            let sums = Tensor::empty(out.device(), DType::F32, out.shape())?;
-            addend.map(|addend| sums.copy_from(addend)).transpose()?;
-            self.apply_transposed(gradient, addend.and(Some(&sums)), &sums)?;
-            return out.copy_from(&sums);
+        let product = Product { matrix: self, input: gradient, bias: None, addend, out, transposed: true };
+        // The kernels read at least one row of weights.
+        if out.device().gpu().is_some() && self.rows > 0 {
+            return out.device().run(&product);
         }
-        self.for_each_slab(gradient.dtype(), |first, slab| {
-            let addend = if first == 0 { addend } else { Some(out) };
-            multiply(&gradient.narrow(1, first, slab.shape()[0])?, slab, None, addend, out)
-        })
+        product.check_ahead()?;
+        self.apply_transposed_in_slabs(gradient, addend, out)
     }
-
-    /// Slabs are of about one size, since a thin last one would leave most of a GPU idle.
-    fn slab_rows(&self, dtype: DType) -> usize {
-        let most = (self.slab_bytes / (self.columns * dtype.size())).max(1);
-        let unit = if most >= TILE_ROWS { TILE_ROWS } else { 1 };
-        let slabs = self.rows.div_ceil(most / unit * unit).max(1);
-        self.rows.div_ceil(slabs).max(1).next_multiple_of(unit)
-    }
-
-    /// Calls `consume` with each slab's first row and its weights. A matrix without rows has one empty slab.
-    fn for_each_slab(&self, dtype: DType, consume: impl Fn(usize, &Tensor) -> Result<()>) -> Result<()> {
-        let step = self.slab_rows(dtype);
-        let scratch = Tensor::empty(self.device(), dtype, &[step.min(self.rows), self.columns])?;
-        (0..self.rows.max(1)).step_by(step).try_for_each(|first| {
-            let slab = scratch.narrow(0, 0, step.min(self.rows - first))?;
-            self.dequantise(first, &slab)?;
-            consume(first, &slab)
-        })
-    }
-}
-
-fn multiply(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
-    let matmul = bias.into_iter().fold(Matmul::new(a, b), Matmul::bias);
-    addend.into_iter().fold(matmul, Matmul::addend).run(out)
 }
 
 #[derive(Clone, Copy)]
@@ -91,30 +72,74 @@ impl<'a> Product<'a> {
         if self.transposed { "gradient" } else { "input" }
     }
 
-    pub fn operands(self) -> Operands<'a> {
-        let inputs = Operands::default().reads("the matrix", &self.matrix.storage).reads(self.input_name(), self.input);
-        inputs.reads("bias", self.bias).reads_or_is("addend", self.addend, self.out).writes("out", self.out)
+    pub fn all_but_input(self) -> Operands<'a> {
+        let inputs = Operands::default().reads("the matrix", &self.matrix.storage).reads("bias", self.bias);
+        inputs.reads_or_is("addend", self.addend, self.out).writes("out", self.out)
     }
 
     /// `outer` is the width of `out`.
-    pub fn check(self, check: Checker, outer: usize) -> Result<()> {
+    pub fn check_with_width(self, check: Checker, outer: usize) -> Result<()> {
         let (Self { matrix, input, out, .. }, name) = (self, self.input_name());
         let inner = if self.transposed { matrix.rows } else { matrix.columns };
         let [m, _] = check.rank(name, input)?;
         check.dtype(name, input, &DType::FLOATS)?;
         check.is(name, input, input.dtype(), &[m, inner])?;
-        check.dtype("out", out, &[input.dtype(), DType::F32][usize::from(input.dtype() == DType::F32)..])?;
-        for (name, tensor) in [("out", out), ("addend", self.addend.unwrap_or(out))] {
-            check.is(name, tensor, out.dtype(), &[m, outer])?;
-            check.dense_rows(name, tensor)?;
-        }
+        check_output(check, input, self.addend, out, [m, outer])?;
         self.bias.map_or(Ok(()), |bias| check.one_per_row("bias", bias, input.dtype(), outer))
     }
 
     /// What the runner does for one op, for a product that takes several: it must not fail with `out` half written.
-    fn check_all(self) -> Result<()> {
-        let check = Checker(Matvec::NAME);
+    fn check_ahead(self) -> Result<()> {
+        let check = Checker(Self::NAME);
         check.operands(self.out.device(), &self.operands())?;
-        self.check(check, if self.transposed { self.matrix.columns } else { self.matrix.rows })
+        self.check(check)
+    }
+}
+
+/// Checks `out` and `addend` against a float matrix `input`, and all three against what the kernels can address.
+pub(super) fn check_output(
+    check: Checker,
+    input: &Tensor,
+    addend: Option<&Tensor>,
+    out: &Tensor,
+    shape: [usize; 2],
+) -> Result<()> {
+    check.dtype("out", out, &[input.dtype(), DType::F32][usize::from(input.dtype() == DType::F32)..])?;
+    for (name, tensor) in [("out", out), ("addend", addend.unwrap_or(out))] {
+        check.is(name, tensor, out.dtype(), &shape)?;
+        check.dense_rows(name, tensor)?;
+    }
+    let strides = [input, out].into_iter().chain(addend).map(|tensor| tensor.step(0) as usize);
+    check.at_most("the stride between rows", strides.max().unwrap_or(0), MAX_LENGTH)?;
+    check.at_most("the number of rows", shape[0], MAX_LENGTH)?;
+    check.at_most("the number of elements that the rows of input have", shape[0] * input.shape()[1], MAX_INPUT_ELEMENTS)
+}
+
+impl Op for Product<'_> {
+    const NAME: &'static str = "quant_matmul";
+
+    fn operands(&self) -> Operands<'_> {
+        self.all_but_input().reads(self.input_name(), self.input)
+    }
+
+    fn check(&self, check: Checker) -> Result<()> {
+        self.check_with_width(check, if self.transposed { self.matrix.columns } else { self.matrix.rows })
+    }
+
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        let Self { matrix, input, bias, addend, out, transposed } = *self;
+        if out.is_empty() {
+            return Ok(());
+        }
+        let output = Output { out, scale: 1.0, bias, addend };
+        let tiled = Tiled { matrix, input, row_tokens: None, output, transposed, experts: None };
+        match tiled.choose(plan)? {
+            VECTOR => Matvec::plain(*self).plan(plan),
+            variant => tiled.plan(plan, variant),
+        }
+    }
+
+    fn cpu(&self, host: &Host) -> Result<()> {
+        Matvec::plain(*self).cpu(host)
     }
 }

@@ -92,6 +92,7 @@ impl Op for Forward<'_> {
             eps,
             scale: self.scale,
         };
+        plan.moves([x, self.out].into_iter().chain(self.addend));
         plan.launch(plan.kernel_for(Self::NAME, x.dtype())?, [x.shape()[0], 1, 1], params)
     }
 
@@ -144,6 +145,7 @@ impl Op for Backward<'_> {
             offset,
             eps,
         };
+        plan.moves([x, self.out_gradient, self.x_gradient].into_iter().chain(self.addend));
         plan.launch(plan.kernel_for(Self::NAME, x.dtype())?, [rows, 1, 1], params)?;
         let Some((sums, row_scales)) = self.weight_gradient.zip(row_scales) else { return Ok(()) };
         column_sum::plan_sums(plan, x, Some((self.out_gradient, &row_scales)), sums)

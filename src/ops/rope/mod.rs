@@ -52,13 +52,13 @@ impl<'a> Rope<'a> {
         gradient.device().run(&Backward { rope: *self, x: self.norms.map(|_| x), gradient, norm_gradients })
     }
 
-    fn operands(self) -> Operands<'a> {
+    pub(super) fn adding_to(self, operands: Operands<'a>) -> Operands<'a> {
         let (query_norm, key_norm) = self.norms.unzip();
-        let operands = Operands::default().reads("table", self.table).reads("positions", self.positions);
+        let operands = operands.reads("table", self.table).reads("positions", self.positions);
         operands.reads("the query norm", query_norm).reads("the key norm", key_norm)
     }
 
-    fn check(self, check: Checker, name: &str, written: &Tensor, x: Option<&Tensor>) -> Result<()> {
+    pub(super) fn check(self, check: Checker, name: &str, written: &Tensor, x: Option<&Tensor>) -> Result<()> {
         let (dtype, [tokens, heads, size]) = (written.dtype(), check.chunked(name, written)?);
         check.chunked_as("x", x, dtype, [tokens, heads, size])?;
         check.one_per_row("positions", self.positions, DType::U32, tokens)?;
@@ -81,7 +81,7 @@ impl<'a> Rope<'a> {
     }
 
     /// The kernel's arguments, and its blocks for queries and for keys.
-    fn params(self, kernel: &Kernel, x: &Tensor, out: &Tensor) -> (RopeParams, [usize; 2]) {
+    pub(super) fn params(self, kernel: &Kernel, x: &Tensor, out: &Tensor) -> (RopeParams, [usize; 2]) {
         let [tokens, heads, size] = [0, 1, 2].map(|axis| out.shape()[axis]);
         let (key_heads, lanes) = (heads - self.query_heads, (size / LANE_ELEMENTS).next_power_of_two());
         let blocks = [self.query_heads, key_heads].map(|heads| (tokens * heads * lanes).div_ceil(kernel.tile[0]));
@@ -119,7 +119,7 @@ impl Op for Forward<'_> {
     const NAME: &'static str = "rope";
 
     fn operands(&self) -> Operands<'_> {
-        self.rope.operands().reads_or_is("x", self.x, self.out).writes("out", self.out)
+        self.rope.adding_to(Operands::default()).reads_or_is("x", self.x, self.out).writes("out", self.out)
     }
 
     fn check(&self, check: Checker) -> Result<()> {
@@ -129,6 +129,7 @@ impl Op for Forward<'_> {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         let kernel = plan.kernel_for(Self::NAME, self.out.dtype())?;
         let (params, [query_blocks, key_blocks]) = self.rope.params(kernel, self.x, self.out);
+        plan.moves([self.x, self.out]);
         plan.launch(kernel, [query_blocks + key_blocks, 1, 1], params)
     }
 
@@ -151,7 +152,7 @@ impl Op for Backward<'_> {
 
     fn operands(&self) -> Operands<'_> {
         let (of_query_norm, of_key_norm) = self.norm_gradients.unzip();
-        let operands = self.rope.operands().reads("x", self.x).writes("gradient", self.gradient);
+        let operands = self.rope.adding_to(Operands::default()).reads("x", self.x).writes("gradient", self.gradient);
         operands.writes("the query norm's gradient", of_query_norm).writes("the key norm's gradient", of_key_norm)
     }
 
@@ -169,6 +170,7 @@ impl Op for Backward<'_> {
         let (params, [query_blocks, key_blocks]) =
             self.rope.params(kernel, self.x.unwrap_or(self.gradient), self.gradient);
         let blocks = query_blocks + key_blocks;
+        plan.moves([self.gradient; 2].into_iter().chain(self.x));
         let Some((of_query_norm, of_key_norm)) = self.norm_gradients else {
             return plan.launch(kernel, [blocks, 1, 1], params);
         };

@@ -99,6 +99,7 @@ impl Op for Combine<'_> {
             width: self.out.shape()[1] as u32,
         };
         let kernel = plan.kernel_for(Self::NAME, self.out.dtype())?;
+        plan.moves([self.rows, self.out]);
         plan.launch(kernel, Chunks::of(self.out).blocks(kernel), params)
     }
 

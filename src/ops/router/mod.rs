@@ -3,7 +3,7 @@
 mod assignment;
 pub mod cases;
 mod combine;
-mod reference;
+pub(super) mod reference;
 
 use std::ptr::null_mut;
 
@@ -55,9 +55,7 @@ impl Router {
     /// a token always has that many different experts.
     pub fn route(self, logits: &Tensor) -> Result<Routing> {
         let (check, Self { experts, chosen, .. }) = (Checker(Routing::NAME), self);
-        ensure!(check, (1..=experts).contains(&chosen), "a token cannot choose {chosen} of {experts} experts");
-        check.at_most("the number of experts", experts, MAX_EXPERTS)?;
-        check.at_most("the number of experts that a token chooses", chosen, MAX_CHOICES as usize)?;
+        self.check(check)?;
         let [tokens, _] = check.rank("logits", logits)?;
         check.at_most("the number of tokens times their choices", tokens.saturating_mul(chosen), MAX_ROWS)?;
         let routing = Routing {
@@ -68,6 +66,13 @@ impl Router {
         };
         logits.device().run(&routing)?;
         Ok(routing)
+    }
+
+    pub(super) fn check(self, check: Checker) -> Result<()> {
+        let Self { experts, chosen, .. } = self;
+        ensure!(check, (1..=experts).contains(&chosen), "a token cannot choose {chosen} of {experts} experts");
+        check.at_most("the number of experts", experts, MAX_EXPERTS)?;
+        check.at_most("the number of experts that a token chooses", chosen, MAX_CHOICES as usize)
     }
 }
 

@@ -6,7 +6,7 @@ mod reference;
 
 use super::check::{Checker, Operands, ensure};
 use super::{Host, Op, Plan};
-use crate::params::sample::{SampleParams, SamplePenalty, SampleRow};
+use crate::params::sample::{MAX_INLINE_ROWS, SampleParams, SamplePenalty, SampleRow};
 use crate::{DType, Result, Tensor};
 
 /// Keeps a row's sum of weights, each up to 2^31, far within 64 bits.
@@ -142,8 +142,9 @@ impl Op for Sample<'_> {
         let numbered = self.settings.iter().enumerate();
         let penalties: Vec<_> = numbered.flat_map(|(row, settings)| settings.penalties(row, vocabulary)).collect();
 
-        // One upload carries the rows, and then the penalties.
-        let row_words = self.settings.iter().flat_map(|settings| {
+        // One upload carries the rows that do not fit the launch, and then the penalties. Most steps have neither.
+        let uploaded_rows = if rows > MAX_INLINE_ROWS as usize { rows } else { 0 };
+        let row_words = self.settings[..uploaded_rows].iter().flat_map(|settings| {
             // SAFETY: the struct has no padding, and any bits are valid words.
             unsafe { std::mem::transmute::<SampleRow, [u32; 5]>(settings.row(vocabulary)) }
         });
@@ -156,11 +157,12 @@ impl Op for Sample<'_> {
         uploaded.write_bytes(&bytes)?;
 
         let (penalise, maxima) = (plan.kernel("sample_penalise")?, plan.kernel("sample_maxima")?);
-        let chunks = vocabulary.div_ceil(maxima.tile[1]);
+        let (chunks, unused) = (vocabulary.div_ceil(maxima.tile[1]), Sampling::default());
         let params = SampleParams {
             logits: self.logits.pointer(),
-            rows: uploaded.pointer(),
-            penalties: uploaded.pointer::<SampleRow>().wrapping_add(rows).cast(),
+            inline_rows: std::array::from_fn(|row| self.settings.get(row).unwrap_or(&unused).row(vocabulary)),
+            rows: Tensor::pointer_or_null((uploaded_rows > 0).then_some(&uploaded)),
+            penalties: uploaded.pointer::<SampleRow>().wrapping_add(uploaded_rows).cast(),
             maxima: plan.scratch(DType::U8, &[rows, chunks, maxima.threads, size_of::<u64>()])?.pointer(),
             tokens: self.tokens.pointer(),
             row_stride: self.logits.strides()[0] as i64,
@@ -169,6 +171,7 @@ impl Op for Sample<'_> {
             penalty_count: penalties.len() as u32,
         };
         plan.launch(penalise, [penalties.len().div_ceil(penalise.threads), 1, 1], params)?;
+        plan.moves([self.logits]);
         plan.launch(maxima, [rows, chunks, 1], params)?;
         plan.launch(plan.kernel("sample_draw")?, [rows, 1, 1], params)
     }

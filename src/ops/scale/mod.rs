@@ -38,6 +38,7 @@ impl Op for Scale<'_> {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         let (kernel, chunks) = (plan.kernel_for(Self::NAME, self.out.dtype())?, Chunks::of(self.out));
         let (x, addend, out) = (Matrix::of(self.x), Matrix::of(self.addend), Matrix::of(self.out));
+        plan.moves([self.x, self.out].into_iter().chain(self.addend));
         plan.launch(kernel, chunks.blocks(kernel), ScaleParams { x, addend, out, chunks, factor: self.factor })
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lanefuse::internal::{AttentionShape, MatmulShape, Work, Workload, has_true_clock, pin_variant};
 use lanefuse::{DType, Device, KernelPath};
 use serde::Serialize;
@@ -24,25 +24,30 @@ struct Report {
 #[derive(Serialize)]
 pub struct Measurement {
     problem: String,
-    variant: Option<&'static str>,
+    pub variant: Option<&'static str>,
     iterations: usize,
     flops: Option<f64>,
     bytes: f64,
     seconds: Option<f64>,
-    flops_per_second: Option<f64>,
-    bytes_per_second: Option<f64>,
+    pub flops_per_second: Option<f64>,
+    pub bytes_per_second: Option<f64>,
 }
 
 pub fn run(global: &Global, options: &Options, workload: Workload) -> Result<()> {
     let device = options.open_device(global)?;
-    let has_variants = workload.decision(&device)?.is_some();
-    ensure!(has_variants || options.variant.is_none(), "{workload} has no variants on {device}; leave out --variant");
+    if let Some(wanted) = &options.variant {
+        let decision = workload.decision(&device)?;
+        let decision =
+            decision.with_context(|| format!("{workload} has no variants on {device}; leave out --variant"))?;
+        ensure!(decision.variant == wanted, "{workload} has no variant `{wanted}`; use {}", decision.legal.join(", "));
+    }
     if options.iterations == Some(1) && has_true_clock(&device) {
         tracing::warn!("a single iteration has no warm-up, so its time includes one-off costs");
     }
     let result = measure(&device, workload, options.iterations)?;
     let dtype = match workload {
         Workload::Matmul(MatmulShape { dtype, .. }) | Workload::Attention(AttentionShape { dtype, .. }) => dtype,
+        Workload::QuantMatmul(shape) => shape.dtype,
         _ => DType::BF16,
     };
     let ceiling = if options.ceiling { ceiling(&device, dtype)? } else { Vec::new() };
@@ -75,22 +80,23 @@ fn measure(device: &Device, workload: Workload, iterations: Option<usize>) -> Re
 
 /// The copy bandwidth, and the best large matmul on each path. It leaves the device without overrides.
 pub fn ceiling(device: &Device, dtype: DType) -> Result<Vec<Measurement>> {
+    const SAMPLES: Option<usize> = Some(15);
     if !has_true_clock(device) {
         return Ok(Vec::new());
     }
     device.set_path(KernelPath::Auto);
     pin_variant(device, None);
-    let mut limits = vec![measure(device, Workload::Copy { bytes: Workload::UNCACHED_BYTES }, None)?];
+    let mut limits = vec![measure(device, Workload::Copy { bytes: Workload::UNCACHED_BYTES }, SAMPLES)?];
     let matmul = Workload::matmul(dtype, "nt", [if device.target().is_some() { 4096 } else { 1024 }; 3]);
     let Some(decision) = matmul.decision(device)? else {
-        limits.push(measure(device, matmul, None)?);
+        limits.push(measure(device, matmul, SAMPLES)?);
         return Ok(limits);
     };
     for path in ["mma", "tile"] {
         let variants = decision.legal.iter().filter(|variant| variant.starts_with(path));
         let results = variants.map(|variant| {
             pin_variant(device, Some(variant));
-            measure(device, matmul, None)
+            measure(device, matmul, SAMPLES)
         });
         let results = results.collect::<Result<Vec<_>>>()?.into_iter();
         limits.extend(results.reduce(|best, next| if next.seconds < best.seconds { next } else { best }));

@@ -2,7 +2,8 @@
 
 mod kernel;
 mod model;
-mod shapes;
+mod profile;
+pub mod shapes;
 mod train;
 
 use anyhow::Result;
@@ -10,7 +11,6 @@ use clap::{Args, Subcommand};
 use lanefuse::Device;
 use lanefuse::internal::{has_true_clock, pin_like_large, pin_variant};
 
-use crate::commands::train::StepFlags;
 use crate::global::Global;
 use crate::values::count;
 
@@ -35,7 +35,7 @@ enum Subject {
     /// A model reading a prompt and generating, in tokens a second
     Model(model::Model),
     /// Whole training steps, on rows of random tokens; a model with only a config.json gets random weights
-    Train(Box<StepFlags>),
+    Train(Box<train::Train>),
 }
 
 #[derive(Args)]
@@ -58,12 +58,12 @@ struct Options {
 impl Bench {
     pub fn run(self, global: &Global) -> Result<()> {
         let workload = match self.subject {
-            Subject::Matmul(shape) => shape.into(),
+            Subject::Matmul(shape) => shape.try_into()?,
             Subject::Matvec(shape) => shape.into(),
             Subject::Attention(shape) => shape.into(),
             Subject::Optimizer(shape) => shape.into(),
             Subject::Model(model) => return model.run(global, &self.options),
-            Subject::Train(flags) => return train::run(global, &self.options, &flags),
+            Subject::Train(train) => return train::run(global, &self.options, &train),
         };
         kernel::run(global, &self.options, workload)
     }

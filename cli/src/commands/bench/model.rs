@@ -14,6 +14,7 @@ use lanefuse_engine::memory::Bytes;
 use lanefuse_engine::model::{self, Blueprint, Gradients, Source};
 use serde::Serialize;
 
+use super::profile::{self, Profile};
 use super::{Options, kernel, shapes};
 use crate::commands::generate::split::SplitFlags;
 use crate::global::Global;
@@ -45,6 +46,9 @@ pub struct Model {
     /// The type to compute in [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long, value_enum)]
     dtype: Option<Float>,
+    /// Run each phase once more, and list every kernel's launches, time, and share of the device's ceiling
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     split: SplitFlags,
 }
@@ -83,6 +87,8 @@ struct Report {
     peak_memory_bytes: usize,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     ceiling: Vec<kernel::Measurement>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    profile: Vec<Profile>,
 }
 
 impl Model {
@@ -93,6 +99,7 @@ impl Model {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         }
         let (device, folder) = (options.open_device(global)?, ModelFolder::open(&self.model)?);
+        profile::check_device(self.profile, &device)?;
         let (positions, limit) = (depth + prompt.max(predicted), folder.config().max_positions);
         ensure!(positions <= limit, "--depth with -p or -n makes {positions} tokens, and the model takes {limit}");
 
@@ -120,6 +127,18 @@ impl Model {
             Ok(timed.then(|| (tokens * steps) as f64 / seconds[iterations / 2]))
         };
         let (prompt_per_second, predicted_per_second) = (rate(prompt, 1)?, rate(1, predicted)?);
+        let mut profile = Vec::new();
+        for (phase, tokens, steps) in [("prompt", prompt, 1), ("generated token", 1, predicted)] {
+            if self.profile && tokens * steps > 0 {
+                profile.push(Profile::of(&device, phase, steps, || sequence.time(tokens, steps))?);
+            }
+        }
+        // The ceiling's own tensors may need the model's room.
+        let peak_memory_bytes = device.memory_use().peak;
+        drop(sequence);
+        drop(model);
+        let ceiling = if options.ceiling || self.profile { kernel::ceiling(&device, dtype)? } else { Vec::new() };
+        profile.iter_mut().for_each(|phase| phase.compare_with(&ceiling));
         let weight_bytes_per_token = config.weight_bytes_per_token(dtype);
         let report = Report {
             device: device.to_string(),
@@ -134,8 +153,9 @@ impl Model {
             predicted_per_second,
             weight_bytes_per_token,
             weight_bytes_per_second: predicted_per_second.map(|rate| rate * weight_bytes_per_token as f64),
-            peak_memory_bytes: device.memory_use().peak,
-            ceiling: if options.ceiling { kernel::ceiling(&device, dtype)? } else { Vec::new() },
+            peak_memory_bytes,
+            ceiling,
+            profile,
         };
         global.report(&report, || report.text())
     }
@@ -219,6 +239,6 @@ impl Report {
             format!("peak memory: {}", Bytes(self.peak_memory_bytes)),
         ];
         let limits = self.ceiling.iter().map(|limit| format!("ceiling: {limit}"));
-        Vec::from_iter(phases.chain(memory).chain(limits)).join("\n")
+        Vec::from_iter(phases.chain(memory).chain(limits).chain(self.profile.iter().map(Profile::text))).join("\n")
     }
 }

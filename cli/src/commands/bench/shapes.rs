@@ -1,8 +1,9 @@
 //! The flags that describe one op's problem.
 
+use anyhow::ensure;
 use clap::{Args, ValueEnum};
-use lanefuse::internal::{AttentionShape, MatmulShape, MatvecShape, QuantMatrix, QuantType, Workload};
-use lanefuse::{Adafactor, AdamW};
+use lanefuse::internal::{AttentionShape, MatmulShape, QuantMatrix, QuantShape, QuantType, Workload};
+use lanefuse::{Adafactor, AdamW, DType};
 
 use crate::values::{Float, count};
 
@@ -29,9 +30,12 @@ pub struct Matmul {
     /// The type of the operands and the result
     #[arg(long, value_enum, default_value_t = Float::Bf16)]
     dtype: Float,
+    /// Keep the second operand quantised, in a tensor type such as q4_k
+    #[arg(long = "type", value_name = "TYPE", value_parser = tensor_type)]
+    quant_type: Option<QuantType>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Layout {
     /// The second is transposed: a linear layer's forward pass
     Nt,
@@ -41,10 +45,17 @@ enum Layout {
     Tn,
 }
 
-impl From<Matmul> for Workload {
-    fn from(Matmul { m, n, k, layout, batch, dtype }: Matmul) -> Self {
-        let layout = ["nt", "nn", "tn"][layout as usize];
-        Self::Matmul(MatmulShape { dtype: dtype.into(), layout, batch, sizes: [m, n, k] })
+impl TryFrom<Matmul> for Workload {
+    type Error = anyhow::Error;
+
+    fn try_from(Matmul { m, n, k, layout, batch, dtype, quant_type }: Matmul) -> anyhow::Result<Self> {
+        let (dtype, sizes) = (dtype.into(), [m, n, k]);
+        let Some(quant_type) = quant_type else {
+            return Ok(Self::Matmul(MatmulShape { dtype, layout: ["nt", "nn", "tn"][layout as usize], batch, sizes }));
+        };
+        ensure!(layout != Layout::Tn, "quantised weights have no gradient, so --type takes --layout nt or nn");
+        ensure!(batch == 1, "a quantised product has no batches; leave out --batch or --type");
+        Ok(Self::quant_matmul(quant_type, dtype, layout == Layout::Nn, sizes))
     }
 }
 
@@ -64,7 +75,7 @@ pub struct Matvec {
     quant_type: QuantType,
 }
 
-fn tensor_type(name: &str) -> Result<QuantType, String> {
+pub fn tensor_type(name: &str) -> Result<QuantType, String> {
     let found = QuantType::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(name));
     found.ok_or_else(|| format!("use one of {}", tensor_types()))
 }
@@ -75,7 +86,7 @@ pub fn tensor_types() -> String {
 
 impl From<Matvec> for Workload {
     fn from(Matvec { m, n, k, quant_type }: Matvec) -> Self {
-        Self::Matvec(MatvecShape { quant_type, sizes: [m, n, k] })
+        Self::Matvec(QuantShape { quant_type, dtype: DType::BF16, transposed: false, sizes: [m, n, k] })
     }
 }
 

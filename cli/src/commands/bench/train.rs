@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use clap::Args;
 use lanefuse::internal::{Random, has_true_clock};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::formats::ModelFolder;
@@ -11,15 +12,27 @@ use lanefuse_engine::model::Source;
 use lanefuse_engine::train::{Learner, Planner, Recipe};
 use serde_json::json;
 
-use super::Options;
+use super::profile::{self, Profile};
+use super::{Options, kernel};
 use crate::commands::train::StepFlags;
 use crate::global::Global;
 
 const DEFAULT_STEPS: usize = 5;
 
-pub fn run(global: &Global, options: &Options, flags: &StepFlags) -> Result<()> {
+#[derive(Args)]
+pub struct Train {
+    /// Run one more step, and list every kernel's launches, time, and share of the device's ceiling
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    flags: StepFlags,
+}
+
+pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
+    let flags = &train.flags;
     let folder = ModelFolder::open(flags.model.as_ref().context("--model is required; its config.json is enough")?)?;
     let device = options.open_device(global)?;
+    profile::check_device(train.profile, &device)?;
     let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length as usize);
     let step_tokens = settings.rows_per_step().saturating_mul(length);
     ensure!(step_tokens <= 1 << 26, "a step would have {step_tokens} tokens; use fewer rows or shorter ones");
@@ -52,17 +65,32 @@ pub fn run(global: &Global, options: &Options, flags: &StepFlags) -> Result<()> 
 
     let seconds = has_true_clock(&device).then(|| times[steps / 2]);
     let (speed, peak) = (seconds.map(|seconds| step_tokens as f64 / seconds), device.memory_use().peak);
-    let report = json!({
+    let mut profile = train.profile.then(|| Profile::of(&device, "step", 1, step)).transpose()?;
+    // The ceiling's own tensors may need the model's room.
+    drop(learner);
+    device.set_memory_limit(usize::MAX);
+    let ceiling =
+        if options.ceiling || train.profile { kernel::ceiling(&device, settings.dtype.into())? } else { Vec::new() };
+    profile.iter_mut().for_each(|profile| profile.compare_with(&ceiling));
+    let mut report = json!({
         "device": device.to_string(), "iterations": steps, "tokens": step_tokens, "seconds": seconds,
         "tokens_per_second": speed, "peak_memory_bytes": peak, "plan": plan,
     });
+    if !ceiling.is_empty() {
+        report["ceiling"] = json!(ceiling);
+    }
+    if let Some(profile) = &profile {
+        report["profile"] = json!([profile]);
+    }
     global.report(&report, || {
         let speed =
             speed.map_or("no speed to report".into(), |speed| format!("{speed:.0} tokens/s (median of {steps})"));
-        format!(
+        let summary = format!(
             "steps of {step_tokens} tokens, up to {} a pass: {speed}, peak memory {}",
             plan.pass_tokens,
             Bytes(peak)
-        )
+        );
+        let limits = ceiling.iter().map(|limit| format!("ceiling: {limit}"));
+        Vec::from_iter([summary].into_iter().chain(limits).chain(profile.iter().map(Profile::text))).join("\n")
     })
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lanefuse::internal::{BUILDS, Build, Decision, Rule, Workload};
+use lanefuse::internal::{BUILDS, Build, Decision, QuantType, Rule, Workload};
 use lanefuse::{DType, Device, Error};
 use lanefuse_engine::formats::atomic;
 use serde::Serialize;
@@ -119,7 +119,7 @@ fn kernels(build: &Build) -> Result<Vec<Kernel>> {
     Ok(kernels)
 }
 
-/// Decoding, a small batch, a training step's three products, LoRA's thin one, and attention.
+/// Decoding, a small batch, a training step's three products, LoRA's thin one, attention, and the same for serving.
 fn typical_problems() -> impl Iterator<Item = Workload> {
     let products = [
         (DType::BF16, "nt", [1, 4096, 4096]),
@@ -131,7 +131,11 @@ fn typical_problems() -> impl Iterator<Item = Workload> {
         (DType::F32, "nt", [2048, 4096, 4096]),
     ];
     let attention = [128, 512].into_iter().flat_map(|size| Workload::attention(DType::BF16, [32, 8], size, 2048));
-    products.into_iter().map(|(dtype, layout, sizes)| Workload::matmul(dtype, layout, sizes)).chain(attention)
+    let quantised = [(1, false), (32, false), (2048, false), (2048, true)]
+        .map(|(rows, transposed)| Workload::quant_matmul(QuantType::Q4_K, DType::BF16, transposed, [rows, 4096, 4096]));
+    let decoding = Workload::decode_attention(DType::BF16, [32, 8], 128, [1, 4096]);
+    let products = products.into_iter().map(|(dtype, layout, sizes)| Workload::matmul(dtype, layout, sizes));
+    products.chain(attention).chain(quantised).chain([decoding])
 }
 
 fn choice(device: &Device, workload: Workload) -> Result<Choice> {

@@ -2,84 +2,89 @@
 
 use std::ops::Range;
 
-use lanefuse::internal::{DecodeAttention, PAGE_TOKENS};
+use lanefuse::internal::{DecodeAttention, PAGE_TOKENS, Rotation};
 use lanefuse::{Attention, Device, Tensor};
 
 use super::{Cache, Run, Store};
 use crate::Result;
 use crate::formats::AttentionShape;
 use crate::model::beside;
+use crate::model::pass::{Indices, Pass};
 
-/// Up to this many new tokens each read the cache in place. More share one copy of it, in flash attention.
-/// It is a token and a draft model's 16 guesses.
-const MAX_DECODED: usize = 17;
+/// Up to so many new tokens read the cache in place. More get a copy of it, for flash attention. On a GPU the tokens share
+/// each read; on the CPU they do not, so there it is a token and a draft model's 16 guesses.
+const MAX_DECODED: usize = 64;
+const MAX_DECODED_ON_CPU: usize = 17;
 
-/// Where one pass's tokens go in the cache, and what they see.
+/// Where one pass's tokens go in the cache, and what they see. Its tables are ranges of the pass's indices.
 pub struct Visit<'a> {
     cache: &'a Cache,
     paged: Places,
     sliding: Option<Places>,
-    sequences: Tensor,
+    /// Of each sequence, with its new tokens.
+    lengths: Range<usize>,
     stretches: Vec<Stretch>,
 }
 
 struct Places {
-    page_tables: Tensor,
+    page_tables: Range<usize>,
     /// Of the new tokens.
-    slots: Tensor,
+    slots: Range<usize>,
 }
 
-/// Tokens of a pass that one launch attends for: a long run, or short ones side by side.
+/// The runs that one launch attends for: a long one, or short ones side by side.
 struct Stretch {
+    runs: Range<usize>,
     tokens: Range<usize>,
     /// Of the longest sequence, with its new tokens.
     length: usize,
-    /// The long run's sequence.
-    prompt: Option<usize>,
+    /// Where each short run starts among `tokens`, and the most tokens that one has.
+    short: Option<(Range<usize>, usize)>,
 }
 
 impl Places {
     /// `page` gives a run's pages by their number in its sequence.
-    fn new(device: &Device, runs: &[Run], page: impl Fn(&Run, usize) -> u32) -> Result<Self> {
+    fn new(runs: &[Run], indices: &mut Indices, page: impl Fn(&Run, usize) -> u32) -> Self {
         let pages = |run: &Run| run.positions().end.div_ceil(PAGE_TOKENS);
-        let (width, mut tables, mut slots) = (runs.iter().map(pages).max().unwrap_or(0), Vec::new(), Vec::new());
-        for run in runs {
-            tables.extend((0..width).map(|number| if number < pages(run) { page(run, number) } else { 0 }));
-            slots.extend(
-                run.positions().map(|at| page(run, at / PAGE_TOKENS) * PAGE_TOKENS as u32 + (at % PAGE_TOKENS) as u32),
-            );
+        let (width, page) = (runs.iter().map(pages).max().unwrap_or(0), &page);
+        let table = |run| (0..width).map(move |number| if number < pages(run) { page(run, number) } else { 0 });
+        let slot = |run: &Run, at: usize| page(run, at / PAGE_TOKENS) * PAGE_TOKENS as u32 + (at % PAGE_TOKENS) as u32;
+        Self {
+            page_tables: indices.add(runs.iter().flat_map(table)),
+            slots: indices.add(runs.iter().flat_map(|run| run.positions().map(move |at| slot(run, at)))),
         }
-        Ok(Self {
-            page_tables: Tensor::from_slice(device, &[runs.len(), width], &tables)?,
-            slots: Tensor::from_slice(device, &[slots.len()], &slots)?,
-        })
     }
 }
 
 impl Cache {
     /// For the layers on `device`.
-    pub(in crate::model) fn visit(&self, device: &Device, runs: &[Run]) -> Result<Visit<'_>> {
-        let (mut sequences, mut stretches) = (Vec::new(), Vec::new());
-        for (sequence, run) in runs.iter().enumerate() {
-            let (tokens, length) = (sequences.len()..sequences.len() + run.tokens.len(), run.positions().end);
-            sequences.resize(tokens.end, sequence as u32);
-            match stretches.last_mut() {
-                _ if tokens.len() > MAX_DECODED => stretches.push(Stretch { tokens, length, prompt: Some(sequence) }),
-                Some(last @ Stretch { prompt: None, .. }) => {
-                    (last.tokens.end, last.length) = (tokens.end, last.length.max(length))
-                }
-                _ => stretches.push(Stretch { tokens, length, prompt: None }),
-            }
+    pub(in crate::model) fn visit(&self, device: &Device, runs: &[Run], indices: &mut Indices) -> Visit<'_> {
+        let most = if device.target().is_some() { MAX_DECODED } else { MAX_DECODED_ON_CPU };
+        let is_short = |run: &Run| run.tokens.len() <= most;
+        let (mut stretches, mut first_run, mut first_token) = (Vec::new(), 0, 0);
+        for own in runs.chunk_by(|a, b| is_short(a) && is_short(b)) {
+            let (counts, mut starts) = (own.iter().map(|run| run.tokens.len()), vec![0]);
+            counts.clone().for_each(|count| starts.push(starts[starts.len() - 1] + count as u32));
+            let (runs, tokens) =
+                (first_run..first_run + own.len(), first_token..first_token + starts[own.len()] as usize);
+            (first_run, first_token) = (runs.end, tokens.end);
+            let short = is_short(&own[0]).then(|| (indices.add(starts), counts.max().unwrap_or(0)));
+            stretches.push(Stretch {
+                runs,
+                tokens,
+                length: own.iter().map(|run| run.positions().end).max().unwrap_or(0),
+                short,
+            });
         }
-        let in_ring =
-            |pages: usize| Places::new(device, runs, |run, number| (run.slot * pages + number % pages) as u32);
-        Ok(Visit {
+        Visit {
             cache: self,
-            paged: Places::new(device, runs, |run, number| run.pages[number])?,
-            sliding: self.ring.map(|ring| in_ring(ring.pages)).transpose()?,
-            sequences: Tensor::from_slice(device, &[sequences.len()], &sequences)?,
+            paged: Places::new(runs, indices, |run, number| run.pages[number]),
+            sliding: self.ring.map(|ring| {
+                Places::new(runs, indices, |run, number| (run.slot * ring.pages + number % ring.pages) as u32)
+            }),
+            lengths: indices.add(runs.iter().map(|run| run.positions().end as u32)),
             stretches,
-        })
+        }
     }
 }
 
@@ -91,12 +96,14 @@ impl Visit<'_> {
         }
     }
 
+    /// `inputs` are the queries, keys and values before RoPE. The queries are turned where they lie.
     pub fn attend(
         &self,
         layer: usize,
         shape: &AttentionShape,
-        [queries, keys, values]: [&Tensor; 3],
-        positions: &Tensor,
+        rotation: Rotation,
+        inputs @ [queries, ..]: [&Tensor; 3],
+        pass: &Pass,
         out: &Tensor,
     ) -> Result<()> {
         let (cache, places) = match (&self.cache.layers[layer], &self.sliding) {
@@ -105,32 +112,32 @@ impl Visit<'_> {
             _ => unreachable!("the cache was made for this model"),
         };
         let AttentionShape { kv_heads, head_dim, scale, window, .. } = *shape;
-        cache.write(keys, values, &places.slots)?;
-        for Stretch { tokens, length, prompt } in &self.stretches {
-            let part = |tensor: &Tensor| tensor.narrow(0, tokens.start, tokens.len());
-            if let Some(sequence) = prompt {
-                let seen = window.map_or(*length, |window| (window - 1 + tokens.len()).min(*length));
-                let room = || beside(keys, &[seen, kv_heads, head_dim]);
-                let (keys, values) = (room()?, room()?);
-                cache.read(&places.page_tables.select(0, *sequence)?, length - seen, &keys, &values)?;
-                Attention::new(&part(queries)?, &keys, &values)
-                    .causal(true)
-                    .scale(scale)
-                    .window(window)
-                    .run(&part(out)?)?;
-            } else {
+        cache.write_rotated(rotation, inputs, &pass.indices(&places.slots)?, queries)?;
+        let (lengths, page_tables) = (pass.indices(&self.lengths)?, pass.indices(&places.page_tables)?);
+        let page_tables = page_tables.reshape(&[lengths.len(), page_tables.len() / lengths.len().max(1)])?;
+        for Stretch { runs, tokens, length, short } in &self.stretches {
+            let part = |tensor: &Tensor, range: &Range<usize>| tensor.narrow(0, range.start, range.len());
+            let (queries, out) = (&part(queries, tokens)?, &part(out, tokens)?);
+            if let Some((starts, most_queries)) = short {
                 let decode = DecodeAttention {
-                    queries: &part(queries)?,
+                    queries,
                     cache,
-                    page_tables: &places.page_tables,
-                    sequences: &part(&self.sequences)?,
-                    positions: &part(positions)?,
+                    page_tables: &part(&page_tables, runs)?,
+                    query_starts: &pass.indices(starts)?,
+                    lengths: &part(&lengths, runs)?,
+                    most_queries: *most_queries,
                     longest: *length,
                     scale,
                     window,
                     soft_cap: None,
                 };
-                decode.run(&part(out)?)?;
+                decode.run(out)?;
+            } else {
+                let seen = window.map_or(*length, |window| (window - 1 + tokens.len()).min(*length));
+                let room = || beside(queries, &[seen, kv_heads, head_dim]);
+                let (keys, values) = (room()?, room()?);
+                cache.read(&page_tables.select(0, runs.start)?, length - seen, &keys, &values)?;
+                Attention::new(queries, &keys, &values).causal(true).scale(scale).window(window).run(out)?;
             }
         }
         Ok(())

@@ -3,8 +3,8 @@
 mod routed;
 mod stack;
 
-use lanefuse::internal::ops::Activation;
-use lanefuse::internal::{Router, Routing};
+use lanefuse::internal::ops::{Activation, RmsNorm};
+use lanefuse::internal::{ExpertLayer, Router, Routing};
 use lanefuse::{DType, Matmul, Tensor};
 
 use self::routed::Routed;
@@ -47,6 +47,18 @@ impl Experts {
             shared: shared_width
                 .map(|_| Dense::new(builder, layer, "mlp.shared_expert", Activation::Silu))
                 .transpose()?,
+        })
+    }
+
+    /// With the norm before it, if every expert is quantised, on the device, and has no adapter.
+    pub fn quantised<'a>(&'a self, norm: RmsNorm<'a>) -> Option<ExpertLayer<'a>> {
+        let shared = if let Some(shared) = &self.shared { Some(shared.quantised()?) } else { None };
+        Some(ExpertLayer {
+            norm,
+            router: self.router,
+            router_weights: &self.logits.value,
+            routed: self.routed.quantised()?,
+            shared,
         })
     }
 

@@ -1,7 +1,7 @@
 //! The routed experts, each `down(silu(gate(x)) * up(x))`, and the choice of the device that computes them.
 
 use lanefuse::internal::ops::{Activation, gated_activation, gated_activation_backward};
-use lanefuse::internal::{Assignment, ExpertInput};
+use lanefuse::internal::{Assignment, ExpertInput, GatedWeights};
 use lanefuse::{Device, Tensor};
 
 use super::Stack;
@@ -56,6 +56,12 @@ impl Routed {
         };
         let down = gate_up.pop().expect("it came last");
         Ok(Self { gate_up, down, width, host })
+    }
+
+    /// The weights, if all are quantised and on the device.
+    pub fn quantised(&self) -> Option<GatedWeights<'_>> {
+        let ups = if let Some(ups) = self.gate_up.get(1) { Some(ups.quantised()?) } else { None };
+        Some(GatedWeights { gates: self.gate_up[0].quantised()?, ups, downs: self.down.quantised()? })
     }
 
     /// For work on the host, this waits for the device.

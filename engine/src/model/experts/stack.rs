@@ -19,6 +19,10 @@ impl Stack {
         matches!(self, Self::Dense(Weight { gradient: Some(_), .. }))
     }
 
+    pub fn quantised(&self) -> Option<&QuantMatrix> {
+        if let Self::Quantised(matrix) = self { Some(matrix) } else { None }
+    }
+
     /// `out[row] = input[row, or its token] @ expert'`
     pub fn apply(&self, assignment: &Assignment, input: ExpertInput, out: &Tensor) -> Result<()> {
         Ok(match (self, input) {

@@ -6,11 +6,12 @@ use rayon::prelude::*;
 
 use super::{ExpertInput, MappedExperts};
 use crate::device::Conveyor;
-use crate::ops::quant::cases::random_blocks;
+use crate::ops::quant::cases::{Rounding, each_rounding, random_blocks};
+use crate::ops::quant::product::{VARIANTS, VECTOR};
 use crate::ops::quant::{QuantMatrix, QuantType, SLAB_BYTES, reference};
 use crate::ops::router::{Assignment, Router};
-use crate::verify::{Case, Check, Random, Suite, round_to, tolerance};
-use crate::{DType, Result};
+use crate::verify::{Case, Check, Random, Suite, tolerance};
+use crate::{DType, Result, Tensor};
 
 /// Experts repeat after so many, which keeps the reference for a real model's small. No slot or slab holds a multiple.
 const DIFFERENT_EXPERTS: usize = 11;
@@ -47,12 +48,13 @@ impl Problem {
         }
     }
 
-    fn case(self) -> Case {
+    fn case(self, variants: &[&'static str]) -> Case {
+        let variants = variants.to_vec();
         let Self { quant, dtype, work, choices: [tokens, chosen], shape, slot } = self;
         let mapped = slot.map(|experts| format!(", mapped, {experts} at a time")).unwrap_or_default();
         let name =
             format!("expert_matmul {quant} {dtype} {work:?}, {tokens} tokens with {chosen} of {shape:?}{mapped}");
-        Case::new(name, move |check| self.run(check))
+        Case::new(name, move |check| self.run(check, &variants))
     }
 
     /// The first expert is everybody's favourite, and the second nobody's.
@@ -64,7 +66,7 @@ impl Problem {
         Ok(router.route(&check.tensor(DType::F32, &[tokens, experts], &logits)?)?.assignment().clone())
     }
 
-    fn run(self, check: &mut Check) -> Result<()> {
+    fn run(self, check: &mut Check, variants: &[&'static str]) -> Result<()> {
         let Self { quant, dtype, work, shape: shape @ [experts, outputs, inputs], .. } = self;
         let (assignment, different) = (self.assignment(check)?, experts.min(DIFFERENT_EXPERTS));
         let mut blocks = random_blocks(quant, different * outputs * inputs, &mut check.random);
@@ -74,43 +76,53 @@ impl Problem {
 
         let (k, n) = if work == Work::Transposed { (outputs, inputs) } else { (inputs, outputs) };
         let input_rows = if work == Work::Tokens { assignment.tokens } else { assignment.rows() };
-        let (input, mut values) = check.normal_slice(dtype, &[input_rows, k], 1.0)?;
+        let (input, values) = check.normal_slice(dtype, &[input_rows, k], 1.0)?;
         if work == Work::Transposed {
             let transposed = |at: usize| weights[at / (n * k) * n * k + at % k * n + at / k % n];
-            weights = (0..weights.len()).into_par_iter().map(|at| round_to(dtype, transposed(at))).collect();
-        } else {
-            values = reference::rounded_input(&values);
+            weights = (0..weights.len()).into_par_iter().map(transposed).collect();
         }
         let (row_tokens, row_experts) =
             (assignment.row_tokens.to_vec::<u32>()?, assignment.row_experts.to_vec::<u32>()?);
-        let of_row = |row: usize| {
-            let source = if work == Work::Tokens { row_tokens[row] as usize } else { row };
-            let expert = row_experts[row] as usize % different;
-            reference::product(&values[source * k..][..k], &weights[expert * n * k..][..n * k], k)
+        let typical = (weights.iter().map(|weight| weight * weight).sum::<f64>() / (different * n) as f64).sqrt() / 2.0;
+        let (before, before_values) = check.normal_slice(dtype, &[assignment.rows(), n], typical)?;
+        let expected = |rounding: Rounding| {
+            let [values, weights] = rounding.apply(dtype, &values, &weights);
+            let of_row = |row: usize| {
+                let source = if work == Work::Tokens { row_tokens[row] as usize } else { row };
+                let expert = row_experts[row] as usize % different;
+                reference::product(&values[source * k..][..k], &weights[expert * n * k..][..n * k], k)
+            };
+            let mut sums: Vec<_> = (0..assignment.rows()).into_par_iter().flat_map_iter(of_row).collect();
+            if work == Work::Transposed {
+                sums.iter_mut().zip(&before_values).for_each(|(sum, addend)| *sum += addend);
+            }
+            sums
         };
-        let mut expected: Vec<_> = (0..assignment.rows()).into_par_iter().flat_map_iter(of_row).collect();
 
-        let typical = expected.iter().map(|sum| sum.abs()).sum::<f64>() / expected.len() as f64;
-        let (out, before) = check.normal_slice(dtype, &[assignment.rows(), n], typical)?;
         let source = if work == Work::Tokens { ExpertInput::Tokens(&input) } else { ExpertInput::Rows(&input) };
-        if let Some(slot) = self.slot {
+        let multiply: Box<dyn Fn(&Tensor) -> Result<()>> = if let Some(slot) = self.slot {
             let conveyor = Arc::new(Conveyor::new(check.device, 2, slot * expert_bytes)?);
-            MappedExperts::new(&conveyor, quant, shape, Some(Box::new(blocks)))?.apply(&assignment, source, &out)?;
+            let (mapped, assignment) =
+                (MappedExperts::new(&conveyor, quant, shape, Some(Box::new(blocks)))?, &assignment);
+            Box::new(move |out| mapped.apply(assignment, source, out))
         } else {
-            let slab_bytes = SLAB_BYTES.min(experts.div_ceil(2) * n * k * dtype.size());
+            let (slab_bytes, assignment) = (SLAB_BYTES.min(experts.div_ceil(2) * n * k * dtype.size()), &assignment);
             let matrix = QuantMatrix {
                 slab_bytes,
                 ..QuantMatrix::new(check.device, quant, experts * outputs, inputs, &blocks)?
             };
-            match work {
-                Work::Transposed => matrix.apply_experts_transposed(&assignment, &input, Some(&out), &out)?,
-                _ => matrix.apply_experts(&assignment, source, &out)?,
-            }
-        }
-        if work == Work::Transposed {
-            expected.iter_mut().zip(before).for_each(|(sum, addend)| *sum += addend);
-        }
-        check.close("out", &out, &expected, tolerance(dtype))
+            let input = &input;
+            Box::new(move |out| match work {
+                Work::Transposed => matrix.apply_experts_transposed(assignment, input, Some(out), out),
+                _ => matrix.apply_experts(assignment, source, out),
+            })
+        };
+        let rounding = |check: &Check| Rounding::of(check, dtype, work == Work::Transposed, true);
+        each_rounding(check, variants, rounding, expected, |check, expected| {
+            let out = check.relaid(&before, 8)?;
+            multiply(&out)?;
+            check.close("out", &out, expected, tolerance(dtype))
+        })
     }
 }
 
@@ -126,7 +138,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
             }
             problems.extend([
                 problem(IQ4_NL, BF16, Rows, [2, 2], [4, 35, 544], None),
-                problem(IQ4_NL, F16, Tokens, [27, 1], [7, 66, 32], None),
+                problem(IQ4_NL, F16, Tokens, [67, 1], [7, 66, 32], None),
                 problem(Q4_K, BF16, Rows, [6, 2], [5, 5, 256], Some(1)),
                 problem(Q5_0, BF16, Transposed, [5, 2], [3, 13, 64], None),
                 problem(Q8_0, BF16, Tokens, [7, 2], [5, 8, 32], Some(2)),
@@ -149,5 +161,10 @@ pub fn cases(suite: Suite) -> Vec<Case> {
             problems.extend([Tokens, Rows, Transposed].map(|work| Problem::random(&mut random, work)));
         }
     }
-    problems.into_iter().map(Problem::case).collect()
+    let variants = |problem: &Problem| match suite {
+        Suite::Small if problem.dtype == F32 => &[VECTOR][..],
+        Suite::Small => &[VECTOR, "mma_32", "tile_32"],
+        _ => &VARIANTS,
+    };
+    problems.iter().map(|problem| problem.case(variants(problem))).collect()
 }

@@ -57,7 +57,7 @@ impl MappedExperts {
 
     /// As [`QuantMatrix::apply_experts`]. The tensors are on any CPU device, or on the conveyor's.
     pub fn apply(&self, assignment: &Assignment, input: ExpertInput, out: &Tensor) -> Result<()> {
-        let product = Product { assignment, input, addend: None, out };
+        let product = Product { assignment, input, addend: None, out, transposed: false };
         if out.device().target().is_none() {
             return out.device().run(&InPlace { weights: self, product });
         }
@@ -76,7 +76,7 @@ impl MappedExperts {
     fn check(&self, product: Product) -> Result<()> {
         let (found, wanted) = (product.assignment.experts, self.experts);
         ensure!(CHECK, found == wanted, "the assignment is to {found} experts, but there are {wanted}");
-        product.check(self.pattern.columns, self.outputs)
+        product.check([self.outputs, self.pattern.columns])
     }
 
     /// Every expert is sent. To learn which are idle the host would have to wait for the router, and could not run ahead.

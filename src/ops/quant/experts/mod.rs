@@ -1,28 +1,29 @@
 //! Products with quantised experts, which lie one below the other in a matrix or stay in a file's map.
 
 pub mod cases;
+mod decode;
+pub mod decode_cases;
 mod mapped;
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
+pub use self::decode::{ExpertLayer, GatedWeights};
 pub use self::mapped::{Blocks, MappedExperts};
 use super::cpu::{self, Loops, Planes};
 use super::matvec::round_input;
-use super::{QuantMatrix, float_rows};
+use super::product::check_output;
+use super::tiled::Tiled;
+use super::{QuantMatrix, VECTOR, float_rows};
 use crate::ops::check::{Checker, Operands, ensure};
+use crate::ops::matmul::output::Output;
 use crate::ops::router::Assignment;
 use crate::ops::{Host, Op, Plan};
 use crate::params::quant::ExpertMatvecParams;
-use crate::{DType, Matmul, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 const CHECK: Checker = Checker("expert_matmul");
-
-/// With more rows than this for the average expert, it pays to unpack its weights once for several.
-const MAX_MATVEC_ROWS: usize = 2;
-/// Kernels address the rounded input in 32 bits.
-const MAX_INPUT_ELEMENTS: usize = u32::MAX as usize;
 
 /// What experts are applied to.
 #[derive(Clone, Copy, Debug)]
@@ -36,10 +37,10 @@ pub enum ExpertInput<'a> {
 impl QuantMatrix {
     /// `out[row] = input[row, or its token] @ expert'`, where the matrix holds the assignment's experts one below the other.
     ///
-    /// `out` has dense rows, and the input's float type or f32. The input is rounded to 8 bits with a scale for every 32
-    /// values, and no bit of a row's result depends on the other rows.
+    /// `out` has dense rows, and the input's float type or f32. A GPU rounds as in [`apply`](Self::apply), and the
+    /// CPU always rounds the input.
     pub fn apply_experts(&self, assignment: &Assignment, input: ExpertInput, out: &Tensor) -> Result<()> {
-        let product = Product { assignment, input, addend: None, out };
+        let product = Product { assignment, input, addend: None, out, transposed: false };
         self.resident(assignment)?.apply(product)
     }
 
@@ -53,21 +54,14 @@ impl QuantMatrix {
         addend: Option<&Tensor>,
         out: &Tensor,
     ) -> Result<()> {
-        let product = Product { assignment, input: ExpertInput::Rows(gradient), addend, out };
-        let (outputs, experts, dtype) = (self.resident(assignment)?.outputs, assignment.experts, gradient.dtype());
+        let product = Product { assignment, input: ExpertInput::Rows(gradient), addend, out, transposed: true };
+        let weights = self.resident(assignment)?;
+        if out.device().gpu().is_some() {
+            return weights.apply(product);
+        }
         CHECK.operands(out.device(), &product.operands().reads("the matrix", &self.storage))?;
-        product.check(outputs, self.columns)?;
-        let step = (self.slab_bytes / (outputs * self.columns * dtype.size())).clamp(1, experts);
-        let scratch = Tensor::empty(out.device(), dtype, &[step * outputs, self.columns])?;
-        (0..experts).step_by(step).try_for_each(|first| {
-            let count = step.min(experts - first);
-            let (offsets, slab) =
-                (assignment.offsets.narrow(0, first, count + 1)?, scratch.narrow(0, 0, count * outputs)?);
-            self.dequantise_experts(first * outputs, &offsets, &slab)?;
-            let slab = slab.unflatten(0, outputs)?;
-            let matmul = assignment.grouped_by(Matmul::new(gradient, &slab), &offsets);
-            addend.into_iter().fold(matmul, Matmul::addend).run(out)
-        })
+        product.check([weights.outputs, self.columns])?;
+        self.apply_experts_transposed_in_slabs(assignment, gradient, addend, out)
     }
 
     fn resident(&self, assignment: &Assignment) -> Result<Resident<'_>> {
@@ -88,6 +82,7 @@ struct Product<'a> {
     input: ExpertInput<'a>,
     addend: Option<&'a Tensor>,
     out: &'a Tensor,
+    transposed: bool,
 }
 
 impl<'a> Product<'a> {
@@ -105,7 +100,9 @@ impl<'a> Product<'a> {
         inputs.reads_or_is("addend", self.addend, self.out).writes("out", self.out)
     }
 
-    fn check(self, inputs: usize, outputs: usize) -> Result<()> {
+    /// For experts of `[rows, columns]` weights.
+    fn check(self, [expert_rows, columns]: [usize; 2]) -> Result<()> {
+        let (inputs, outputs) = if self.transposed { (expert_rows, columns) } else { (columns, expert_rows) };
         let (input, out, rows) = (self.input(), self.out, self.assignment.rows());
         CHECK.dtype("input", input, &DType::FLOATS)?;
         CHECK.is(
@@ -114,12 +111,7 @@ impl<'a> Product<'a> {
             input.dtype(),
             &[self.row_tokens().map_or(rows, |_| self.assignment.tokens), inputs],
         )?;
-        CHECK.at_most("the number of elements in input", input.len(), MAX_INPUT_ELEMENTS)?;
-        CHECK.dtype("out", out, &[input.dtype(), DType::F32][usize::from(input.dtype() == DType::F32)..])?;
-        [("out", out), ("addend", self.addend.unwrap_or(out))].into_iter().try_for_each(|(name, tensor)| {
-            CHECK.is(name, tensor, out.dtype(), &[rows, outputs])?;
-            CHECK.dense_rows(name, tensor)
-        })
+        check_output(CHECK, input, self.addend, out, [rows, outputs])
     }
 
     /// Writes the rows of some experts, side by side. `matvec` is as [`cpu::matvec`], for one of them.
@@ -153,16 +145,36 @@ struct Resident<'a> {
 
 impl Resident<'_> {
     fn apply(&self, product: Product) -> Result<()> {
-        product.out.device().run(&Matvec { weights: self, product })
+        product.out.device().run(&Multiply { weights: self, product })
     }
 }
 
-struct Matvec<'a> {
+struct Multiply<'a> {
     weights: &'a Resident<'a>,
     product: Product<'a>,
 }
 
-impl Op for Matvec<'_> {
+impl Multiply<'_> {
+    fn plan_matvec(&self, plan: &mut Plan) -> Result<()> {
+        let (Resident { matrix, experts, outputs }, Product { assignment, out, .. }) = (self.weights, self.product);
+        let kernel = plan.kernel("expert_matvec")?;
+        let params = ExpertMatvecParams {
+            weights: matrix.params(),
+            input: round_input(self.product.input(), plan)?,
+            out: float_rows(out),
+            row_tokens: Tensor::pointer_or_null(self.product.row_tokens()),
+            row_experts: assignment.row_experts.pointer(),
+            first_expert: experts.start as u32,
+            experts: experts.len() as u32,
+            outputs: *outputs as u32,
+            input_rows: self.product.input().shape()[0] as u32,
+        };
+        plan.moves_bytes(matrix.bytes_of_rows(assignment.rows().min(experts.len()) * outputs));
+        plan.launch(kernel, [assignment.rows(), outputs.div_ceil(kernel.tile[1]), 1], params)
+    }
+}
+
+impl Op for Multiply<'_> {
     const NAME: &'static str = CHECK.0;
 
     fn operands(&self) -> Operands<'_> {
@@ -170,34 +182,22 @@ impl Op for Matvec<'_> {
     }
 
     fn check(&self, _: Checker) -> Result<()> {
-        self.product.check(self.weights.matrix.columns, self.weights.outputs)
+        self.product.check([self.weights.outputs, self.weights.matrix.columns])
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        let (Resident { matrix, experts, outputs }, Product { assignment, out, .. }) = (self.weights, self.product);
-        let rows = assignment.rows();
-        if rows == 0 {
+        let (Resident { matrix, experts, .. }, Product { assignment, addend, out, transposed, .. }) =
+            (self.weights, self.product);
+        if out.is_empty() {
             return Ok(());
         }
-        let row_by_row = experts.len() == assignment.experts && rows <= MAX_MATVEC_ROWS * assignment.experts;
-        let kernel = plan.kernel(if row_by_row { "expert_matvec1" } else { "expert_matvec8" })?;
-        // Enough for twice the average, since routers have their favourites.
-        let turns = (2 * rows).div_ceil(assignment.experts).min(assignment.tokens).div_ceil(kernel.tile[0]);
-        let params = ExpertMatvecParams {
-            weights: matrix.params(),
-            input: round_input(self.product.input(), plan)?,
-            out: float_rows(out),
-            offsets: assignment.offsets.pointer(),
-            row_tokens: Tensor::pointer_or_null(self.product.row_tokens()),
-            row_experts: assignment.row_experts.pointer(),
-            first_expert: experts.start as u32,
-            outputs: *outputs as u32,
-            rows: rows as u32,
-            input_rows: self.product.input().shape()[0] as u32,
-            turns: turns as u32,
-        };
-        let across = outputs.div_ceil(kernel.tile[1]);
-        plan.launch(kernel, if row_by_row { [rows, across, 1] } else { [turns, across, experts.len()] }, params)
+        let (input, row_tokens) = (self.product.input(), self.product.row_tokens());
+        let (output, experts) = (Output { out, scale: 1.0, bias: None, addend }, Some((assignment, experts.clone())));
+        let tiled = Tiled { matrix, input, row_tokens, output, transposed, experts };
+        match tiled.choose(plan)? {
+            VECTOR => self.plan_matvec(plan),
+            variant => tiled.plan(plan, variant),
+        }
     }
 
     fn cpu(&self, host: &Host) -> Result<()> {

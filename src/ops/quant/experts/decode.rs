@@ -1,0 +1,225 @@
+//! A whole layer of quantised experts in three launches, for the few tokens of a decoding step.
+
+use std::ptr::null_mut;
+
+use crate::ops::check::{Checker, Operands, ensure};
+use crate::ops::quant::matvec::{MAX_NORMED_ROW, MAX_ROW_IN_LDS, rounded_rows};
+use crate::ops::quant::{GROUP, NormedInput, QuantMatrix, float_rows};
+use crate::ops::rms_norm::RmsNorm;
+use crate::ops::router::Router;
+use crate::ops::{Host, Op, Plan};
+use crate::params::quant::{
+    ExpertDownParams, ExpertGateUpParams, GatedExperts, MAX_RANKED_EXPERTS, QuantWeights, RouterLogitsParams,
+};
+use crate::params::router::Choices;
+use crate::{DType, Result, Tensor};
+
+/// Each token reads its own experts. With more than so many, sorting them by expert pays.
+const MAX_TOKENS: usize = 8;
+
+/// The weights of `down(silu(gate(x)) * up(x))`, for one expert or for several that lie one below the other.
+#[derive(Clone, Copy)]
+pub struct GatedWeights<'a> {
+    /// Without `ups`, each expert's gates are followed by its ups.
+    pub gates: &'a QuantMatrix,
+    /// If they lie apart from the gates.
+    pub ups: Option<&'a QuantMatrix>,
+    /// Its columns are an expert's width.
+    pub downs: &'a QuantMatrix,
+}
+
+/// A norm, a router, its experts, and perhaps a shared expert behind a gate.
+#[derive(Clone, Copy)]
+pub struct ExpertLayer<'a> {
+    /// Of the input.
+    pub norm: RmsNorm<'a>,
+    /// How tokens choose.
+    pub router: Router,
+    /// `[logits, hidden]`, of the input's type.
+    pub router_weights: &'a Tensor,
+    /// The experts that tokens choose among.
+    pub routed: GatedWeights<'a>,
+    /// There is one just if the router has a gate for it.
+    pub shared: Option<GatedWeights<'a>>,
+}
+
+/// What the first two launches leave for the last.
+pub(super) struct Intermediates {
+    /// `[tokens, logits]`
+    pub logits: Tensor,
+    /// Both `[tokens, chosen]`, likeliest first.
+    pub experts: Tensor,
+    pub weights: Tensor,
+    /// `[tokens, the widths of all choices and of the shared expert]`
+    pub activations: Tensor,
+}
+
+impl<'a> GatedWeights<'a> {
+    fn width(self) -> usize {
+        self.downs.columns
+    }
+
+    fn matrices(self) -> impl Iterator<Item = &'a QuantMatrix> {
+        [self.gates, self.downs].into_iter().chain(self.ups)
+    }
+
+    fn check(self, check: Checker, experts: usize, hidden: usize) -> Result<()> {
+        let of_gates = experts * self.width() * if self.ups.is_some() { 1 } else { 2 };
+        let wanted = [[of_gates, hidden], [experts * hidden, self.width()], [of_gates, hidden]];
+        for ((name, matrix), wanted) in ["gates", "downs", "ups"].iter().zip(self.matrices()).zip(wanted) {
+            let found = [matrix.rows, matrix.columns];
+            ensure!(check, found == wanted, "the {name} of {experts} experts must be {wanted:?}, but are {found:?}");
+        }
+        Ok(())
+    }
+
+    fn params(self) -> GatedExperts {
+        let (width, ups) = (self.width() as u32, self.ups.unwrap_or(self.gates).params());
+        let first_up = if self.ups.is_some() { 0 } else { width };
+        GatedExperts { gates: self.gates.params(), ups, width, expert_rows: width + first_up, first_up }
+    }
+}
+
+impl ExpertLayer<'_> {
+    /// Whether [`decode`](Self::decode) takes this input. The separate ops take any.
+    pub fn can_decode(&self, input: &Tensor) -> bool {
+        let is_of_one_type = |of: GatedWeights| of.ups.is_none_or(|ups| ups.quant_type == of.gates.quant_type);
+        input.device().gpu().is_some()
+            && matches!(input.shape(), [..=MAX_TOKENS, ..=MAX_NORMED_ROW])
+            && self.router.experts <= MAX_RANKED_EXPERTS as usize
+            && self.all_widths() <= MAX_ROW_IN_LDS
+            && self.shared.into_iter().chain([self.routed]).all(is_of_one_type)
+    }
+
+    /// `out = residual + the weighted sum of the experts' outputs for norm(input)`. Both products round their input to 8
+    /// bits, and no bit of a token's result depends on the other tokens.
+    pub fn decode(&self, input: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
+        self.decode_with_intermediates(input, residual, out).map(drop)
+    }
+
+    pub(super) fn decode_with_intermediates(
+        &self,
+        input: &Tensor,
+        residual: Option<&Tensor>,
+        out: &Tensor,
+    ) -> Result<Intermediates> {
+        let check = Checker(Decode::NAME);
+        self.router.check(check)?;
+        let [tokens, _] = check.rank("input", input)?;
+        ensure!(check, self.can_decode(input), "{input:?} needs the separate ops");
+        let new = |dtype, width| Tensor::empty(out.device(), dtype, &[tokens, width]);
+        let between = Intermediates {
+            logits: new(DType::F32, self.router.logits())?,
+            experts: new(DType::U32, self.router.chosen)?,
+            weights: new(DType::F32, self.router.chosen)?,
+            activations: new(DType::F32, self.all_widths())?,
+        };
+        out.device().run(&Decode { layer: self, input, residual, between: &between, out })?;
+        Ok(between)
+    }
+
+    fn all_widths(&self) -> usize {
+        self.router
+            .chosen
+            .saturating_mul(self.routed.width())
+            .saturating_add(self.shared.map_or(0, GatedWeights::width))
+    }
+}
+
+struct Decode<'a> {
+    layer: &'a ExpertLayer<'a>,
+    input: &'a Tensor,
+    residual: Option<&'a Tensor>,
+    between: &'a Intermediates,
+    out: &'a Tensor,
+}
+
+impl Op for Decode<'_> {
+    const NAME: &'static str = "decode_experts";
+
+    fn operands(&self) -> Operands<'_> {
+        let ExpertLayer { norm, router_weights, routed, shared, .. } = *self.layer;
+        let matrices = shared.into_iter().chain([routed]).flat_map(GatedWeights::matrices);
+        let operands = matrices.fold(Operands::default(), |all, matrix| all.reads("the experts", &matrix.storage));
+        let operands = operands.reads("the norm's weight", norm.weight).reads("the router's weights", router_weights);
+        operands.reads("input", self.input).reads_or_is("residual", self.residual, self.out).writes("out", self.out)
+    }
+
+    fn check(&self, check: Checker) -> Result<()> {
+        let ExpertLayer { norm, router, router_weights, routed, shared } = *self.layer;
+        let (dtype, shape @ [_, hidden]) = norm.check(check, self.input)?;
+        check.chunked_as("the router's weights", router_weights, dtype, [router.logits(), hidden])?;
+        check.chunked_as("residual", self.residual, dtype, shape)?;
+        check.chunked_as("out", self.out, dtype, shape)?;
+        ensure!(check, router.shared == shared.is_some(), "a shared expert and its gate come together");
+        routed.check(check, router.experts, hidden)?;
+        shared.map_or(Ok(()), |shared| shared.check(check, 1, hidden))
+    }
+
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        let (ExpertLayer { norm, router, router_weights, routed, shared }, input) = (*self.layer, self.input);
+        let ([tokens, hidden], all_widths) = ([input.shape()[0], input.shape()[1]], self.layer.all_widths() as u32);
+        let rounded = rounded_rows(plan, tokens, hidden / GROUP)?;
+        let kernel = plan.kernel_for("router_logits", input.dtype())?;
+        let params = RouterLogitsParams {
+            input: NormedInput { norm, input, post_norm: None }.params(),
+            router: router_weights.pointer(),
+            input_stride: input.step(0),
+            router_stride: router_weights.step(0),
+            logits: self.between.logits.pointer(),
+            rounded,
+            groups: (hidden / GROUP) as u32,
+            logit_count: router.logits() as u32,
+        };
+        plan.moves([router_weights]);
+        plan.launch(kernel, [router.logits().div_ceil(kernel.tile[1]), 1, tokens], params)?;
+
+        let choices = Choices {
+            logits: self.between.logits.pointer(),
+            experts: self.between.experts.pointer(),
+            weights: self.between.weights.pointer(),
+            rows: null_mut(),
+            tokens: tokens as u32,
+            chosen: router.chosen as u32,
+            expert_count: router.experts as u32,
+            logit_count: router.logits() as u32,
+            normalise: router.normalise.into(),
+        };
+        let (kernel, activations, last) =
+            (plan.kernel("expert_gate_up")?, self.between.activations.pointer(), shared.unwrap_or(routed));
+        let params = ExpertGateUpParams {
+            experts: [routed.params(), last.params()],
+            choices,
+            input: rounded,
+            activations,
+            all_widths,
+        };
+        let (across, slots) =
+            (routed.width().max(last.width()).div_ceil(kernel.tile[1]), router.chosen + usize::from(router.shared));
+        let busy = router.experts.min(tokens * router.chosen);
+        let bytes = |of: GatedWeights, experts: usize| {
+            [of.gates.bytes_of_rows(2 * experts * of.width()), of.downs.bytes_of_rows(experts * hidden)]
+        };
+        let (of_routed, of_shared) = (bytes(routed, busy), bytes(last, usize::from(router.shared)));
+        plan.moves_bytes(of_routed[0] + of_shared[0]);
+        plan.launch(kernel, [across, slots, tokens], params)?;
+
+        let kernel = plan.kernel("expert_down")?;
+        let params = ExpertDownParams {
+            routed: routed.downs.params(),
+            shared: shared.map_or(QuantWeights { rows: 0, ..routed.downs.params() }, |shared| shared.downs.params()),
+            choices,
+            activations,
+            residual: float_rows(self.residual),
+            out: float_rows(self.out),
+            all_widths,
+            outputs: hidden as u32,
+        };
+        plan.moves_bytes(of_routed[1] + of_shared[1]);
+        plan.launch(kernel, [hidden.div_ceil(kernel.tile[1]), 1, tokens], params)
+    }
+
+    fn cpu(&self, _: &Host) -> Result<()> {
+        Err(Checker(Self::NAME).unsupported("the CPU has no launches to save, and takes the separate ops".into()))
+    }
+}
