@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,14 @@ class Row:
     ratio: float | None = None
     target: float | None = None
 
-    def __str__(self) -> str:
-        figures = ["" if figure is None else f"{figure:.2f}" for figure in (self.ratio, self.target)]
-        return f"| {' | '.join([self.work, self.ours, self.peer, *figures])} |"
+    def cell(self) -> str:
+        return self.ours if self.ratio is None else f"{self.ours} ({self.ratio:.2f})"
+
+
+def side_by_side(rows: Sequence[Row]) -> str:
+    """A line of the table, from the same row for each binary. The peer and the target are the first one's."""
+    target = "" if rows[0].target is None else f"{rows[0].target:.2f}"
+    return f"| {' | '.join([rows[0].work, rows[0].peer, *(row.cell() for row in rows), target])} |"
 
 
 @dataclass(frozen=True)

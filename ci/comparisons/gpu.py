@@ -22,6 +22,8 @@ from . import Part, Programs, Row
 SHAPES = {"0.6B": (1024, 28, 16, 3072, True), "4B": (2560, 36, 32, 9728, True), "32B": (5120, 64, 64, 25600, False)}
 VOCABULARY = 151_936
 ACCUMULATION = 6
+# Of a kernel, after its warm-up. Each takes at least a millisecond, so ours and the peer's run about as long.
+SAMPLES = "--iterations 20"
 WINDOW = f"--per-device-train-batch-size 1 --gradient-accumulation-steps {ACCUMULATION} --weight-decay 0.01"
 LORA = "--lora-r 32 --lora-alpha 64 --lora-dropout 0.01"
 FUSED = "--optim adafactor --fused-backward --max-length 1024 --per-device-train-batch-size 1"
@@ -33,6 +35,7 @@ QWEN2_7B = {
     "num_key_value_heads": 4,
     "intermediate_size": 18_944,
     "vocab_size": 152_064,
+    "max_position_embeddings": 32_768,
 }
 
 
@@ -109,12 +112,12 @@ def by_flops(work: str, ours: Any, peer: str, peer_seconds: float, target: float
     return Row(work, f"{rate:.0f} TFLOP/s", f"{peer}: {peer_rate:.0f}", rate / peer_rate, target)
 
 
-def by_fma_peak(work: str, ours: Any, target: float) -> Row:
+def by_fma_peak(work: str, ours: Any) -> Row:
     """The peak is that of the top clock. An NVIDIA multiprocessor since Ampere's GA10x, and an RDNA workgroup
     processor without dual issue, have 128 lanes for f32."""
     card = torch.cuda.get_device_properties()
     peak = 2 * 128 * card.multi_processor_count * card.clock_rate * 1e3
-    return by_flops(work, ours, "FMA peak", ours["flops"] / peak, target)
+    return by_flops(work, ours, "FMA peak", ours["flops"] / peak, None)
 
 
 def by_bandwidth(work: str, figures: str, rate: float, target: float | None) -> Row:
@@ -122,14 +125,20 @@ def by_bandwidth(work: str, figures: str, rate: float, target: float | None) -> 
     return Row(work, f"{figures}, {rate / 1e9:,.0f} GB/s", f"Copy: {limit / 1e9:,.0f}", rate / limit, target)
 
 
+@functools.cache
+def peer_matmul(m: int, n: int, k: int) -> float:
+    return seconds(functools.partial(torch.matmul, random(m, k), random(n, k).T), 30)
+
+
 def matmul(programs: Programs) -> Iterator[Row]:
     name = "cuBLAS" if torch.version.cuda else "PyTorch"
-    for m, n, k in [(4096, 4096, 4096), (1024, 9728, 2560)]:
-        peer = seconds(functools.partial(torch.matmul, random(m, k), random(n, k).T), 30)
-        yield by_flops(f"Matmul {m} x {n} x {k}", bench(programs, f"matmul --m {m} --n {n} --k {k}"), name, peer, 0.6)
-    yield by_fma_peak("Matmul 4096 cubed, tile path", bench(programs, "matmul --path tile"), 0.6)
+    for m, n, k, target in [(4096, 4096, 4096, 0.42), (1024, 9728, 2560, None)]:
+        ours = bench(programs, f"matmul --m {m} --n {n} --k {k} {SAMPLES}")
+        yield by_flops(f"Matmul {m} x {n} x {k}", ours, name, peer_matmul(m, n, k), target)
+    yield by_fma_peak("Matmul 4096 cubed, tile path", bench(programs, f"matmul --path tile {SAMPLES}"))
 
 
+@functools.cache
 def peer_attention(size: int, backend: SDPBackend, backward: bool) -> float:
     inputs = [random(4, 4096, 16, size).transpose(1, 2).requires_grad_() for _ in range(3)]
     with sdpa_kernel(backend):
@@ -141,14 +150,14 @@ def peer_attention(size: int, backend: SDPBackend, backward: bool) -> float:
 
 
 def attention(programs: Programs) -> Iterator[Row]:
-    problem = "attention --batch 4 --heads 16 --queries 4096 --causal --head-dim"
+    problem = f"attention {SAMPLES} --batch 4 --heads 16 --queries 4096 --causal --head-dim"
     flash = ("FlashAttention-2", SDPBackend.FLASH_ATTENTION)
     # The head's size, the peer, and the targets forward and backward.
     peers: list[tuple[int, str, SDPBackend, float | None, float | None]] = [
-        (64, *flash, 1.0, 0.8),
-        (128, *flash, 1.0, 0.8),
-        (256, *flash, 0.8, 0.6),
-        (512, "Memory-efficient", SDPBackend.EFFICIENT_ATTENTION, 1.2, 2.0),
+        (64, *flash, None, None),
+        (128, *flash, 0.9, 0.7),
+        (256, *flash, 0.7, 0.5),
+        (512, "Memory-efficient", SDPBackend.EFFICIENT_ATTENTION, None, None),
     ]
     peers += [(128, "cuDNN", SDPBackend.CUDNN_ATTENTION, None, None)] if torch.version.cuda else []
     for backward in (False, True):
@@ -156,7 +165,7 @@ def attention(programs: Programs) -> Iterator[Row]:
             ours = bench(programs, f"{problem} {size} {'--backward' * backward}")
             work = f"Attention {'backward' if backward else 'forward'}, head {size}"
             yield by_flops(work, ours, name, peer_attention(size, backend, backward), targets[backward])
-    yield by_fma_peak("Attention forward, head 128, tile path", bench(programs, f"{problem} 128 --path tile"), 0.45)
+    yield by_fma_peak("Attention forward, head 128, tile path", bench(programs, f"{problem} 128 --path tile"))
 
 
 def peer_model(shape: str) -> Any:
@@ -165,34 +174,40 @@ def peer_model(shape: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
 
-def optimizer(programs: Programs) -> Iterator[Row]:
+@functools.cache
+def peer_optimizers() -> tuple[int, dict[str, float]]:
+    """The number of weights, and the seconds of each optimiser's step."""
     weights = list(peer_model("4B").parameters())
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    adafactor = functools.partial(transformers.Adafactor, lr=1e-5, scale_parameter=False, relative_step=False)
-    peers = [
-        ("AdamW", "PyTorch, fused", functools.partial(torch.optim.AdamW, fused=True), 1.2),
-        ("Adafactor", "transformers", adafactor, 8.0),
-    ]
-    count = sum(weight.numel() for weight in weights)
-    for name, peer, make, target in peers:
-        theirs = seconds(make(weights).step, 2)
-        ours = bench(programs, f"optimizer --optim {name.lower()} --parameters {count}")
+    makers = {
+        "AdamW": functools.partial(torch.optim.AdamW, fused=True),
+        "Adafactor": functools.partial(transformers.Adafactor, lr=1e-5, scale_parameter=False, relative_step=False),
+    }
+    times = {name: seconds(make(weights).step, 2) for name, make in makers.items()}
+    return sum(weight.numel() for weight in weights), times
+
+
+def optimizer(programs: Programs) -> Iterator[Row]:
+    count, times = peer_optimizers()
+    for (name, theirs), peer in zip(times.items(), ["PyTorch, fused", "transformers"], strict=True):
+        ours = bench(programs, f"optimizer --optim {name.lower()} --parameters {count} {SAMPLES}")
         figures = f"{ours['seconds'] * 1e3:.1f} ms, {ours['bytes_per_second'] / 1e9:,.0f} GB/s"
-        yield Row(f"{name} step, 4B", figures, f"{peer}: {theirs * 1e3:.1f} ms", theirs / ours["seconds"], target)
+        yield Row(f"{name} step, 4B", figures, f"{peer}: {theirs * 1e3:.1f} ms", theirs / ours["seconds"])
 
 
 def decoding(programs: Programs) -> Iterator[Row]:
     """The matvec is the 7B's largest: its gates and ups."""
-    for kind, target in [("q4_0", 0.6), ("q4_k", 0.6), ("iq4_nl", 0.6), ("q8_0", 0.75)]:
-        ours = bench(programs, f"matvec --type {kind} --n 37888 --k 3584")
-        yield by_bandwidth(f"Matvec, {kind}", f"{ours['seconds'] * 1e6:.1f} µs", ours["bytes_per_second"], target)
+    for kind in ("q4_0", "q4_k", "iq4_nl", "q8_0"):
+        ours = bench(programs, f"matvec --type {kind} --n 37888 --k 3584 {SAMPLES}")
+        yield by_bandwidth(f"Matvec, {kind}", f"{ours['seconds'] * 1e6:.1f} µs", ours["bytes_per_second"], None)
     for kind in ("q4_0", "q4_k_m", "q8_0", "bf16"):
         ours = bench(programs, f"model -p 0 -n 128 --type {kind}", QWEN2_7B)
         speed, rate = f"{ours['predicted_per_second']:.0f} tokens/s", ours["weight_bytes_per_second"]
-        yield by_bandwidth(f"Decoding a 7B, {kind}", speed, rate, 0.4 if kind.startswith("q4") else None)
+        yield by_bandwidth(f"Decoding a 7B, {kind}", speed, rate, 0.62 if kind == "q4_0" else None)
 
 
+@functools.cache
 def peer_training(shape: str, length: int, lora: bool, checkpointing: bool) -> tuple[float, int]:
     """Tokens a second and peak bytes of the Trainer's step, without its data loader and logging."""
     torch.cuda.reset_peak_memory_stats()
@@ -231,19 +246,22 @@ def needed_flops(shape: str, length: int, lora: bool) -> int:
 
 
 def training(programs: Programs) -> Iterator[Row]:
-    ceiling = bench(programs, "matmul")["flops_per_second"]
-    for shape, length, lora, checkpointing, target in [
-        ("0.6B", 2048, True, True, None),
-        ("0.6B", 2048, True, False, 4.0),
-        ("4B", 1024, False, True, 3.0),
+    ceiling = bench(programs, f"matmul {SAMPLES}")["flops_per_second"]
+    for shape, length, lora, checkpointing in [
+        ("0.6B", 2048, True, True),
+        ("0.6B", 2048, True, False),
+        ("4B", 1024, False, True),
     ]:
         flags = f"{WINDOW} --max-length {length} {LORA * lora} --{'no-' * (not checkpointing)}gradient-checkpointing"
-        ours = bench(programs, f"train {flags}", config_of(shape))
+        ours = bench(programs, f"train {flags} --iterations 3", config_of(shape))
         speed, (peer_speed, peak) = ours["tokens_per_second"], peer_training(shape, length, lora, checkpointing)
         work = f"{'LoRA' if lora else 'Full'} recipe, {shape}{', no checkpointing' * (not checkpointing)}"
         share = speed * needed_flops(shape, length, lora) / ceiling
-        figures = f"{describe(speed, ours['peak_memory_bytes'])}, {share:.0%} of the matmul ceiling"
-        yield Row(work, figures, f"transformers: {describe(peer_speed, peak)}", speed / peer_speed, target)
+        figures = f"{describe(speed, ours['peak_memory_bytes'])}, {share:.0%} of our matmul"
+        yield Row(work, figures, f"transformers: {describe(peer_speed, peak)}", speed / peer_speed)
+    flags = "--lora-r 16 --max-length 2048 --per-device-train-batch-size 2 --iterations 3"
+    ours = bench(programs, f"train {flags}", config_of("4B"))
+    yield Row("LoRA of rank 16, 4B, two rows of 2,048", describe(ours["tokens_per_second"], ours["peak_memory_bytes"]))
 
 
 def memory(programs: Programs) -> Iterator[Row]:
