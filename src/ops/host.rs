@@ -1,5 +1,6 @@
 //! How an op's CPU version reaches its tensors: a row at a time, as f32, whatever the type and the strides.
 
+use std::cell::Cell;
 use std::hint::black_box;
 use std::marker::PhantomData;
 use std::slice;
@@ -13,6 +14,11 @@ use crate::{DType, Element, Tensor};
 
 /// Below this many elements, a task costs more to hand to another thread than to do.
 const TASK_ELEMENTS: usize = 1 << 14;
+
+thread_local! {
+    /// The row that [`Host::write_rows`] has filled. Allocating and zeroing it costs as much as a small op's own work.
+    static ROW: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
 
 /// Proof that it is this op's turn on the CPU device, so that nothing else touches its tensors. The runner has also
 /// checked that what the op writes overlaps nothing else that it uses.
@@ -31,7 +37,11 @@ impl<'a> Host<'a> {
 
     /// A float operand's elements in row-major order.
     pub fn floats(&self, tensor: &Tensor) -> Vec<f32> {
-        let (rows, mut values) = (self.rows(tensor), vec![0.0; tensor.len()]);
+        let rows = self.rows(tensor);
+        if rows.count == 1 {
+            return rows.get(0);
+        }
+        let mut values = vec![0.0; tensor.len()];
         let chunks = values.par_chunks_mut(rows.width.max(1)).with_min_len(rows.per_task());
         chunks.enumerate().for_each(|(row, values)| rows.read(row, values));
         values
@@ -62,12 +72,16 @@ impl<'a> Host<'a> {
     /// It may read that same row first, but no other row of this tensor.
     pub fn write_rows(&self, tensor: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) {
         let rows = self.rows(tensor);
-        let write = |values: &mut Vec<f32>, row| {
+        let write = |row| {
+            let mut buffer = ROW.take();
+            buffer.resize(buffer.len().max(rows.width), 0.0);
+            let values = &mut buffer[..rows.width];
             fill(row, values);
             // SAFETY: each row goes to one task.
             unsafe { rows.write(row, values) };
+            ROW.set(buffer);
         };
-        (0..rows.count).into_par_iter().with_min_len(rows.per_task()).for_each_init(|| vec![0.0; rows.width], write);
+        (0..rows.count).into_par_iter().with_min_len(rows.per_task()).for_each(write);
     }
 }
 
@@ -93,6 +107,10 @@ impl<'a> Rows<'a> {
     }
 
     pub fn get(&self, row: usize) -> Vec<f32> {
+        // SAFETY: whoever writes a row has it to themselves, and the view ends with the copy.
+        if let Some(values) = unsafe { self.view(row) } {
+            return values.to_vec();
+        }
         let mut values = vec![0.0; self.width];
         self.read(row, &mut values);
         values
@@ -214,5 +232,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     }
     let folded: [f32; 8] = std::array::from_fn(|lane| sums[lane] + sums[lane + 8] + sums[lane + 16] + sums[lane + 24]);
     // If the compiler sees the last sum, it vectorises the loop above by pairs, at a quarter of the speed.
-    black_box(folded).iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+    let folded = black_box(folded);
+    let [first, second, third, fourth] = std::array::from_fn(|lane| folded[lane] + folded[lane + 4]);
+    (first + third) + (second + fourth) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }

@@ -1,29 +1,38 @@
-//! The inner loops with AVX2 for a file's own blocks. `repack.rs` says in plain code where their bits lie.
+//! The inner loops with AVX2 or VNNI for a file's own blocks. `repack.rs` says in plain code where their bits lie.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
+use std::hint::black_box;
 
-use super::avx2::{add_product, tile_rows, total};
+use super::avx2::{look_up, runs};
+use super::avx2_dot::{Avx2, Avx512Vnni, AvxVnni, InstructionSet, add_product, applied_bias, total};
 use super::blocks::Products;
-use super::cpu::Input;
+use super::factors::power_of_two;
+use super::input::{Input, InputRow};
 use super::repack::even_signs;
 use super::types::QuantType::{self, *};
 use super::types::{Codes, GROUP};
 
-/// The type's loop, if the processor can run it.
+/// The type's fastest loop, if the processor can run any.
 pub fn products(quant: QuantType) -> Option<Products> {
+    products_with::<Avx512Vnni>(quant)
+        .or_else(|| products_with::<AvxVnni>(quant))
+        .or_else(|| products_with::<Avx2>(quant))
+}
+
+/// The type's loop with one instruction set, if the processor has it.
+pub fn products_with<I: InstructionSet>(quant: QuantType) -> Option<Products> {
     macro_rules! for_types {
         ($($name:ident)*) => {
             match quant {
-                // SAFETY: this is returned only if the processor has the features.
-                $($name => |blocks, input, sums| unsafe { of_type::<{ $name.ggml_id() }>(blocks, input, sums) },)*
+                // SAFETY: this is returned only if the processor has the instruction set.
+                $($name => |blocks, input, sums| unsafe { of_type::<I, { $name.ggml_id() }>(blocks, input, sums) },)*
             }
         };
     }
     let products: Products =
         for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS MXFP4);
-    let runs = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-    runs.then_some(products)
+    I::is_detected().then_some(products)
 }
 
 const fn type_of(id: u32) -> QuantType {
@@ -34,80 +43,162 @@ const fn type_of(id: u32) -> QuantType {
     QuantType::ALL[index]
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-fn of_type<const ID: u32>(blocks: &[u8], input: &Input, sums: &mut [f32]) {
-    let whole = input.rows() / 4 * 4;
-    (0..whole).step_by(4).for_each(|first| tiles::<ID, 1, 4>(blocks, input, first, sums));
-    match input.rows() - whole {
-        1 => tiles::<ID, 2, 1>(blocks, input, whole, sums),
-        2 => tiles::<ID, 1, 2>(blocks, input, whole, sums),
-        3 => tiles::<ID, 1, 3>(blocks, input, whole, sums),
-        _ => {}
+/// # Safety
+///
+/// The processor must have the instruction set.
+unsafe fn of_type<I: InstructionSet, const ID: u32>(blocks: &[u8], input: &Input, sums: &mut [f32]) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        I::enabled(
+            #[inline(always)]
+            || {
+                for first in (0..input.rows()).step_by(4) {
+                    match input.rows() - first {
+                        1 => tiles::<I, ID, 2, 1>(blocks, input, first, sums),
+                        2 => tiles::<I, ID, 1, 2>(blocks, input, first, sums),
+                        3 => tiles::<I, ID, 1, 3>(blocks, input, first, sums),
+                        _ => tiles::<I, ID, 1, 4>(blocks, input, first, sums),
+                    }
+                }
+            },
+        );
     }
 }
 
-/// Multiplies `INPUTS` rows of the input with `ROWS` of the weights at a time; past their end, with the last one again.
-/// Each sum is made in the same order whatever the tile.
-#[target_feature(enable = "avx2,fma,f16c")]
-fn tiles<const ID: u32, const ROWS: usize, const INPUTS: usize>(
+/// Multiplies `INPUTS` rows of the input with `ROWS` of the weights at a time. Each sum is made in the same order
+/// whatever the tile.
+///
+/// # Safety
+///
+/// The processor must have the instruction set.
+#[inline(always)]
+unsafe fn tiles<I: InstructionSet, const ID: u32, const ROWS: usize, const INPUTS: usize>(
     blocks: &[u8],
     input: &Input,
     first_input: usize,
     sums: &mut [f32],
 ) {
     let quant = const { type_of(ID) };
-    let (format, block_bytes, block_groups) = (quant.format(), quant.block_bytes(), quant.block_elements() / GROUP);
-    let (groups, row_blocks, input_rows) = (input.groups_per_row, input.groups_per_row / block_groups, input.rows());
-    let block_totals = block_groups * format.scales.per_group();
+    let (block_bytes, input_rows) = (quant.block_bytes(), input.rows());
+    let row_blocks = input.groups_per_row * GROUP / quant.block_elements();
     let rows = blocks.len() / (row_blocks * block_bytes);
-    let inputs: [_; INPUTS] = from_fn(|at| &input.groups[(first_input + at) * groups..][..groups]);
+    assert_eq!(input.quant, quant);
+    let inputs: [_; INPUTS] = from_fn(|at| input.row(first_input + at));
 
-    for tile_rows in tile_rows::<ROWS>(rows) {
-        let mut tile = [[_mm256_setzero_ps(); INPUTS]; ROWS];
-        for at in 0..row_blocks {
-            for (tile, row) in tile.iter_mut().zip(tile_rows) {
-                // SAFETY: `blocks` has `rows` whole rows, and each of `inputs` a group for each of a row's.
-                unsafe {
-                    let block = Block(blocks.as_ptr().add((row * row_blocks + at) * block_bytes));
-                    for line in (0..block_bytes).step_by(64) {
-                        _mm_prefetch::<_MM_HINT_T0>(block.0.wrapping_add(1024 + line).cast());
-                    }
-                    let (scales, minimums) = block.factors(quant);
-                    for i in 0..block_groups {
-                        let (codes, scale) = (block.codes(quant, i), scale_of(quant, scales, i));
-                        for (sum, input) in tile.iter_mut().zip(inputs) {
-                            *sum = add_product(format, codes, scale, input.get_unchecked(at * block_groups + i), *sum);
-                        }
-                    }
-                    if let Some(minimums) = minimums {
-                        for (sum, input_row) in tile.iter_mut().zip(first_input..) {
-                            let totals = &input.totals[(input_row * row_blocks + at) * block_totals..][..block_totals];
-                            *sum = add_minimums(minimums, totals, *sum);
-                        }
-                    }
-                }
+    let (starts, length) = runs::<ROWS>(rows);
+    for first in 0..length {
+        let tile_rows: [usize; ROWS] = from_fn(|run| starts[run] + first);
+        // SAFETY: the caller vouches for the instructions. `blocks` has `rows` whole rows, and so has the input for this type.
+        unsafe {
+            let mut tile = [[_mm256_setzero_ps(); INPUTS]; ROWS];
+            for at in 0..row_blocks {
+                unrolled::<ROWS>(
+                    #[inline(always)]
+                    |row| {
+                        let block = Block::<ID>(blocks.as_ptr().add((tile_rows[row] * row_blocks + at) * block_bytes));
+                        add_block::<I, ID, INPUTS>(block, &inputs, at, &mut tile[row]);
+                    },
+                );
             }
-        }
-        for (tile, row) in tile.into_iter().zip(tile_rows) {
-            for (sum, input_row) in tile.into_iter().zip(first_input..) {
-                sums[row * input_rows + input_row] = total(sum);
+            for (tile, row) in tile.into_iter().zip(tile_rows) {
+                for (sum, input_row) in tile.into_iter().zip(first_input..) {
+                    sums[row * input_rows + input_row] = total(sum);
+                }
             }
         }
     }
 }
 
-/// Group `i`'s scale for each four of its weights.
+/// Adds the products of a row's block `at` with each of the inputs to their sums.
+///
+/// # Safety
+///
+/// The processor must have the instruction set. The block must be whole, and the inputs must be rounded for its type and
+/// reach its end.
+#[inline(always)]
+unsafe fn add_block<I: InstructionSet, const ID: u32, const INPUTS: usize>(
+    block: Block<ID>,
+    inputs: &[InputRow; INPUTS],
+    at: usize,
+    sums: &mut [__m256; INPUTS],
+) {
+    let (quant, bias) = const { (type_of(ID), applied_bias::<I>(type_of(ID))) };
+    let groups = quant.block_elements() / GROUP;
+    // SAFETY: passed on to the caller; a prefetch may name any address.
+    unsafe {
+        for line in (0..quant.block_bytes()).step_by(64) {
+            _mm_prefetch::<_MM_HINT_T0>(block.0.wrapping_add(1024 + line).cast());
+        }
+        let (scales, minimums) = block.factors();
+        // Where eight groups have a scale each, one multiplication by an input's scales serves them all.
+        let is_premultiplied = groups == 8 && quant.format().scales.per_group() == 1;
+        let mut premultiplied = [[0.0; 8]; INPUTS];
+        if is_premultiplied {
+            for (out, input) in premultiplied.iter_mut().zip(inputs) {
+                let input_scales = _mm256_loadu_ps(input.scales.as_ptr().add(8 * at));
+                _mm256_storeu_ps(out.as_mut_ptr(), _mm256_mul_ps(scales[0], input_scales));
+            }
+            // This keeps them in memory, from where a load broadcasts one without a shuffle.
+            black_box(&mut premultiplied);
+        }
+        for_each_group::<ID>(
+            #[inline(always)]
+            |i| {
+                let (codes, group) = (block.codes(i, bias), at * groups + i);
+                for ((sum, input), premultiplied) in sums.iter_mut().zip(inputs).zip(&premultiplied) {
+                    let scale = match is_premultiplied {
+                        true => _mm256_set1_ps(premultiplied[i]),
+                        false => _mm256_mul_ps(
+                            scale_of(quant, scales, i),
+                            _mm256_set1_ps(*input.scales.get_unchecked(group)),
+                        ),
+                    };
+                    *sum = add_product::<I, INPUTS>(quant, codes, input.groups.get_unchecked(group), scale, *sum);
+                }
+            },
+        );
+        if let Some(minimums) = minimums {
+            let count = groups * quant.format().scales.per_group();
+            for (sum, input) in sums.iter_mut().zip(inputs) {
+                *sum = add_minimums(minimums, input.totals.get_unchecked(at * count..(at + 1) * count), *sum);
+            }
+        }
+    }
+}
+
+/// Unrolled, each group's offsets and shifts are constants. A grid's look-ups are too long to gain from that.
+#[inline(always)]
+fn for_each_group<const ID: u32>(mut body: impl FnMut(usize)) {
+    if const { type_of(ID).block_elements() == GROUP } {
+        body(0);
+    } else if const { matches!(type_of(ID).format().codes, Codes::Grid(_)) } {
+        for i in 0..8 {
+            body(i);
+        }
+    } else {
+        unrolled::<8>(body);
+    }
+}
+
+/// A loop of up to eight turns that is always unrolled. The compiler's own choice varies with the instruction set.
+#[inline(always)]
+fn unrolled<const TURNS: usize>(mut body: impl FnMut(usize)) {
+    const { assert!(TURNS <= 8) };
+    macro_rules! turns {
+        ($($turn:literal)*) => { $(if const { $turn < TURNS } { body($turn); })* };
+    }
+    turns!(0 1 2 3 4 5 6 7);
+}
+
+/// Group `i`'s scale for each four of its weights, in a type that has one group to a block or two scales to a group.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn scale_of(quant: QuantType, scales: [__m256; 2], i: usize) -> __m256 {
-    match quant {
-        _ if quant.format().scales.per_group() == 2 => {
-            let halves = _mm256_add_epi32(_mm256_set1_epi32(2 * i as i32), _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1));
-            _mm256_permutevar8x32_ps(scales[i / 4], halves)
-        }
-        _ if quant.block_elements() > GROUP => _mm256_permutevar8x32_ps(scales[0], _mm256_set1_epi32(i as i32)),
-        _ => scales[0],
+    if quant.block_elements() == GROUP {
+        return scales[0];
     }
+    let halves = _mm256_add_epi32(_mm256_set1_epi32(2 * i as i32), _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1));
+    _mm256_permutevar8x32_ps(scales[i / 4], halves)
 }
 
 /// Adds what a block's minimums make of the input's totals, of which there are 1, 8 or 16.
@@ -124,11 +215,13 @@ fn add_minimums(minimums: [__m256; 2], totals: &[f32], mut sum: __m256) -> __m25
     sum
 }
 
-/// The start of a block. Its methods need a whole block of the type that they are given, and the features of `tiles`.
+/// The start of a block. Its methods need a whole block of the type with this ggml id, and AVX2 and F16C.
 #[derive(Clone, Copy)]
-struct Block(*const u8);
+struct Block<const ID: u32>(*const u8);
 
-impl Block {
+impl<const ID: u32> Block<ID> {
+    const TYPE: QuantType = type_of(ID);
+
     #[inline(always)]
     unsafe fn read<T>(self, at: usize) -> T {
         // SAFETY: the caller stays within the block, and asks for a type of which any bits are a value.
@@ -137,7 +230,7 @@ impl Block {
 
     /// The scales and any minimums, one a lane. A block of one group has its own in every lane.
     #[inline(always)]
-    unsafe fn factors(self, quant: QuantType) -> ([__m256; 2], Option<[__m256; 2]>) {
+    unsafe fn factors(self) -> ([__m256; 2], Option<[__m256; 2]>) {
         // SAFETY: passed on to the caller; every offset lies within the type's block.
         unsafe {
             let half = |at: usize| _mm256_cvtph_ps(_mm_set1_epi16(self.read(at)));
@@ -153,7 +246,7 @@ impl Block {
                 _mm256_and_si256(shifted, _mm256_set1_epi32((1 << bits) - 1))
             };
             let only = |scales: __m256| ([scales; 2], None);
-            match quant {
+            match Self::TYPE {
                 Q4_1 | Q5_1 => ([half(0); 2], Some([half(2); 2])),
                 Q2_K => {
                     let both = |factor, shift| {
@@ -191,16 +284,16 @@ impl Block {
                     _mm256_mul_ps(half(0), _mm256_set1_ps(0.25)),
                     odd(_mm256_srli_epi32::<28>(self.read(66))),
                 )),
-                MXFP4 => only(_mm256_set1_ps(super::cpu::power_of_two(self.read(0)))),
+                MXFP4 => only(_mm256_set1_ps(power_of_two(self.read(0)))),
                 Q4_0 | Q5_0 | Q8_0 | IQ4_NL => only(half(0)),
             }
         }
     }
 
-    /// Group `i`'s codes, less the type's zero.
+    /// Group `i`'s codes, less the type's zero and plus `bias`, modulo 256.
     #[inline(always)]
-    unsafe fn codes(self, quant: QuantType, i: usize) -> __m256i {
-        // SAFETY: passed on to the caller; every offset lies within the type's block, and a book is 16 bytes.
+    unsafe fn codes(self, i: usize, bias: i8) -> __m256i {
+        // SAFETY: passed on to the caller; every offset lies within the type's block.
         unsafe {
             let masked = |bytes: __m256i, bits: usize| _mm256_and_si256(bytes, _mm256_set1_epi8((1 << bits) - 1));
             let nibbles = |at: usize| {
@@ -222,7 +315,7 @@ impl Block {
                 _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits)
             };
             let five_or_six = |low: __m256i, high: __m256i| _mm256_or_si256(low, _mm256_slli_epi32::<4>(high));
-            let bits = match quant {
+            let bits = match Self::TYPE {
                 Q4_0 | IQ4_NL => nibbles(2),
                 Q5_0 => five_or_six(nibbles(6), masked(flags(self.read(2)), 1)),
                 Q4_1 => nibbles(4),
@@ -238,18 +331,18 @@ impl Block {
                 IQ3_S => _mm256_or_si256(flags(self.read(74 + 4 * i)), _mm256_set1_epi8(1)),
                 IQ3_XXS => _mm256_or_si256(flags(even_signs(self.read(66 + 4 * i))), _mm256_set1_epi8(1)),
             };
-            match quant.format().codes {
-                Codes::Plain => _mm256_sub_epi8(bits, _mm256_set1_epi8(quant.format().zero)),
-                Codes::Book(book) => {
-                    _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), bits)
-                }
+            let format = const { Self::TYPE.format() };
+            match format.codes {
+                Codes::Plain => _mm256_add_epi8(bits, _mm256_set1_epi8(bias - format.zero)),
+                Codes::Book(book) => look_up(book, bits, bias),
                 Codes::Grid(grid) => {
                     let (points, ninth_bits) = (
                         self.read::<[u8; 8]>(2 + 8 * i),
-                        if quant == IQ3_S { usize::from(self.read::<u8>(66 + i)) } else { 0 },
+                        if Self::TYPE == IQ3_S { usize::from(self.read::<u8>(66 + i)) } else { 0 },
                     );
                     let magnitudes: [_; 8] = from_fn(|at| grid[usize::from(points[at]) | (ninth_bits >> at & 1) << 8]);
-                    _mm256_sign_epi8(_mm256_loadu_si256(magnitudes.as_ptr().cast()), bits)
+                    let codes = _mm256_sign_epi8(_mm256_loadu_si256(magnitudes.as_ptr().cast()), bits);
+                    _mm256_add_epi8(codes, _mm256_set1_epi8(bias))
                 }
             }
         }

@@ -4,11 +4,17 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx2_blocks;
+#[cfg(target_arch = "x86_64")]
+mod avx2_dot;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod avx2_tests;
 mod blocks;
 pub mod cases;
 mod cpu;
 mod dequantise;
 pub mod experts;
+mod factors;
+mod input;
 mod matvec;
 mod product;
 mod reference;

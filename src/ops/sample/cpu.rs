@@ -40,8 +40,7 @@ fn choose(logits: &mut [f32], row: SampleRow) -> u32 {
     let (best, greedy) = (maxima[0], row.inverse_temperature == 0.0);
     let top_k = if greedy { 1 } else { row.top_k as usize };
     let bound = top_k.checked_sub(1).and_then(|index| maxima.get(index).copied()).unwrap_or(f32::NEG_INFINITY);
-    let numbered = logits.iter().zip(0..).map(|(&logit, token)| Candidate { logit, token });
-    let mut candidates: Vec<_> = numbered.filter(|candidate| candidate.logit >= bound).collect();
+    let mut candidates = at_least(logits, bound);
 
     if top_k > 0 {
         candidates.select_nth_unstable_by(top_k - 1, likeliest_first);
@@ -79,6 +78,20 @@ fn clean_and_find_maxima(logits: &mut [f32]) -> [f32; LANES] {
         }
     }
     maxima
+}
+
+/// The tokens whose logits reach the bound, in order.
+fn at_least(logits: &[f32], bound: f32) -> Vec<Candidate> {
+    const CHUNK: usize = 64;
+    let mut candidates = Vec::new();
+    for (chunk, first) in logits.chunks(CHUNK).zip((0..).step_by(CHUNK)) {
+        // Most chunks have none. Unlike `any`, this test has no early exit, and so it is vectorised.
+        if chunk.iter().fold(false, |found, &logit| found | (logit >= bound)) {
+            let numbered = chunk.iter().zip(first..).map(|(&logit, token)| Candidate { logit, token });
+            candidates.extend(numbered.filter(|candidate| candidate.logit >= bound));
+        }
+    }
+    candidates
 }
 
 fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
