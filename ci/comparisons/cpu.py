@@ -50,7 +50,7 @@ def generation(programs: Programs) -> Iterator[Row]:
             file = quantise(programs, source, file_type)
             ours = programs.bench(f"model -p {PROMPT} -n {GENERATED} --iterations {RUNS}", file)
             prompt, decoding = peer_rates(programs, file)
-            yield by_tokens(f"CPU decoding, {file_type}", ours["predicted_per_second"], "llama.cpp", decoding, 0.9)
+            yield by_tokens(f"CPU decoding, {file_type}", ours["predicted_per_second"], "llama.cpp", decoding, 1.0)
             yield by_tokens(f"CPU prompt, {file_type}", ours["prompt_per_second"], "llama.cpp", prompt, 0.6)
 
 

@@ -4,6 +4,8 @@ mod completions;
 mod doctor;
 #[cfg(target_os = "linux")]
 mod hip;
+#[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
+mod profile;
 mod tools;
 mod train;
 
@@ -13,6 +15,14 @@ fn lanefuse(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lanefuse"));
     command.args(arguments.split_whitespace());
     command
+}
+
+#[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
+#[track_caller]
+fn json(arguments: &str) -> serde_json::Value {
+    let output = lanefuse(arguments).arg("--json").output().unwrap();
+    assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
 }
 
 #[track_caller]

@@ -16,17 +16,10 @@ fn the_cpu_has_nothing_to_tune_or_pin() {
 
 #[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
 mod simulated {
-    use serde_json::Value;
-
     use super::*;
+    use crate::json;
 
     const BENCH: &str = "bench matmul --m 16 --n 32 --k 64";
-
-    fn json(arguments: &str) -> Value {
-        let output = lanefuse(arguments).arg("--json").output().unwrap();
-        assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
-        serde_json::from_slice(&output.stdout).unwrap()
-    }
 
     #[test]
     fn autotune_writes_no_table() {
@@ -55,6 +48,28 @@ mod simulated {
         let matvec = "bench matvec --device sim:gfx1031 --n 8 --k 64";
         assert_eq!(json(&format!("{matvec} --type q8_0"))["bytes"], f64::from(8 * 2 * 34 + 2 * 64 + 2 * 8));
         refused(&mut lanefuse(&format!("{matvec} --type q4_k")), &["blocks of 256 weights, not 64"]);
+    }
+
+    #[test]
+    fn a_quantised_matmul_takes_the_least_tile_that_holds_its_rows() {
+        let quantised = "bench matmul --type q4_0 --n 32 --k 64";
+        for (flags, variant) in [
+            ("--device sim:gfx1151 --m 8", "vector"),
+            ("--device sim:gfx1151 --m 16", "mma_16"),
+            ("--device sim:gfx1151 --m 17", "mma_32"),
+            ("--device sim:gfx1151 --m 17 --path tile", "tile_32"),
+            ("--device sim:gfx1031 --m 33", "tile_64"),
+            ("--device sim:gfx1031 --m 1 --layout nn", "tile_32"),
+        ] {
+            assert_eq!(json(&format!("{quantised} {flags}"))["variant"], variant, "{flags}");
+        }
+        for (flags, reason) in [
+            ("--layout tn", "quantised weights have no gradient"),
+            ("--batch 2", "has no batches"),
+            ("--variant mma_large", "has no variant `mma_large`"),
+        ] {
+            refused(&mut lanefuse(&format!("{quantised} --m 16 --device sim:gfx1151 {flags}")), &[reason]);
+        }
     }
 
     #[test]
