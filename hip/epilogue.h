@@ -33,6 +33,22 @@ public:
       write_as<T>(row, column, sums);
   }
 
+  // Whether the addend can be loaded ahead of its use, in pieces of 16 bytes, by the next two functions.
+  DEVICE bool only_adds_pieces() const {
+    return epilogue.addend && epilogue.aligned && !epilogue.out_is_f32 && !epilogue.bias;
+  }
+
+  DEVICE Vec<u32, 4> fetch_addend(int row, int column) const {
+    return load_words<4>(static_cast<const T *>(epilogue.addend) + addend_start +
+                         u32(row * epilogue.addend_stride + column));
+  }
+
+  DEVICE void write_onto(Vec<u32, 4> addend, int row, int column, Vec<float, 8> sums) const {
+    sums *= epilogue.scale;
+    sums += convert<float>(bits_as<Vec<T, 8>>(addend));
+    store_result(static_cast<T *>(epilogue.out) + out_start + u32(row * epilogue.out_stride + column), sums);
+  }
+
   // Writes those of eight neighbours that lie before column `end`.
   DEVICE void write_eight(int row, int column, int end, Vec<float, 8> sums) const {
     if (epilogue.aligned) {

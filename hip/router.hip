@@ -59,23 +59,41 @@ template <int width = 1> DEVICE u32 sum_before(u32 total) {
   return 0;
 }
 
-// A counting sort, and so a stable one. Each lane counts a stretch of the pairs, and then places its expert's.
+// A counting sort, and so a stable one. A wave goes through all pairs twice, with a few neighbours to a lane: it counts
+// those of lower experts, and then places its own expert's.
 struct SortPairs : WaveKernel {
   using Params = SortPairsParams;
+  static constexpr u32 lane_pairs = 16, step = lane_pairs * wave_size;
+
+  // A bit for each of the pairs from `first` on whose expert passes the test.
+  template <class Test> static DEVICE u32 find(const Choices &c, u32 first, Test test) {
+    u32 pairs = c.tokens * c.chosen, found = 0;
+    UNROLL
+    for (u32 i = 0; i < lane_pairs; i++)
+      found |= (test(c.experts[min(first + i, pairs - 1)]) & (first + i < pairs)) << i;
+    return found;
+  }
 
   static DEVICE void run(const Params &p, Shared &) {
     const Choices &c = p.choices;
-    u32 expert = item(), pairs = c.tokens * c.chosen, stretch = ceil_div<u32>(pairs, wave_size);
+    u32 expert = item(), pairs = c.tokens * c.chosen, own_first = lane_index() * lane_pairs, lower = 0;
     if (expert > c.expert_count) return;
-    u32 first = lane_index() * stretch, end = min(first + stretch, pairs), lower = 0, own = 0;
-    UNROLL_BY(8)
-    for (u32 pair = first; pair < end; pair++) lower += c.experts[pair] < expert, own += c.experts[pair] == expert;
-    u32 offset = reduce_wave(lower, Sum{}), row = offset + sum_before(own);
+    ROLLED
+    for (u32 start = 0; start < pairs; start += step)
+      lower += __builtin_popcount(find(c, start + own_first, [&](u32 other) INLINE { return other < expert; }));
+    u32 offset = reduce_wave(lower, Sum{});
     if (lane_index() == 0) p.offsets[expert] = offset;
     ROLLED
-    for (u32 pair = first, last = row + own; row < last; pair++)
-      if (c.experts[pair] == expert)
-        c.rows[pair] = row, p.row_tokens[row] = pair / c.chosen, p.row_experts[row] = expert, row++;
+    for (u32 start = 0; start < pairs; start += step) {
+      u32 own = find(c, start + own_first, [&](u32 other) INLINE { return other == expert; });
+      u32 count = __builtin_popcount(own), row = offset + sum_before(count);
+      offset += reduce_wave(count, Sum{});
+      ROLLED
+      for (; own; own &= own - 1, row++) {
+        u32 pair = start + own_first + __builtin_ctz(own);
+        c.rows[pair] = row, p.row_tokens[row] = pair / c.chosen, p.row_experts[row] = expert;
+      }
+    }
   }
 };
 

@@ -1,7 +1,7 @@
 // A block's product of two float operands. It owns one tile of the output, and walks k as loop.h describes.
 #pragma once
-#include "../epilogue.h"
 #include "loop.h"
+#include "output.h"
 
 template <class Unit, Order a_order, Order b_order, MatmulTiling tiling> struct Matmul : MatmulKernel<tiling> {
   using Base = MatmulKernel<tiling>;
@@ -141,7 +141,11 @@ template <class Unit, Order a_order, Order b_order, MatmulTiling tiling> struct 
   static DEVICE void write(const Params &p, const Part &part, const Sums &sums, Shared &shared, Finish finish) {
     int row = part.row + wave_row(), column = part.column + wave_column();
     Output<Out> output(p.epilogue, block_y() * p.splits + block_z(), row);
-    shared.drains[wave_index()](sums, [&](int i, int j, Vec<float, 8> values) INLINE {
+    auto &drain = shared.drains[wave_index()];
+    if (drain_onto_addend(drain, sums, output, part.end_row - row, column, p.n,
+                          [&](int i, int j, Vec<float, 8> values) INLINE { return finish(row + i, j, values); }))
+      return;
+    drain(sums, [&](int i, int j, Vec<float, 8> values) INLINE {
       if (i < part.end_row - row) output.write_eight(i, column + j, p.n, finish(row + i, column + j, values));
     });
   }
