@@ -6,9 +6,10 @@ use tracing::{Event, Metadata, span};
 
 use super::table::Source;
 use super::*;
-use crate::ops::matmul::VARIANTS;
 use crate::targets::{NVIDIA, TARGETS};
 
+/// Those that are legal in these tests.
+const VARIANTS: [&str; 6] = ["mma_large", "mma_small", "tile_large", "tile_small", "tile_vector4", "tile_vector1"];
 const LARGE: Key = Key { op: "matmul", dtype: DType::BF16, layout: "nt", head: 0, lengths: [1000, 4096, 513] };
 
 fn row(fields: &str) -> String {

@@ -10,7 +10,7 @@ fn model(has_experts: bool, layers: usize) -> TempDir {
     let config = serde_json::json!({
         "model_type": if has_experts { "qwen3_5_moe_text" } else { "qwen2" },
         "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": layers,
-        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 64,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 64,
     });
     let mixture = serde_json::json!({
         "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
@@ -52,7 +52,7 @@ fn a_prompt_multiplies_the_quantised_weights_as_they_are() {
     let product = kernels(&report, 0).iter().find(|kernel| kernel["name"] == "quant_matmul_mma_32_bf16_nt").unwrap();
     assert_eq!(product["launches"], 2.0 * 4.0);
     // Each layer's queries, keys and values; its output; its gates and ups; and its downs.
-    assert_eq!(product["flops"], 2.0 * 2.0 * 20.0 * 64.0 * (128.0 + 64.0 + 128.0 + 64.0));
+    assert_eq!(product["flops"], 2.0 * 2.0 * 20.0 * 64.0 * (256.0 + 128.0 + 128.0 + 64.0));
     assert!(product["seconds"].is_null() && product["share_of_ceiling"].is_null(), "{product}");
 }
 

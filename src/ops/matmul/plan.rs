@@ -46,10 +46,9 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let down = most_rows.div_ceil(kernel.tile[0]).next_multiple_of(BAND).min(m.div_ceil(kernel.tile[0]));
     let tiles = down * n.div_ceil(kernel.tile[1]);
 
-    // A thin product has too few tiles to fill the device, so k is shared out until a compute unit has 256 rows of them.
-    let slots = plan.compute_units() * if kernel.tile[0] > 128 { 1 } else { 2 };
-    let may_split = grouping == Grouping::None && !is_vector(variant) && tiles * batches < plan.compute_units();
-    let splits = Splits::new(k, if may_split { slots / (tiles * batches) } else { 1 });
+    let may_split = grouping == Grouping::None && !is_vector(variant);
+    let wanted = wanted_splits(tiles * batches, kernel.tile[0], k, plan.compute_units());
+    let splits = Splits::new(k, if may_split { wanted } else { 1 });
 
     // Only where k runs along the rows do all blocks read the same few channels at once.
     let (a_by_rows, b_by_rows) = (layout != "tn", layout == "nt");
@@ -96,6 +95,22 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     })
 }
 
+/// In how many parts to take k, so that the grid fills the device.
+fn wanted_splits(tiles: usize, tile_rows: usize, k: usize, compute_units: usize) -> usize {
+    /// From this k on, the partial sums of two halves cost under a tenth of the product.
+    const DEEP: usize = 8192;
+    // A round of the grid gives each compute unit 256 rows of tiles.
+    let round = compute_units * if tile_rows > 128 { 1 } else { 2 };
+    if tiles < compute_units {
+        round / tiles.max(1)
+    } else if k >= DEEP && round < tiles && 2 * tiles <= 3 * round {
+        // The second round would leave most units idle. In halves it is three rounds of half the time.
+        2
+    } else {
+        1
+    }
+}
+
 /// Plans the search for each row's or column's scale: see `hip/matmul_scaled.hip`.
 fn find_shifts(plan: &mut Plan, operand: &Tensor, by_rows: bool) -> Result<LineShifts> {
     let [batches, rows, columns] = [0, 1, 2].map(|axis| operand.shape()[axis]);
@@ -113,4 +128,14 @@ fn find_shifts(plan: &mut Plan, operand: &Tensor, by_rows: bool) -> Result<LineS
     plan.moves([operand]);
     plan.launch(kernel, [lines.div_ceil(kernel.tile[0]), batches, 1], params)?;
     Ok(shifts)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn k_is_split_where_the_grid_would_leave_units_idle() {
+        let splits = |tiles, k| super::wanted_splits(tiles, 128, k, 20);
+        assert_eq!([4, 19, 20, 40, 41, 60, 61].map(|tiles| splits(tiles, 8192)), [10, 2, 1, 1, 2, 2, 1]);
+        assert_eq!(splits(41, 4096), 1);
+    }
 }
