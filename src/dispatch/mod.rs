@@ -12,6 +12,7 @@ use user_table::UserTable;
 pub(crate) use user_table::user_table_path;
 
 use crate::catalog::Build;
+use crate::targets::NVIDIA;
 use crate::{DType, Error, Result, ops};
 
 /// Which of the two kinds of matmul and attention kernel to use.
@@ -115,7 +116,9 @@ impl Dispatcher {
 
     fn with_tables(target: &'static str, user: Option<&UserTable>) -> Result<Self> {
         let mut rules = user.map_or(Ok(Vec::new()), UserTable::rules)?;
-        let shipped = Table::shipped(target).and_then(|table| table.flatten(target));
+        let stands_in = target == NVIDIA && option_env!("LANEFUSE_STANDS_IN_FOR").is_some();
+        let name = if stands_in { "mma" } else { target };
+        let shipped = Table::shipped(name).and_then(|table| table.flatten(name));
         rules.extend(shipped.map_err(|reason| Error::Table { path: target.into(), reason })?);
         rules.retain(|Rule { table, number, row }| {
             row.check().inspect_err(|reason| tracing::warn!("{table}: skipping row {number}, since {reason}")).is_ok()
@@ -133,9 +136,11 @@ impl Dispatcher {
     pub fn choose(&mut self, key: &Key, legal: &[&'static str]) -> Result<Choice> {
         let Overrides { path, variant: pinned, like_large } = &self.overrides;
         let (mut path, mut pinned) = (*path, pinned.as_deref());
-        if let Some(op) = ops::tunable(key.op).filter(|op| !op.is_strict) {
-            pinned = pinned.filter(|name| op.variants.contains(name));
-            if pinned.is_none() && !legal.iter().any(|variant| path.allows(variant)) {
+        if let Some(op) = ops::tunable(key.op) {
+            // A whole model runs several ops, so each passes over the names of the others. A name that none has is an error.
+            let is_anothers = |name: &str| ops::TUNABLES.iter().any(|other| other.variants.contains(&name));
+            pinned = pinned.filter(|name| op.variants.contains(name) || !is_anothers(name));
+            if !op.is_strict && pinned.is_none() && !legal.iter().any(|variant| path.allows(variant)) {
                 path = KernelPath::Auto;
             }
         }

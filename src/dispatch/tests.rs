@@ -6,7 +6,7 @@ use tracing::{Event, Metadata, span};
 
 use super::table::Source;
 use super::*;
-use crate::targets::{NVIDIA, TARGETS};
+use crate::targets::TARGETS;
 
 /// Those that are legal in these tests.
 const VARIANTS: [&str; 6] = ["mma_large", "mma_small", "tile_large", "tile_small", "tile_vector4", "tile_vector1"];
@@ -158,4 +158,23 @@ fn a_new_row_replaces_only_the_row_for_its_bucket() {
     assert_eq!(chosen(&mut dispatcher, Key { lengths: [1025, 4096, 513], ..LARGE }), "tile_large");
     assert_eq!(fs::read_to_string(folder.path().join("gfx1151-20cu.toml.bak")).unwrap(), earlier);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+}
+
+/// The transposed products lack some of the plain one's tiles, and must not fall through to the tile path for that.
+#[test]
+fn a_matrix_unit_gets_every_large_problem() {
+    for target in ["gfx1100", "gfx1201", "gfx942", NVIDIA] {
+        let mut dispatcher = Dispatcher::with_tables(target, None).unwrap();
+        for op in ops::TUNABLES {
+            for (&layout, rows) in op.layouts.iter().flat_map(|layout| [17, 100, 200, 5000].map(|rows| (layout, rows)))
+            {
+                let is_transposed = op.op == "quant_matmul" && layout.ends_with("nn");
+                let exists = |variant: &&str| !is_transposed || variant.ends_with("_32") || variant.ends_with("_128");
+                let legal = Vec::from_iter(op.variants.iter().copied().filter(exists));
+                let key = Key { op: op.op, dtype: DType::BF16, layout, head: 128, lengths: [rows, 4096, 4096] };
+                let variant = dispatcher.choose(&key, &legal).unwrap().variant;
+                assert!(variant.starts_with("mma"), "{key} takes {variant} on {target}");
+            }
+        }
+    }
 }

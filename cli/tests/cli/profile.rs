@@ -10,7 +10,7 @@ fn model(has_experts: bool, layers: usize) -> TempDir {
     let config = serde_json::json!({
         "model_type": if has_experts { "qwen3_5_moe_text" } else { "qwen2" },
         "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": layers,
-        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 64,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 128,
     });
     let mixture = serde_json::json!({
         "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
@@ -54,6 +54,15 @@ fn a_prompt_multiplies_the_quantised_weights_as_they_are() {
     // Each layer's queries, keys and values; its output; its gates and ups; and its downs.
     assert_eq!(product["flops"], 2.0 * 2.0 * 20.0 * 64.0 * (256.0 + 128.0 + 128.0 + 64.0));
     assert!(product["seconds"].is_null() && product["share_of_ceiling"].is_null(), "{product}");
+}
+
+#[test]
+fn a_models_ops_pass_over_one_anothers_variants_but_not_a_misspelt_one() {
+    let (folder, flags) = (model(false, 2), "model -n 0 --type q8_0 --device sim:gfx1151 --iterations 1");
+    let report = json(&bench(&format!("{flags} -p 65 --variant mma_16"), &folder));
+    let names = Vec::from_iter(kernels(&report, 0).iter().map(|kernel| kernel["name"].as_str().unwrap()));
+    assert!(["quant_matmul_mma_16_bf16_nt", "attention_forward_mma_bf16_64"].iter().all(|name| names.contains(name)));
+    refused(&mut lanefuse(&bench(&format!("{flags} -p 20 --variant mma16"), &folder)), &["`mma16` cannot run"]);
 }
 
 #[test]

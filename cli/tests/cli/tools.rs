@@ -58,6 +58,8 @@ mod simulated {
             ("--device sim:gfx1151 --m 16", "mma_16"),
             ("--device sim:gfx1151 --m 17", "mma_32"),
             ("--device sim:gfx1151 --m 17 --path tile", "tile_32"),
+            ("--device sim:gfx1201 --m 129", "mma_256"),
+            ("--device sim:gfx1201 --m 129 --layout nn", "mma_128"),
             ("--device sim:gfx1031 --m 33", "tile_64"),
             ("--device sim:gfx1031 --m 1 --layout nn", "tile_32"),
         ] {
@@ -65,6 +67,7 @@ mod simulated {
         }
         for (flags, reason) in [
             ("--layout tn", "quantised weights have no gradient"),
+            ("--path mma --dtype f32", "the MMA path cannot run"),
             ("--batch 2", "has no batches"),
             ("--variant mma_large", "has no variant `mma_large`"),
         ] {

@@ -29,7 +29,8 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
         None => format!("decode_attention_{variant}_x{}", rows.next_power_of_two().clamp(2, 16)),
     };
     let layout = TUNABLE.layouts[usize::from(cache.types().iter().any(|kind| kind.float().is_none()))];
-    let key = Key { op: Attend::NAME, dtype, layout, head, lengths: [rows, args.span(), sequences * cache.heads] };
+    let lengths = [rows, args.span(), sequences * cache.heads];
+    let key = Key { op: Attend::NAME, dtype, layout, head: cache.head.next_power_of_two().max(64), lengths };
     let variant = plan.choose(&key, VARIANTS, kernel_name)?;
     let (kernel, combine) = (plan.kernel(&kernel_name(variant))?, plan.kernel("decode_attention_combine")?);
 

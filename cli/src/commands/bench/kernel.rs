@@ -8,7 +8,7 @@ use lanefuse::{DType, Device, KernelPath};
 use serde::Serialize;
 
 use super::Options;
-use crate::global::Global;
+use crate::global::{Global, Path};
 
 #[derive(Serialize)]
 struct Report {
@@ -40,6 +40,10 @@ pub fn run(global: &Global, options: &Options, workload: Workload) -> Result<()>
         let decision =
             decision.with_context(|| format!("{workload} has no variants on {device}; leave out --variant"))?;
         ensure!(decision.variant == wanted, "{workload} has no variant `{wanted}`; use {}", decision.legal.join(", "));
+    }
+    // A quantised product that has no kernel on the matrix unit falls back, which suits a model but not its own timing.
+    if let (Path::Mma, Some(decision)) = (global.path, workload.decision(&device)?) {
+        ensure!(!decision.variant.starts_with("tile"), "the MMA path cannot run {workload} on {device}");
     }
     if options.iterations == Some(1) && has_true_clock(&device) {
         tracing::warn!("a single iteration has no warm-up, so its time includes one-off costs");
