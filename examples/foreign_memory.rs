@@ -9,12 +9,16 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result<()> {
     let kind = std::env::args().nth(1).unwrap_or("hip".into());
-    let stream = other_crate::Stream::new(&kind)?;
+    multiply_on(&other_crate::Stream::new(other_crate::load_runtime(&kind)?, kind == "cuda")?, &format!("{kind}:0"))
+}
+
+/// `name` is the stream's GPU.
+pub(crate) fn multiply_on(stream: &other_crate::Stream, name: &str) -> Result<()> {
     let a = stream.upload(&[1., 2., 3., 4., 5., 6.])?;
     let out = stream.upload(&[0.; 4])?;
 
-    // SAFETY: the stream is GPU 0's, and is dropped after the device and its tensors.
-    let device = unsafe { Device::open_on_stream(&format!("{kind}:0"), stream.handle)? };
+    // SAFETY: the stream is that GPU's, and is dropped after the device and its tensors.
+    let device = unsafe { Device::open_on_stream(name, stream.handle)? };
     // SAFETY: the buffers hold six and four floats, outlive the views, and are used on this stream alone.
     let (a_view, out_view) = unsafe {
         (
@@ -32,7 +36,7 @@ fn main() -> Result<()> {
 }
 
 /// What a tensor library has already: a stream and buffers, straight from the GPU's runtime.
-mod other_crate {
+pub(crate) mod other_crate {
     use std::ffi::{c_int, c_uint, c_void};
     use std::ptr::null_mut;
 
@@ -46,9 +50,12 @@ mod other_crate {
     macro_rules! call {
         ($stream:expr, $names:expr, $($argument:expr => $type:ty),*) => {{
             let name: &str = $names[usize::from($stream.cuda)];
-            match $stream.runtime.get::<unsafe extern "C" fn($($type),*) -> c_int>(name.as_bytes()) {
-                Ok(function) => check(name, function($($argument),*)),
-                Err(error) => Err(error.into()),
+            match ($stream.runtime)(name) {
+                Some(address) => {
+                    let function = std::mem::transmute::<*const c_void, unsafe extern "C" fn($($type),*) -> c_int>(address);
+                    check(name, function($($argument),*))
+                }
+                None => Err(format!("the runtime has no function {name}").into()),
             }
         }};
     }
@@ -57,27 +64,35 @@ mod other_crate {
         if status == 0 { Ok(()) } else { Err(format!("{name} failed with error {status}").into()) }
     }
 
+    /// Looks up a function of the GPU's runtime.
+    pub type Runtime = Box<dyn Fn(&str) -> Option<*const c_void>>;
+
+    /// `kind` is `hip` or `cuda`.
+    pub fn load_runtime(kind: &str) -> Result<Runtime> {
+        let names: &[_] = match kind {
+            "hip" => &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "amdhip64_7.dll", "amdhip64_6.dll"],
+            "cuda" => &["libcuda.so.1", "nvcuda.dll"],
+            _ => return Err("the argument is hip or cuda".into()),
+        };
+        // SAFETY: a library of such a name is the GPU's runtime.
+        let library = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
+        let library = library.ok_or_else(|| format!("none of {} is on the loader's path", names.join(", ")))?;
+        // It is never unloaded, since a GPU's runtime leaves threads behind.
+        let library: &Library = Box::leak(Box::new(library));
+        // SAFETY: only the symbol's address is read.
+        Ok(Box::new(|name| unsafe { library.get::<*const c_void>(name.as_bytes()) }.ok().map(|symbol| *symbol)))
+    }
+
     pub struct Stream {
-        /// Never unloaded, since a GPU's runtime leaves threads behind.
-        runtime: &'static Library,
+        runtime: Runtime,
         cuda: bool,
         pub handle: Handle,
     }
 
     impl Stream {
-        /// On GPU 0 of `hip` or `cuda`.
-        pub fn new(kind: &str) -> Result<Self> {
-            let names: &[_] = match kind {
-                "hip" => {
-                    &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "amdhip64_7.dll", "amdhip64_6.dll"]
-                }
-                "cuda" => &["libcuda.so.1", "nvcuda.dll"],
-                _ => return Err("the argument is hip or cuda".into()),
-            };
-            // SAFETY: a library of such a name is the GPU's runtime.
-            let runtime = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
-            let runtime = runtime.ok_or_else(|| format!("none of {} is on the loader's path", names.join(", ")))?;
-            let mut stream = Self { runtime: Box::leak(Box::new(runtime)), cuda: kind == "cuda", handle: null_mut() };
+        /// On GPU 0.
+        pub fn new(runtime: Runtime, cuda: bool) -> Result<Self> {
+            let mut stream = Self { runtime, cuda, handle: null_mut() };
             // SAFETY: the types are those of the runtimes' headers, and each pointer is to a local.
             unsafe {
                 call!(stream, ["hipInit", "cuInit"], 0 => c_uint)?;

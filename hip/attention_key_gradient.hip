@@ -62,10 +62,15 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     if (of_keys) key_destination.corner = afresh(key_destination.corner);
     if (of_values) value_destination.corner = afresh(value_destination.corner);
     // On gfx90a the scalar registers are a few short, so these wait in vector ones.
+    constexpr bool is_short_of_scalars = has_little_lds && !Unit::chains && pass == Pass::key_gradient;
     float scale = p.scale;
     settle(scale);
-    if (Block::parts > 1) settle(key_destination.corner);
+    if (Block::parts > 1 || is_short_of_scalars) settle(key_destination.corner);
     Scoring scoring(p);
+    if (is_short_of_scalars) {
+      settle(key_destination.stride), settle(key_destination.rows), settle(key_destination.columns);
+      settle(scoring.factor), settle(scoring.before_tanh);
+    }
     Cursor at{place.head * p.group_size, first};
     if (steps) publish(fetch_statistics(at));
     block.begin(block.then_scores(keys, swept(p.queries, at)));

@@ -45,6 +45,14 @@ template <class T> struct DeltaNetStep : Kernel {
     Run run = p.runs[block_x()];
     int key_head = block_y(), heads = heads_per_key(p), first_head = key_head * heads, values = heads * p.value_dim;
 
+    // At the end a thread takes one chunk of the output. Its addresses wait in vector registers, of which there are
+    // more.
+    int own = min(thread_index() * chunk, values - chunk), own_column = first_head * p.value_dim + own;
+    const T *own_z = element<T>(params.z, run.first, own_column);
+    const T *own_weight = static_cast<const T *>(params.norm_weight) + own % p.value_dim;
+    T *own_out = element<T>(params.out, run.first, own_column);
+    settle(own_z), settle(own_weight), settle(own_out);
+
     // The block's heads lie side by side, so their columns are counted through.
     float *memory = params.memory + state_offset(p, run.state, first_head, 0);
     Spread states[in_flight];
@@ -85,22 +93,19 @@ template <class T> struct DeltaNetStep : Kernel {
       if (first >= values) break;
     }
 
-    // A thread takes one chunk of the output.
-    int at = min(thread_index() * chunk, values - chunk), column = first_head * p.value_dim + at;
-    Floats z = load_floats<chunk>(element<T>(params.z, run.first, column));
-    Floats weight = load_floats<chunk>(static_cast<const T *>(params.norm_weight) + at % p.value_dim);
+    Floats z = load_floats<chunk>(own_z), weight = load_floats<chunk>(own_weight);
     barrier();
     float scale = 0;
     ROLLED
     for (int head = 0; head < heads; head++) {
       float of_head = inverse_rms(shared.mixed + head * p.value_dim, p.value_dim, params.eps, shared.reduce);
-      scale = at >= head * p.value_dim ? of_head : scale;
+      scale = own >= head * p.value_dim ? of_head : scale;
     }
     if (thread_index() * chunk >= values) return;
-    Floats out = as_stored<T>(normalised(load_floats<chunk>(shared.mixed + at), scale, weight, 0));
+    Floats out = as_stored<T>(normalised(load_floats<chunk>(shared.mixed + own), scale, weight, 0));
     UNROLL
     for (int i = 0; i < chunk; i++) out[i] *= Activated(z[i], 1, 0, true).value;
-    store_floats<chunk>(element<T>(params.out, run.first, column), as_stored<T>(out));
+    store_floats<chunk>(own_out, as_stored<T>(out));
   }
 };
 

@@ -41,8 +41,12 @@ pub mod ops {
 pub mod hip {
     pub use crate::driver::Properties;
     pub use crate::driver::hip::{
-        Library, Survey, VISIBILITY_VARIABLES, is_integrated, libraries, visibility_variables,
+        Library, OLDEST_RUNTIME, Survey, VISIBILITY_VARIABLES, Version, is_integrated, libraries, oldest_runtime_for,
+        visibility_variables,
     };
+
+    #[cfg(simulator)]
+    pub use crate::driver::sim::symbol as simulated_function;
 
     /// Whether the kernels can be built for this target.
     pub fn is_supported(gfx: &str) -> bool {
@@ -72,8 +76,15 @@ pub fn profile<R>(device: &Device, work: impl FnOnce() -> R) -> Result<(R, Vec<K
     device.profile(work)
 }
 
-/// Takes an arena of `bytes`, which later tensors come from while it has room. A device that has no such piece, or
-/// does not cache, goes on allocating as before.
+/// Cuts attention and the matrix products into launches of about so many operations, where the watchdog would allow more.
+pub fn limit_launches(device: &Device, flops: u64) {
+    if let Some(gpu) = device.gpu() {
+        gpu.launch_flops_limit.store(flops, std::sync::atomic::Ordering::Relaxed);
+    }
+}
+
+/// Takes an arena of `bytes`, which later tensors come from while it has room. A device that has no such piece
+/// warns, and goes on allocating as before. So does one that does not cache, without the warning.
 pub fn set_aside(device: &Device, bytes: usize) -> Result<()> {
     device.set_aside(bytes)
 }

@@ -19,7 +19,7 @@ struct Place {
   Span queries, keys;
 
   DEVICE Place(const AttentionParams &p, u32 heads) {
-    u32 block = block_x(), sequence = block / heads / p.row_blocks;
+    u32 block = p.first_block + block_x(), sequence = block / heads / p.row_blocks;
     head = block % heads, row_block = block / heads - sequence * p.row_blocks;
     if (p.starts) {
       const int *starts = p.starts + 2 * sequence;

@@ -44,7 +44,7 @@ template <class Unit, Order a_order, Order b_order, MatmulTiling tiling> struct 
         : a{{static_cast<const T *>(p.a) + block_y() * p.a_batch_stride, p.a_stride, p.a_rows, p.a_columns}},
           b{{static_cast<const T *>(p.b) + block_y() * p.b_batch_stride, p.b_stride, p.b_rows, p.b_columns}},
           end_row(p.m) {
-      Base::place_tile(p.m, p.n, row, column);
+      Base::place_tile(p.first_block + block_x(), p.m, p.n, row, column);
       int first_k = block_z() * p.depth_per_split, end_k = min(p.k, first_k + p.depth_per_split);
       if (p.grouping != GROUP_NONE) {
         u32 limit = p.grouping == GROUP_ROWS ? p.m : p.k;

@@ -29,10 +29,10 @@ template <MatmulTiling tiling> struct MatmulKernel : Kernel {
 
   // Consecutive blocks go down a band of eight tiles before they go across, so those that run together share both
   // operands in the cache.
-  static DEVICE void place_tile(int m, int n, int &row, int &column) {
+  static DEVICE void place_tile(u32 block, int m, int n, int &row, int &column) {
     constexpr u32 band = 8;
     u32 down = ceil_div(m, tiling.rows), across = ceil_div(n, tiling.columns);
-    u32 first = block_x() / (band * across) * band, within = block_x() - first * across;
+    u32 first = block / (band * across) * band, within = block - first * across;
     u32 height = min(band, down - first);
     row = (first + within % height) * tiling.rows, column = within / height * tiling.columns;
   }

@@ -17,7 +17,7 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
       if (p.offsets)
         place_among_experts(p);
       else
-        Base::place_tile(p.m, p.n, row, column);
+        Base::place_tile(p.first_block + block_x(), p.m, p.n, row, column);
     }
 
     DEVICE bool empty() const { return row >= end_row; }
@@ -41,14 +41,15 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
     // An expert's tiles are numbered from (rows before it) / (rows of a tile) + (experts before it). That leaves each
     // enough numbers and wastes at most one, and a block finds its expert without a running sum.
     DEVICE void place_among_experts(const Params &p) {
-      u32 across = ceil_div(p.n, tiling.columns), number = block_x() / across, start = p.offsets[0], earlier = 0;
+      u32 block = p.first_block + block_x(), across = ceil_div(p.n, tiling.columns), number = block / across;
+      u32 start = p.offsets[0], earlier = 0;
       auto first_tile = [&](u32 expert) INLINE { return (p.offsets[expert] - start) / tiling.rows + expert; };
       UNROLL_BY(8)
       for (int other = 1 + lane_index(); other < p.experts; other += wave_size) earlier += first_tile(other) <= number;
       expert = uniform(reduce_wave(earlier, Sum{}));
       row = min<u32>(p.offsets[expert] + (number - first_tile(expert)) * tiling.rows, p.m);
       end_row = min<u32>(p.offsets[expert + 1], p.m);
-      column = (block_x() - number * across) * tiling.columns;
+      column = (block - number * across) * tiling.columns;
     }
   };
 

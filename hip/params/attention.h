@@ -27,6 +27,8 @@ struct AttentionParams {
   int query_heads, group_size, head_size;
   // How many blocks cover the rows that one head of the longest sequence has.
   int row_blocks;
+  // The number of this launch's first block. A long grid is launched in parts.
+  unsigned first_block;
   // A query sees this many keys before its own position, and this many after. The last query stands at the last key.
   int reach_back, reach_forward;
   // `soft_cap` is zero for none.

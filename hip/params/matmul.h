@@ -28,6 +28,8 @@ struct MatmulParams {
   int splits, depth_per_split;
   // Whether blocks start at different k, since an operand's rows lie a multiple of 2,048 bytes apart.
   int staggered;
+  // The number along x of this launch's first block. A long grid is launched in parts.
+  unsigned first_block;
   struct Epilogue epilogue;
 };
 

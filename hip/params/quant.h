@@ -130,6 +130,8 @@ struct QuantMatmulParams {
   unsigned input_rows;
   // Split s writes its sums as batch s.
   int depth_per_split;
+  // The number along x of this launch's first block. A long grid is launched in parts.
+  unsigned first_block;
   struct Epilogue epilogue;
 };
 

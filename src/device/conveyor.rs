@@ -2,14 +2,10 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use rayon::prelude::*;
-
-use super::{Device, Executor, apart_from_callers_tasks};
+use super::workers::copy_in_parallel;
+use super::{Device, Executor};
 use crate::driver::CopyStream;
 use crate::{DType, Result, Tensor};
-
-/// One thread alone copies more slowly than PCIe.
-const TASK_BYTES: usize = 1 << 18;
 
 /// A ring of slots on a device. The host fills as many as are free, while the device still works on what came before.
 pub struct Conveyor {
@@ -21,7 +17,7 @@ pub struct Conveyor {
 
 struct Belt {
     next_slot: usize,
-    /// Without it, uploads take their turn among the device's work.
+    /// Only a GPU has one. Elsewhere uploads take their turn among the device's work.
     stream: Option<CopyStream>,
 }
 
@@ -30,7 +26,7 @@ impl Conveyor {
     pub(crate) fn new(device: &Device, slots: usize, slot_bytes: usize) -> Result<Self> {
         let memory = Tensor::empty(device, DType::U8, &[slots, slot_bytes])?;
         let stream = match &device.0.executor {
-            Executor::Gpu(driver) => CopyStream::new(driver, slots, slot_bytes)?,
+            Executor::Gpu(driver) => Some(CopyStream::new(driver, slots, slot_bytes)?),
             _ => None,
         };
         Ok(Self { belt: Mutex::new(Belt { next_slot: 0, stream }), slots: memory })
@@ -56,14 +52,28 @@ impl Conveyor {
             return queue(&slot);
         };
         if !bytes.is_empty() {
-            let fill = |stage: &mut [u8]| {
-                let tasks = stage.par_chunks_mut(TASK_BYTES).zip(bytes.par_chunks(TASK_BYTES));
-                apart_from_callers_tasks(|| tasks.for_each(|(to, from)| to.copy_from_slice(from)));
-            };
+            let fill = |stage: &mut [u8]| copy_in_parallel(stage, bytes);
             // SAFETY: the slot has that many bytes and outlives the stream, and only `queue` gets to use it.
             unsafe { stream.upload(index, filled.as_ptr().addr(), bytes.len(), fill)? };
         }
         let queued = queue(&slot);
         stream.release(index).and(queued)
+    }
+}
+
+#[cfg(all(test, simulator))]
+mod tests {
+    use super::*;
+
+    /// Nothing here frees memory or reads it back, so the simulator runs only what the streams' own waits force it to.
+    #[test]
+    fn each_piece_arrives_before_its_work_and_stays_until_that_is_done() {
+        let device = Device::open("sim:gfx1151").unwrap();
+        let (conveyor, kept) = (Conveyor::new(&device, 2, 32).unwrap(), Tensor::empty(&device, DType::U8, &[9, 32]));
+        let kept = kept.unwrap();
+        for piece in 0..9 {
+            conveyor.carry(&[piece; 32], |slot| kept.select(0, piece.into())?.copy_from(slot)).unwrap();
+        }
+        assert_eq!(kept.to_vec::<u8>().unwrap(), Vec::from_iter((0..9).flat_map(|piece| [piece; 32])));
     }
 }

@@ -116,7 +116,7 @@ impl Drop for Download {
 impl Pipeline {
     fn new(device: &Device, pinned_bytes: usize) -> Result<Option<Self>> {
         let (Executor::Gpu(driver), 1..) = (&device.0.executor, pinned_bytes) else { return Ok(None) };
-        let Some(stream) = DownloadStream::new(driver)? else { return Ok(None) };
+        let stream = DownloadStream::new(driver)?;
         let ((jobs, inbox), (emptied, empty)) = (channel(), channel());
         for _ in 0..STAGES {
             let stage = Stage::new(&stream, pinned_bytes.div_ceil(STAGES).next_multiple_of(PAGE_BYTES))?;

@@ -5,20 +5,24 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::pool::Source;
+use super::workers::copy_in_parallel;
 use crate::driver::Driver;
 use crate::{Result, Tensor};
 
 pub enum Executor {
-    /// The lock is the CPU's stream: whoever holds it may touch the device's memory.
-    Cpu(Mutex<()>),
+    Cpu,
     Gpu(Arc<Driver>),
     /// Only counts memory; this is the next address to hand out.
     Dry(AtomicUsize),
 }
 
+/// The right to give a device work. On the CPU its holder alone may touch the device's memory. On a GPU it keeps another
+/// thread's work from landing among an op's launches.
+pub type Turn<'a> = MutexGuard<'a, ()>;
+
 /// An op that panicked left numbers in tensors, and any numbers are valid.
-pub fn take_turn(stream: &Mutex<()>) -> MutexGuard<'_, ()> {
-    stream.lock().unwrap_or_else(PoisonError::into_inner)
+pub fn take_turn(turns: &Mutex<()>) -> Turn<'_> {
+    turns.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Host memory starts on a cache line, since a vector that straddles two takes twice as long to load.
@@ -37,26 +41,26 @@ impl Executor {
 
     // The three transfers check that they stay within the tensor, which must be one of this executor's.
 
-    pub fn upload(&self, to: &Tensor, bytes: &[u8]) -> Result<()> {
+    pub fn upload(&self, _: &Turn, to: &Tensor, bytes: &[u8]) -> Result<()> {
         assert!(to.is_contiguous() && to.bytes() == bytes.len());
         match self {
-            Self::Cpu(stream) => {
-                let _turn = take_turn(stream);
+            Self::Cpu => {
                 // SAFETY: the tensor covers the range, and it is this thread's turn.
                 unsafe { to.pointer::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
                 Ok(())
             }
             // SAFETY: the tensor covers the range.
-            Self::Gpu(driver) if !to.is_empty() => unsafe { driver.upload(to.as_ptr().addr(), bytes) },
+            Self::Gpu(driver) if !to.is_empty() => unsafe {
+                driver.upload(to.as_ptr().addr(), bytes, copy_in_parallel)
+            },
             _ => Ok(()),
         }
     }
 
-    pub fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
+    pub fn download(&self, _: &Turn, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
         assert!(from.is_contiguous() && from.bytes() == bytes.len());
         match self {
-            Self::Cpu(stream) => {
-                let _turn = take_turn(stream);
+            Self::Cpu => {
                 // SAFETY: the tensor covers the range, host memory is always initialised, and it is this thread's turn.
                 unsafe { from.pointer::<u8>().copy_to(bytes.as_mut_ptr(), bytes.len()) };
                 Ok(())
@@ -67,11 +71,10 @@ impl Executor {
         }
     }
 
-    pub fn clear(&self, tensor: &Tensor) -> Result<()> {
+    pub fn clear(&self, _: &Turn, tensor: &Tensor) -> Result<()> {
         assert!(tensor.is_contiguous());
         match self {
-            Self::Cpu(stream) => {
-                let _turn = take_turn(stream);
+            Self::Cpu => {
                 // SAFETY: the tensor covers the range, and it is this thread's turn.
                 unsafe { tensor.pointer::<u8>().write_bytes(0, tensor.bytes()) };
                 Ok(())
@@ -87,7 +90,7 @@ impl Source for Executor {
     fn allocate(&self, bytes: usize) -> Result<Option<usize>> {
         assert!(bytes > 0);
         match self {
-            Self::Cpu(_) => {
+            Self::Cpu => {
                 // SAFETY: the size is not zero.
                 let pointer = host_layout(bytes).map(|layout| unsafe { alloc_zeroed(layout) });
                 let Some(pointer) = pointer.filter(|pointer| !pointer.is_null()) else { return Ok(None) };
@@ -103,7 +106,7 @@ impl Source for Executor {
 
     unsafe fn free(&self, address: usize, bytes: usize) {
         match self {
-            Self::Cpu(_) => {
+            Self::Cpu => {
                 let layout = host_layout(bytes).expect("it was allocated with this layout");
                 let line = std::ptr::with_exposed_provenance_mut::<u8>(address);
                 // SAFETY: the caller vouches that the address is from `allocate`, and no tensor covers the byte before it.

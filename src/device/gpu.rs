@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Result;
 use crate::catalog::{Build, Kernel, Module};
@@ -13,19 +14,23 @@ pub struct Gpu {
     pub properties: Properties,
     pub kernels: HashMap<&'static str, (&'static Module, &'static Kernel)>,
     pub dispatcher: Mutex<Dispatcher>,
+    /// Can make launches shorter than the watchdog needs, so that small problems test their parts.
+    pub launch_flops_limit: AtomicU64,
 }
 
 impl Gpu {
     pub fn new(build: &'static Build, properties: Properties) -> Result<Self> {
         let dispatcher = Mutex::new(Dispatcher::new(build, properties.compute_units)?);
         let kernels = build.kernels().map(|(module, kernel)| (kernel.name, (module, kernel))).collect();
-        Ok(Self { build, properties, kernels, dispatcher })
+        Ok(Self { build, properties, kernels, dispatcher, launch_flops_limit: u64::MAX.into() })
     }
 }
 
 impl Clone for Gpu {
     fn clone(&self) -> Self {
         let dispatcher = Mutex::new(self.dispatcher.lock().unwrap().clone());
-        Self { build: self.build, properties: self.properties.clone(), kernels: self.kernels.clone(), dispatcher }
+        let (properties, kernels) = (self.properties.clone(), self.kernels.clone());
+        let launch_flops_limit = self.launch_flops_limit.load(Ordering::Relaxed).into();
+        Self { build: self.build, properties, kernels, dispatcher, launch_flops_limit }
     }
 }

@@ -34,7 +34,8 @@ use crate::{Error, KernelPath, Result, Tensor};
 
 /// A GPU or the CPU, with one stream of work and a caching allocator. A clone is another handle to the same device.
 ///
-/// On a GPU an operation returns once it is queued; reading a tensor waits for it.
+/// On a GPU an operation returns once it is queued; reading a tensor waits for it. Every call leaves the thread's current
+/// HIP device, or CUDA context, as it found it.
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
@@ -42,13 +43,15 @@ struct Inner {
     name: String,
     gpu: Option<Gpu>,
     executor: Executor,
+    turns: Mutex<()>,
     pool: Mutex<Pool>,
     profiler: Mutex<Option<Profiler>>,
 }
 
 impl Device {
     fn new(name: String, gpu: Option<Gpu>, executor: Executor, pool: Pool) -> Self {
-        Self(Arc::new(Inner { name, gpu, executor, pool: Mutex::new(pool), profiler: Mutex::default() }))
+        let (turns, profiler) = Default::default();
+        Self(Arc::new(Inner { name, gpu, executor, turns, pool: Mutex::new(pool), profiler }))
     }
 
     /// The name that opens this very device, such as `hip:0` or `cpu`.
@@ -107,7 +110,13 @@ impl Device {
     }
 
     pub(crate) fn set_aside(&self, bytes: usize) -> Result<()> {
-        self.0.pool.lock().unwrap().set_aside(&self.0.executor, bytes)
+        if !self.0.pool.lock().unwrap().set_aside(&self.0.executor, bytes)? {
+            tracing::warn!(
+                "{self} cannot give {} MiB in one piece, so the run takes its memory bit by bit, and may run out later",
+                bytes.div_ceil(1 << 20)
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn arena_reach(&self) -> usize {
@@ -139,19 +148,19 @@ impl Device {
     }
 
     pub(crate) fn upload(&self, to: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.0.executor.upload(to, bytes)
+        self.0.executor.upload(&take_turn(&self.0.turns), to, bytes)
     }
 
     pub(crate) fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.0.executor.download(from, bytes)
+        self.0.executor.download(&take_turn(&self.0.turns), from, bytes)
     }
 
     pub(crate) fn clear(&self, tensor: &Tensor) -> Result<()> {
-        self.0.executor.clear(tensor)
+        self.0.executor.clear(&take_turn(&self.0.turns), tensor)
     }
 
     pub(crate) fn run_pass<R: Send>(&self, pass: impl FnOnce() -> R + Send) -> R {
-        if matches!(self.0.executor, Executor::Cpu(_)) { among_workers(pass) } else { pass() }
+        if matches!(self.0.executor, Executor::Cpu) { among_workers(pass) } else { pass() }
     }
 
     /// Checks an op and runs it. Its whole plan is made first, so an op that fails has launched nothing.
@@ -160,16 +169,17 @@ impl Device {
         checker.operands(self, &op.operands())?;
         op.check(checker)?;
         let Some(gpu) = self.gpu() else {
-            let Executor::Cpu(stream) = &self.0.executor else { return Ok(()) };
-            let turn = take_turn(stream);
+            let Executor::Cpu = self.0.executor else { return Ok(()) };
+            let turn = take_turn(&self.0.turns);
             let host = Host::new(&turn);
             return apart_from_callers_tasks(|| op.cpu(&host));
         };
         let mut plan = Plan::new(self, gpu, checker);
         op.plan(&mut plan)?;
         let Executor::Gpu(driver) = &self.0.executor else { return Ok(()) };
+        let turn = take_turn(&self.0.turns);
         plan.steps().iter().try_for_each(|step| match step {
-            Step::Clear(tensor) => self.clear(tensor),
+            Step::Clear(tensor) => self.0.executor.clear(&turn, tensor),
             Step::Launch { module, kernel, grid, params, cost } => {
                 // From this `lanefuse selftest` learns which kernel took the process down.
                 tracing::trace!(target: "lanefuse::launch", "{}", kernel.name);

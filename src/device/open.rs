@@ -1,7 +1,6 @@
 //! From a device's name to the device.
 
 use std::ffi::c_void;
-use std::sync::Mutex;
 
 use super::{Device, Executor, Gpu, Pool};
 use crate::catalog::{BUILDS, Build};
@@ -12,7 +11,7 @@ use crate::{Error, Result};
 impl Device {
     /// The processor. Each call makes a device of its own, whose tensors do not mix with another's.
     pub fn cpu() -> Self {
-        Self::new("cpu".into(), None, Executor::Cpu(Mutex::new(())), Pool::new(usize::MAX, true))
+        Self::new("cpu".into(), None, Executor::Cpu, Pool::new(usize::MAX, true))
     }
 
     /// Opens a device by name.

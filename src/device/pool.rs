@@ -66,13 +66,14 @@ impl Pool {
         Self { arena: None, segments, segments_made: 0, free, by_size, caching, limit, usage: MemoryUse::default() }
     }
 
-    /// Takes `bytes` in one piece, if the source has such a piece and no earlier one is in use.
-    pub fn set_aside(&mut self, source: &impl Source, bytes: usize) -> Result<()> {
+    /// Takes `bytes` in one piece, unless an earlier one is in use. Returns false if the source has no such piece.
+    pub fn set_aside(&mut self, source: &impl Source, bytes: usize) -> Result<bool> {
         self.trim(source);
-        if self.caching && self.arena.is_none() && bytes > 0 {
-            self.arena = self.reserve(source, bytes)?.map(|start| Arena::new(start, bytes));
+        if !self.caching || self.arena.is_some() || bytes == 0 {
+            return Ok(true);
         }
-        Ok(())
+        self.arena = self.reserve(source, bytes)?.map(|start| Arena::new(start, bytes));
+        Ok(self.arena.is_some())
     }
 
     pub fn arena_reach(&self) -> usize {
@@ -203,7 +204,8 @@ mod tests {
 
     fn take_and_release_at_random(arena_bytes: usize) {
         let (source, mut pool, mut random) = (Executor::dry(), Pool::new(96 << 20, true), Random::new(1));
-        pool.set_aside(&source, arena_bytes).unwrap();
+        assert!(!pool.set_aside(&source, 97 << 20).unwrap());
+        assert!(pool.set_aside(&source, arena_bytes).unwrap());
         assert_eq!(pool.usage.reserved, arena_bytes);
         let mut live = BTreeMap::new();
         for _ in 0..5000 {

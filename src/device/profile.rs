@@ -67,7 +67,6 @@ impl Device {
         let result = work();
         let mut profiler = self.0.profiler.lock().unwrap().take().unwrap_or_default();
         let collected = profiler.collect(driver);
-        profiler.stopwatch.release(driver);
         let mut kernels = Vec::from_iter(profiler.kernels.into_values());
         kernels.sort_by_key(|kernel| (std::cmp::Reverse(kernel.time), kernel.name));
         collected.map(|()| (result, kernels))

@@ -8,6 +8,7 @@ use std::panic::resume_unwind;
 use std::sync::Mutex;
 use std::thread;
 
+use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 static IDLE: Mutex<Vec<ThreadPool>> = Mutex::new(Vec::new());
@@ -40,4 +41,15 @@ pub fn among_workers<R: Send>(work: impl FnOnce() -> R + Send) -> R {
 /// Runs an op that holds its turn. Outside any pool it stays on this thread, where a small one wakes nobody.
 pub fn apart_from_callers_tasks<R: Send>(work: impl FnOnce() -> R + Send) -> R {
     if rayon::current_thread_index().is_none() { work() } else { among_workers(work) }
+}
+
+/// Copies into pinned memory. One thread alone is slower than PCIe, but a short copy is not worth waking others for.
+pub fn copy_in_parallel(to: &mut [u8], from: &[u8]) {
+    const TASK_BYTES: usize = 1 << 18;
+    if from.len() < 2 * TASK_BYTES {
+        return to.copy_from_slice(from);
+    }
+    let tasks = to.par_chunks_mut(TASK_BYTES).zip(from.par_chunks(TASK_BYTES));
+    // The caller holds a turn, which every thread of its own pool may be waiting for.
+    among_workers(|| tasks.for_each(|(to, from)| to.copy_from_slice(from)));
 }

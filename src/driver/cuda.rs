@@ -15,6 +15,7 @@ function_table!(Functions {
     memory: fn(*mut usize, c_int) -> Status = ["cuDeviceTotalMem_v2"];
     attribute: fn(*mut c_int, c_int, c_int) -> Status = ["cuDeviceGetAttribute"];
     retain_context: fn(*mut Handle, c_int) -> Status = ["cuDevicePrimaryCtxRetain"];
+    get_context: fn(*mut Handle) -> Status = ["cuCtxGetCurrent"];
     set_context: fn(Handle) -> Status = ["cuCtxSetCurrent"];
     set_function_attribute: fn(Handle, c_int, c_int) -> Status = ["cuFuncSetAttribute"];
     error_string: fn(Status, *mut *const c_char) -> Status = ["cuGetErrorString"];
@@ -32,9 +33,18 @@ struct Cuda {
 }
 
 impl Runtime for Cuda {
-    fn make_current(&self) -> Status {
-        // SAFETY: the context is never released.
-        unsafe { (self.functions.set_context)(self.context) }
+    fn own_device(&self) -> Handle {
+        self.context
+    }
+
+    fn current_device(&self, context: &mut Handle) -> Status {
+        // SAFETY: the pointer is from a reference.
+        unsafe { (self.functions.get_context)(context) }
+    }
+
+    fn set_current_device(&self, context: Handle) -> Status {
+        // SAFETY: it is our context, which is never released, or what the thread had a moment ago.
+        unsafe { (self.functions.set_context)(context) }
     }
 
     fn describe(&self, status: Status) -> String {

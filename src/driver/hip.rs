@@ -4,11 +4,17 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
-use super::{Api, Find, Found, Properties, Refusal, Runtime, Status, from_c_string, function_table, open_library};
+pub use super::hip_version::{OLDEST_RUNTIME, Version, oldest_runtime_for};
+use super::system::{self, Address};
+use super::{
+    Api, Find, Found, Handle, Properties, Refusal, Runtime, Status, from_c_string, function_table, hip_version,
+    keep_open, open_for_now,
+};
 
 function_table!(Functions {
     init: fn(c_uint) -> Status = ["hipInit"];
     device_count: fn(*mut c_int) -> Status = ["hipGetDeviceCount"];
+    get_device: fn(*mut c_int) -> Status = ["hipGetDevice"];
     set_device: fn(c_int) -> Status = ["hipSetDevice"];
     error_string: fn(Status) -> *const c_char = ["hipGetErrorString"];
 });
@@ -22,6 +28,12 @@ function_table!(GetVersion {
     get: fn(*mut c_int) -> Status = ["hipRuntimeGetVersion"];
 });
 
+function_table!(GetBusId {
+    get: fn(*mut c_char, c_int, c_int) -> Status = ["hipDeviceGetPCIBusId"];
+});
+
+/// Where `hipGetDevicePropertiesR0600` puts Windows' id of the adapter.
+const LUID_OFFSET: usize = 272;
 /// The offsets in `hipDeviceProp_t` of the memory, the compute units, `integrated` and the gfx name, for each function.
 pub const PROPERTY_OFFSETS: [[usize; 4]; 2] = [[288, 388, 396, 1160], [256, 336, 652, 396]];
 
@@ -39,8 +51,15 @@ const LIBRARY_NAMES: &[&str] = if cfg!(windows) {
 const NO_RUNTIME_REMEDY: &str = if cfg!(windows) {
     "Install AMD's display driver, which includes it."
 } else {
-    "Install it (libamdhip64-5 or later on Debian and Ubuntu, rocm-hip on Fedora, hip-runtime-amd on Arch and from \
-     AMD), or set ROCM_PATH. No compiler or maths library is needed."
+    "Install it (hip-runtime-amd from AMD or on Arch, rocm-hip on Fedora; `lanefuse doctor` says whether Debian's or \
+     Ubuntu's own is recent enough), or set ROCM_PATH. No compiler or maths library is needed."
+};
+
+const OLD_RUNTIME_REMEDY: &str = if cfg!(windows) {
+    "Install AMD's latest display driver, which includes HIP."
+} else {
+    "Install a later HIP runtime (hip-runtime-amd, from AMD's repository if the distribution's is too old), or set \
+     ROCM_PATH to one. `lanefuse doctor` gives the commands."
 };
 
 const NO_DEVICE_REMEDY: &str = if cfg!(windows) {
@@ -53,12 +72,29 @@ const NO_DEVICE_REMEDY: &str = if cfg!(windows) {
 struct Hip {
     functions: Functions,
     ordinal: c_int,
+    address: Address,
 }
 
 impl Runtime for Hip {
-    fn make_current(&self) -> Status {
+    fn own_device(&self) -> Handle {
+        self.ordinal as Handle
+    }
+
+    fn current_device(&self, device: &mut Handle) -> Status {
+        let mut ordinal = 0;
+        // SAFETY: the pointer is to a local.
+        let status = unsafe { (self.functions.get_device)(&mut ordinal) };
+        *device = ordinal as Handle;
+        status
+    }
+
+    fn set_current_device(&self, device: Handle) -> Status {
         // SAFETY: takes no pointer.
-        unsafe { (self.functions.set_device)(self.ordinal) }
+        unsafe { (self.functions.set_device)(device as c_int) }
+    }
+
+    fn free_by_system(&self, total: usize) -> Option<usize> {
+        system::free_memory(&self.address, total)
     }
 
     fn describe(&self, status: Status) -> String {
@@ -70,25 +106,28 @@ impl Runtime for Hip {
     }
 }
 
-/// The devices of the first runtime that has any. The runtime itself applies the visibility variables.
+/// The devices of the first runtime that has any and is recent enough. The runtime itself applies the visibility variables.
 pub fn devices() -> Result<Vec<Found>, Refusal> {
     let (mut missing, mut useless) = (String::new(), None);
     for library in libraries() {
         let path = library.path().display();
         match library.load() {
             Ok(Survey { devices: Ok(devices), .. }) => return Ok(devices),
-            Ok(Survey { devices: Err(reason), .. }) => {
-                _ = useless.get_or_insert(format!("{path} was loaded, but {reason}"))
+            Ok(Survey { devices: Err(reason), is_too_old, .. }) => {
+                let (variables, remedy) = match is_too_old {
+                    true => (String::new(), OLD_RUNTIME_REMEDY),
+                    false => (under_visibility_variables(), NO_DEVICE_REMEDY),
+                };
+                let cause = format!("{path} was loaded, but {reason}{variables}");
+                useless.get_or_insert(Refusal { cause, remedy: remedy.into() });
             }
             Err(reason) => missing += &format!("\n  {path}: {reason}"),
         }
     }
-    Err(match useless {
-        Some(cause) => Refusal { cause: cause + &under_visibility_variables(), remedy: NO_DEVICE_REMEDY.into() },
-        None => {
-            Refusal { cause: "no HIP runtime was found".into(), remedy: format!("{NO_RUNTIME_REMEDY} Tried:{missing}") }
-        }
-    })
+    Err(useless.unwrap_or_else(|| Refusal {
+        cause: "no HIP runtime was found".into(),
+        remedy: format!("{NO_RUNTIME_REMEDY} Tried:{missing}"),
+    }))
 }
 
 /// The variables that hide GPUs from HIP.
@@ -119,10 +158,12 @@ pub struct Library(PathBuf);
 
 /// What a runtime says once it is loaded.
 pub struct Survey<Device = Properties> {
-    /// Major and minor.
-    pub version: Option<(u32, u32)>,
-    /// At least one, or why there is none.
+    /// `None` if it does not tell.
+    pub version: Option<Version>,
+    /// At least one, or why there is none that it can serve.
     pub devices: Result<Vec<Device>, String>,
+    /// Whether that reason is its version.
+    pub is_too_old: bool,
 }
 
 impl Library {
@@ -133,15 +174,24 @@ impl Library {
 
     /// Loads and starts the runtime, for the rest of the process. An error is the loader's.
     pub fn survey(&self) -> Result<Survey, String> {
-        let Survey { version, devices } = self.load()?;
-        Ok(Survey { version, devices: devices.map(|all| all.into_iter().map(|found| found.properties).collect()) })
+        let Survey { version, devices, is_too_old } = self.load()?;
+        let devices = devices.map(|all| all.into_iter().map(|found| found.properties).collect());
+        Ok(Survey { version, devices, is_too_old })
     }
 
     fn load(&self) -> Result<Survey<Found>, String> {
         // The loader's messages repeat the path.
         let shorten = |reason: String| reason.trim_start_matches(&format!("{}: ", self.0.display())).to_string();
         // SAFETY: a library of this name is the HIP runtime.
-        let find = unsafe { open_library(&self.0) }.map_err(shorten)?;
+        let library = unsafe { open_for_now(&self.0) }.map_err(shorten)?;
+        // A runtime leaves out a GPU that it does not know, so the kernel's list counts too, unless the user has hidden some.
+        let mut targets = if under_visibility_variables().is_empty() { system::targets() } else { Vec::new() };
+        // Asking a runtime for its version starts it, and then it cannot be unloaded. Its HSA library would stay in the
+        // process, where the next runtime would find that instead of its own. So the file's name is asked first.
+        if let Some(too_old) = Survey::too_old(hip_version::in_file_name(&library), &targets) {
+            return Ok(too_old);
+        }
+        let find = keep_open(library);
         // SAFETY: so its functions have HIP's signatures, and it is never unloaded.
         let (mut devices, version) = unsafe { (devices_of(&find), GetVersion::load(&find, 0)) };
         for Found { properties, .. } in devices.iter_mut().flatten() {
@@ -151,7 +201,19 @@ impl Library {
         // SAFETY: the pointer is to a local.
         let answered = version.is_ok_and(|version| unsafe { (version.get)(&mut number) } == 0);
         let version = (number as u32 / 10_000_000, number as u32 / 100_000 % 100);
-        Ok(Survey { version: (answered && version.0 > 0).then_some(version), devices })
+        let version = (answered && version.0 > 0).then_some(version);
+        // On Windows the runtime comes with the card's driver, which teaches it new cards under an old number.
+        if !cfg!(windows) {
+            targets.extend(devices.iter().flatten().map(|found| found.properties.target.clone()));
+        }
+        Ok(Survey::too_old(version, &targets).unwrap_or(Survey { version, devices, is_too_old: false }))
+    }
+}
+
+impl Survey<Found> {
+    /// `None` unless the version is known to be too old for a machine with these GPUs.
+    fn too_old(version: Option<Version>, targets: &[String]) -> Option<Self> {
+        Some(Self { version, devices: Err(hip_version::why_too_old(version?, targets)?), is_too_old: true })
     }
 }
 
@@ -191,10 +253,11 @@ fn newest_first(parent: &Path, prefix: &str) -> Vec<PathBuf> {
 pub unsafe fn devices_of(find: Find) -> Result<Vec<Found>, String> {
     // SAFETY: passed on to the caller.
     let functions = unsafe { Functions::load(find, 0)? };
+    let describe = |status| Hip { functions, ordinal: 0, address: Address::default() }.describe(status);
     let check = |status| match status {
         0 => Ok(()),
         NO_DEVICE | INVALID_DEVICE => Err("it finds no AMD GPU".to_string()),
-        _ => Err(format!("it fails with error {status}: {}", Hip { functions, ordinal: 0 }.describe(status))),
+        _ => Err(format!("it fails with error {status}: {}", describe(status))),
     };
     let mut count = 0;
     // SAFETY: the only pointer is to a local.
@@ -204,6 +267,8 @@ pub unsafe fn devices_of(find: Find) -> Result<Vec<Found>, String> {
     let version = usize::from(find("hipGetDevicePropertiesR0600").is_none());
     // SAFETY: passed on to the caller.
     let (api, properties) = unsafe { (Api::load(find, 0)?, GetProperties::load(find, version)?) };
+    // SAFETY: passed on to the caller.
+    let bus_id = unsafe { GetBusId::load(find, 0) }.ok();
     let device = |ordinal| {
         #[repr(align(8))]
         struct Buffer([u8; 4096]);
@@ -211,7 +276,13 @@ pub unsafe fn devices_of(find: Find) -> Result<Vec<Found>, String> {
         // SAFETY: the buffer is larger than either struct.
         check(unsafe { (properties.get)(bytes.as_mut_ptr(), ordinal) })?;
         let properties = read_properties(bytes, PROPERTY_OFFSETS[version], ordinal as usize);
-        Ok(Found { api, runtime: Box::new(Hip { functions, ordinal }), properties })
+        let pci = bus_id.and_then(|bus_id| {
+            let mut text = [0; 32];
+            // SAFETY: it writes at most so many bytes, which leaves the last zero.
+            unsafe { ((bus_id.get)(text.as_mut_ptr(), 31, ordinal) == 0).then(|| from_c_string(text.as_ptr())) }
+        });
+        let luid = bytes[LUID_OFFSET..].first_chunk().filter(|_| version == 0).map(|&luid| u64::from_le_bytes(luid));
+        Ok(Found { api, runtime: Box::new(Hip { functions, ordinal, address: Address { pci, luid } }), properties })
     };
     (0..count).map(device).collect()
 }

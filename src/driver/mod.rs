@@ -5,24 +5,29 @@ mod copy_stream;
 pub mod cuda;
 mod download_stream;
 pub mod hip;
+mod hip_version;
+mod resources;
 #[cfg(simulator)]
 pub mod sim;
 mod stopwatch;
+mod system;
+mod upload_ring;
 
 use std::collections::HashMap;
 use std::error::Error as _;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use libloading::Library;
 
-use self::copy_stream::CopyApi;
 pub use self::copy_stream::CopyStream;
 pub use self::download_stream::{DownloadStream, Stage};
+use self::resources::Stream;
 pub use self::stopwatch::Stopwatch;
+use self::upload_ring::UploadRing;
 use crate::catalog::{Image, Kernel, Module};
 use crate::{Error, Result};
 
@@ -32,18 +37,13 @@ pub type Status = c_int;
 pub type Handle = usize;
 
 const OUT_OF_MEMORY: Status = 2;
-/// A stream that does not wait for the default one.
-const NON_BLOCKING: c_uint = 1;
 
-/// Declares a struct of C functions, and a `load` that looks each up under the name given for the runtime. A
-/// runtime may lack the table that follows `optional`.
+/// Declares a struct of C functions, and a `load` that looks each up under the name given for the runtime.
 macro_rules! function_table {
-    ($name:ident { $($field:ident: fn($($argument:ty),*) $(-> $result:ty)? = $symbols:expr;)* }
-     $(optional $extra:ident: $table:ident)?) => {
+    ($name:ident { $($field:ident: fn($($argument:ty),*) $(-> $result:ty)? = $symbols:expr;)* }) => {
         #[derive(Clone, Copy)]
         pub struct $name {
             $(pub(in crate::driver) $field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            $($extra: Option<$table>,)?
         }
 
         impl $name {
@@ -57,10 +57,7 @@ macro_rules! function_table {
                     type Function = unsafe extern "C" fn($($argument),*) $(-> $result)?;
                     // SAFETY: the caller vouches for the address, and the signature is the one in the runtime's header.
                     unsafe { std::mem::transmute::<*const std::ffi::c_void, Function>(address) }
-                },)* $(
-                    // SAFETY: passed on to the caller.
-                    $extra: unsafe { $table::load(find, runtime) }.ok(),
-                )?})
+                },)*})
             }
         }
     };
@@ -89,25 +86,44 @@ function_table!(Api {
     destroy_event: fn(Handle) -> Status = ["hipEventDestroy", "cuEventDestroy_v2"];
     record_event: fn(Handle, Handle) -> Status = ["hipEventRecord", "cuEventRecord"];
     elapsed: fn(*mut f32, Handle, Handle) -> Status = ["hipEventElapsedTime", "cuEventElapsedTime"];
-} optional copying: CopyApi);
+    synchronize_event: fn(Handle) -> Status = ["hipEventSynchronize", "cuEventSynchronize"];
+    wait_for_event: fn(Handle, Handle, c_uint) -> Status = ["hipStreamWaitEvent", "cuStreamWaitEvent"];
+    allocate_pinned: fn(*mut *mut u8, usize, c_uint) -> Status = ["hipHostMalloc", "cuMemHostAlloc"];
+    free_pinned: fn(*mut u8) -> Status = ["hipHostFree", "cuMemFreeHost"];
+});
 
 /// Opens a library for the rest of the process: GPU runtimes leave threads behind, and crash when unloaded.
 ///
 /// # Safety
 ///
 /// Loading runs the library's initialisers.
+#[cfg(feature = "cuda")]
 unsafe fn open_library(path: &Path) -> Result<impl Fn(&str) -> Option<*const c_void> + use<>, String> {
+    // SAFETY: passed on to the caller.
+    Ok(keep_open(unsafe { open_for_now(path)? }))
+}
+
+/// Such a library may be dropped again as long as none of its functions has been called.
+///
+/// # Safety
+///
+/// Loading runs the library's initialisers.
+unsafe fn open_for_now(path: &Path) -> Result<Library, String> {
     // SAFETY: passed on to the caller.
     let library = unsafe { load(path) };
     // On Windows the error only names the call, and its source says what went wrong.
-    let library = Box::leak(Box::new(library.map_err(|error| error.source().unwrap_or(&error).to_string())?));
+    library.map_err(|error| error.source().unwrap_or(&error).to_string())
+}
+
+fn keep_open(library: Library) -> impl Fn(&str) -> Option<*const c_void> {
+    let library: &Library = Box::leak(Box::new(library));
     // SAFETY: only the symbol's address is read.
-    Ok(|name: &str| unsafe { library.get::<*const c_void>(name.as_bytes()) }.ok().map(|symbol| *symbol))
+    |name: &str| unsafe { library.get::<*const c_void>(name.as_bytes()) }.ok().map(|symbol| *symbol)
 }
 
 #[cfg(not(windows))]
 unsafe fn load(path: &Path) -> Result<Library, libloading::Error> {
-    // SAFETY: as for `open_library`.
+    // SAFETY: as for `open_for_now`.
     unsafe { Library::new(path) }
 }
 
@@ -118,14 +134,22 @@ unsafe fn load(path: &Path) -> Result<Library, libloading::Error> {
     use libloading::os::windows::{self, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS, LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR};
 
     let beside_itself = if path.is_absolute() { LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR } else { 0 };
-    // SAFETY: as for `open_library`.
+    // SAFETY: as for `open_for_now`.
     unsafe { windows::Library::load_with_flags(path, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | beside_itself) }.map(Into::into)
 }
 
 /// What differs between the runtimes once a device is open.
 pub trait Runtime: Send + Sync {
+    /// What stands for this device in the next two functions: HIP's ordinal, or CUDA's context.
+    fn own_device(&self) -> Handle;
     /// The current device is a property of the thread.
-    fn make_current(&self) -> Status;
+    fn current_device(&self, device: &mut Handle) -> Status;
+    /// `device` must come from one of the two functions above.
+    fn set_current_device(&self, device: Handle) -> Status;
+    /// How much of the GPU's memory the operating system counts as free, if it tells. `total` is the runtime's figure.
+    fn free_by_system(&self, _total: usize) -> Option<usize> {
+        None
+    }
     fn describe(&self, status: Status) -> String;
     /// Readies a function for launching, and returns the dynamic LDS to launch it with.
     fn prepare(&self, _function: Handle, _kernel: &Kernel) -> Result<c_uint, Status> {
@@ -191,12 +215,41 @@ struct Loaded {
     functions: HashMap<&'static str, (Handle, c_uint)>,
 }
 
-/// One device and one stream on it.
-pub struct Driver {
+/// A runtime's functions, for one device.
+struct Context {
     api: Api,
     runtime: Box<dyn Runtime>,
-    stream: Handle,
-    owns_stream: bool,
+}
+
+impl Context {
+    fn call(&self, what: &str, function: impl FnOnce(&Api) -> Status) -> Result<()> {
+        self.status(function).map_err(|status| self.error(what, status))
+    }
+
+    /// Calls the runtime with this device current, and then gives the thread its own device back.
+    fn status(&self, function: impl FnOnce(&Api) -> Status) -> Result<(), Status> {
+        let check = |status| if status == 0 { Ok(()) } else { Err(status) };
+        let (own, mut callers) = (self.runtime.own_device(), 0);
+        check(self.runtime.current_device(&mut callers))?;
+        if callers == own {
+            return check(function(&self.api));
+        }
+        check(self.runtime.set_current_device(own))?;
+        let result = check(function(&self.api));
+        result.and(check(self.runtime.set_current_device(callers)))
+    }
+
+    fn error(&self, what: &str, code: Status) -> Error {
+        Error::Driver { call: what.into(), code, description: self.runtime.describe(code) }
+    }
+}
+
+/// One device and one stream on it.
+pub struct Driver {
+    context: Arc<Context>,
+    stream: Stream,
+    /// Made by the first upload.
+    uploads: Mutex<Option<UploadRing>>,
     loaded: Mutex<Loaded>,
 }
 
@@ -205,38 +258,24 @@ impl Driver {
     ///
     /// `stream`, if given, must be a stream of this device that outlives the driver.
     pub unsafe fn new(api: Api, runtime: Box<dyn Runtime>, stream: Option<Handle>) -> Result<Self> {
-        let mut driver =
-            Self { api, runtime, stream: stream.unwrap_or(0), owns_stream: false, loaded: Mutex::default() };
-        if stream.is_none() {
-            let mut created = 0;
-            // SAFETY: the pointer is to a local.
-            driver.call("creating a stream", || unsafe { (api.create_stream)(&mut created, NON_BLOCKING) })?;
-            (driver.stream, driver.owns_stream) = (created, true);
-        }
-        Ok(driver)
-    }
-
-    fn call(&self, what: &str, function: impl FnOnce() -> Status) -> Result<()> {
-        self.status(function).map_err(|status| self.error(what, status))
-    }
-
-    fn status(&self, function: impl FnOnce() -> Status) -> Result<(), Status> {
-        let status = match self.runtime.make_current() {
-            0 => function(),
-            failed => failed,
+        let context = Arc::new(Context { api, runtime });
+        let stream = match stream {
+            // SAFETY: passed on to the caller.
+            Some(handle) => unsafe { Stream::borrowed(&context, handle) },
+            None => Stream::new(&context)?,
         };
-        if status == 0 { Ok(()) } else { Err(status) }
+        Ok(Self { context, stream, uploads: Mutex::default(), loaded: Mutex::default() })
     }
 
-    fn error(&self, what: &str, code: Status) -> Error {
-        Error::Driver { call: what.into(), code, description: self.runtime.describe(code) }
+    fn call(&self, what: &str, function: impl FnOnce(&Api) -> Status) -> Result<()> {
+        self.context.call(what, function)
     }
 
     /// `None` if the device has too little memory.
     pub fn allocate(&self, bytes: usize) -> Result<Option<Handle>> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
-        match self.call("allocating memory", || unsafe { (self.api.allocate)(&mut address, bytes) }) {
+        match self.call("allocating memory", |api| unsafe { (api.allocate)(&mut address, bytes) }) {
             Err(Error::Driver { code: OUT_OF_MEMORY, .. }) => Ok(None),
             result => result.map(|()| Some(address)),
         }
@@ -248,24 +287,31 @@ impl Driver {
     pub unsafe fn free(&self, address: Handle) -> Result<()> {
         self.synchronize()?;
         // SAFETY: the earlier work has finished, and the caller vouches for the rest.
-        self.call("freeing memory", || unsafe { (self.api.free)(address) })
+        self.call("freeing memory", |api| unsafe { (api.free)(address) })
     }
 
+    /// What neither this process nor any other holds.
     pub fn free_memory(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
-        self.call("asking for the free memory", || unsafe { (self.api.memory_info)(&mut free, &mut total) })?;
-        Ok(credible_free_memory(free, total))
+        self.call("asking for the free memory", |api| unsafe { (api.memory_info)(&mut free, &mut total) })?;
+        // HIP leaves out what the desktop and other programs hold.
+        Ok(credible_free_memory(free, total).min(self.context.runtime.free_by_system(total).unwrap_or(usize::MAX)))
     }
 
+    /// Queues a copy of `bytes`, which the device reads from pinned memory of our own. `copy(to, from)` takes them there.
+    ///
     /// # Safety
     ///
     /// `bytes.len()` bytes from `address` must be device memory.
-    pub unsafe fn upload(&self, address: Handle, bytes: &[u8]) -> Result<()> {
-        // SAFETY: both runtimes have read pageable memory by the time that they return.
-        self.call("copying to the device", || unsafe {
-            (self.api.upload)(address, bytes.as_ptr(), bytes.len(), self.stream)
-        })
+    pub unsafe fn upload(&self, address: Handle, bytes: &[u8], copy: fn(&mut [u8], &[u8])) -> Result<()> {
+        let mut uploads = self.uploads.lock().unwrap_or_else(PoisonError::into_inner);
+        let ring = match &mut *uploads {
+            Some(ring) => ring,
+            None => uploads.insert(UploadRing::new(&self.context)?),
+        };
+        // SAFETY: the caller vouches for the range. The ring serves this stream alone, and `drop` waits for the stream.
+        unsafe { ring.upload(&self.stream, address, bytes, copy) }
     }
 
     /// # Safety
@@ -273,8 +319,8 @@ impl Driver {
     /// As for `upload`.
     pub unsafe fn download(&self, address: Handle, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: `bytes` stays borrowed until the stream has been synchronised.
-        self.call("copying from the device", || unsafe {
-            (self.api.download)(bytes.as_mut_ptr(), address, bytes.len(), self.stream)
+        self.call("copying from the device", |api| unsafe {
+            (api.download)(bytes.as_mut_ptr(), address, bytes.len(), self.stream.handle())
         })?;
         self.synchronize()
     }
@@ -284,7 +330,7 @@ impl Driver {
     /// `bytes` bytes from `address` must be device memory.
     pub unsafe fn clear(&self, address: Handle, bytes: usize) -> Result<()> {
         // SAFETY: passed on to the caller.
-        self.call("clearing memory", || unsafe { (self.api.fill)(address, 0, bytes, self.stream) })
+        self.call("clearing memory", |api| unsafe { (api.fill)(address, 0, bytes, self.stream.handle()) })
     }
 
     /// # Safety
@@ -295,8 +341,20 @@ impl Driver {
         let (function, lds) = self.function(module, kernel)?;
         let ([x, y, z], threads, mut arguments) = (grid, kernel.threads as c_uint, [params]);
         // SAFETY: the kernel has one argument, which the runtime copies before it returns.
-        self.call(kernel.name, || unsafe {
-            (self.api.launch)(function, x, y, z, threads, 1, 1, lds, self.stream, arguments.as_mut_ptr(), null_mut())
+        self.call(kernel.name, |api| unsafe {
+            (api.launch)(
+                function,
+                x,
+                y,
+                z,
+                threads,
+                1,
+                1,
+                lds,
+                self.stream.handle(),
+                arguments.as_mut_ptr(),
+                null_mut(),
+            )
         })
     }
 
@@ -310,14 +368,14 @@ impl Driver {
         if !loaded.modules.contains_key(module.name) {
             let (mut handle, image) = (0, module.image());
             // SAFETY: the image is aligned, is kept until the module is unloaded, and was built for this runtime.
-            self.call(&what, || unsafe { (self.api.load_module)(&mut handle, image.as_ptr()) })?;
+            self.call(&what, |api| unsafe { (api.load_module)(&mut handle, image.as_ptr()) })?;
             loaded.modules.insert(module.name, (handle, image));
         }
         let (handle, _) = loaded.modules[module.name];
         let (mut function, name) = (0, CString::new(kernel.name).expect("a symbol holds no zero byte"));
         // SAFETY: the module is loaded, and the name ends in a zero byte.
-        self.call(&what, || unsafe { (self.api.function)(&mut function, handle, name.as_ptr()) })?;
-        let lds = self.runtime.prepare(function, kernel).map_err(|status| self.error(&what, status))?;
+        self.call(&what, |api| unsafe { (api.function)(&mut function, handle, name.as_ptr()) })?;
+        let lds = self.context.runtime.prepare(function, kernel).map_err(|status| self.context.error(&what, status))?;
         loaded.functions.insert(kernel.name, (function, lds));
         Ok((function, lds))
     }
@@ -328,16 +386,14 @@ impl Driver {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream lives as long as `self`.
-        self.call("waiting for the device", || unsafe { (self.api.synchronize)(self.stream) })
+        self.stream.synchronize()
     }
 
     /// The device's own time for the work that `queue` queues.
     pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
         let mut stopwatch = Stopwatch::default();
-        let laps = stopwatch.lap(self, queue).and_then(|()| stopwatch.take_laps(self));
-        stopwatch.release(self);
-        Ok(laps?[0])
+        stopwatch.lap(self, queue)?;
+        Ok(stopwatch.take_laps(self)?[0])
     }
 }
 
@@ -347,11 +403,7 @@ impl Drop for Driver {
         let _ = self.synchronize();
         for &(module, _) in self.loaded.lock().unwrap().modules.values() {
             // SAFETY: nothing is running, and nothing can be launched any more.
-            let _ = self.call("unloading a module", || unsafe { (self.api.unload_module)(module) });
-        }
-        if self.owns_stream {
-            // SAFETY: the stream is ours and idle.
-            let _ = self.call("destroying a stream", || unsafe { (self.api.destroy_stream)(self.stream) });
+            let _ = self.call("unloading a module", |api| unsafe { (api.unload_module)(module) });
         }
     }
 }

@@ -1,8 +1,8 @@
-//! f32 matrices in the host's memory, and their products by the `gemm` crate.
+//! f32 matrices in the host's memory, and their products by the `gemm-f32` crate.
 
 use std::marker::PhantomData;
 
-use gemm::Parallelism;
+use gemm_common::Parallelism;
 
 use super::host::Host;
 use crate::{DType, Tensor};
@@ -63,14 +63,15 @@ impl Product<'_> {
     pub unsafe fn write(self, out: *mut f32, stride: usize, accumulate: bool) {
         let Self { a, b, scale, threads } = self;
         assert_eq!(a.shape[1], b.shape[0]);
+        // The kernels write columns best, so they get the transposed problem: out' = b' a'.
         #[rustfmt::skip]
         // SAFETY: each operand covers its shape with its steps, and the caller vouches for `out`.
         unsafe {
-            gemm::gemm(
-                a.shape[0], b.shape[1], a.shape[1],
-                out, 1, stride as isize, accumulate,
-                a.first, a.steps[1] as isize, a.steps[0] as isize,
-                b.first, b.steps[1] as isize, b.steps[0] as isize,
+            gemm_f32::gemm::f32::get_gemm_fn()(
+                b.shape[1], a.shape[0], a.shape[1],
+                out, stride as isize, 1, accumulate,
+                b.first, b.steps[0] as isize, b.steps[1] as isize,
+                a.first, a.steps[0] as isize, a.steps[1] as isize,
                 1.0, scale,
                 false, false, false, threads,
             )

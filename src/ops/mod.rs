@@ -31,6 +31,7 @@ pub(crate) mod router;
 pub(crate) mod sample;
 pub(crate) mod scale;
 pub(crate) mod soft_cap;
+mod watchdog;
 
 use check::{Checker, Operands};
 use host::Host;
@@ -59,12 +60,14 @@ pub(crate) struct Tunable {
     pub op: &'static str,
     pub variants: &'static [&'static str],
     pub layouts: &'static [&'static str],
-    /// Whether it fails when it cannot take a forced path, or when another op's variant is pinned. If not, it goes on as
-    /// the tables say, since a model has no other way to decode.
+    /// Whether it fails when it cannot take a forced path. If not, it goes on as the tables say, since a model has no other
+    /// way to decode.
     pub is_strict: bool,
 }
 
+pub(crate) const TUNABLES: [Tunable; 4] =
+    [matmul::TUNABLE, attention::TUNABLE, quant::TUNABLE, decode_attention::TUNABLE];
+
 pub(crate) fn tunable(op: &str) -> Option<Tunable> {
-    let all = [matmul::TUNABLE, attention::TUNABLE, quant::TUNABLE, decode_attention::TUNABLE];
-    all.into_iter().find(|tunable| tunable.op == op)
+    TUNABLES.into_iter().find(|tunable| tunable.op == op)
 }

@@ -2,9 +2,9 @@
 
 use std::any::Any;
 
-use super::Op;
 use super::check::Checker;
 use super::copy::Copy;
+use super::{Op, watchdog};
 use crate::catalog::{Kernel, Module};
 use crate::device::Gpu;
 use crate::dispatch::Key;
@@ -118,6 +118,22 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
+    /// The same for a grid that could run into the [watchdog](super::watchdog), and so is cut along x into several launches.
+    /// No block takes more multiply-adds than the product of `block_work`. `params` takes the x of a launch's first block.
+    pub fn launch_in_parts<P: Any>(
+        &mut self,
+        kernel: &'static Kernel,
+        [x, y, z]: [usize; 3],
+        block_work: &[usize],
+        params: impl Fn(u32) -> P,
+    ) -> Result<()> {
+        self.checker.at_most("the number of blocks", x, u32::MAX as usize / kernel.threads)?;
+        let part = (watchdog::most_blocks(self.gpu, kernel, flops(block_work)) / (y * z).max(1)).max(1);
+        (0..x.max(1))
+            .step_by(part)
+            .try_for_each(|first| self.launch(kernel, [part.min(x - first), y, z], params(first as u32)))
+    }
+
     /// Notes that the next launch reads or writes all of these.
     pub fn moves<'t>(&mut self, tensors: impl IntoIterator<Item = &'t Tensor>) {
         self.moves_bytes(tensors.into_iter().map(Tensor::bytes).sum());
@@ -129,6 +145,11 @@ impl<'a> Plan<'a> {
 
     /// Notes that the next launch takes as many multiply-adds as the product of these.
     pub fn multiplies(&mut self, factors: &[usize]) {
-        self.next_cost.flops += factors.iter().fold(2.0, |product, &factor| product * factor as f64);
+        self.next_cost.flops += flops(factors);
     }
+}
+
+/// Of as many multiply-adds as the product of these.
+fn flops(factors: &[usize]) -> f64 {
+    factors.iter().fold(2.0, |product, &factor| product * factor as f64)
 }

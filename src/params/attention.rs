@@ -37,6 +37,7 @@ pub struct AttentionParams {
     pub group_size: core::ffi::c_int,
     pub head_size: core::ffi::c_int,
     pub row_blocks: core::ffi::c_int,
+    pub first_block: core::ffi::c_uint,
     pub reach_back: core::ffi::c_int,
     pub reach_forward: core::ffi::c_int,
     pub scale: f32,

@@ -39,6 +39,7 @@ pub struct MatmulParams {
     pub splits: core::ffi::c_int,
     pub depth_per_split: core::ffi::c_int,
     pub staggered: core::ffi::c_int,
+    pub first_block: core::ffi::c_uint,
     pub epilogue: Epilogue,
 }
 #[repr(C)]

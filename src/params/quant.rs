@@ -136,6 +136,7 @@ pub struct QuantMatmulParams {
     pub row_tokens: *const core::ffi::c_uint,
     pub input_rows: core::ffi::c_uint,
     pub depth_per_split: core::ffi::c_int,
+    pub first_block: core::ffi::c_uint,
     pub epilogue: Epilogue,
 }
 #[repr(C)]

@@ -22,7 +22,8 @@ impl Tensor {
         Ok(values)
     }
 
-    /// Sets the elements from their little-endian bytes, in row-major order.
+    /// Sets the elements from their little-endian bytes, in row-major order. `bytes` is not read after this returns, even
+    /// if it is pinned memory.
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         ensure!(CHECK, bytes.len() == self.bytes(), "{self:?} takes {} bytes, not {}", self.bytes(), bytes.len());
         self.write_contiguously(|tensor| tensor.device().upload(tensor, bytes))

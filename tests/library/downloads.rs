@@ -26,6 +26,26 @@ fn work_after_a_fence_does_not_reach_a_download() {
 }
 
 #[test]
+fn a_download_waits_for_the_work_before_it() {
+    let device = Device::open("sim:gfx1151").unwrap();
+    let (mut downloader, (tensors, expected)) = (Downloader::new(&device, 1 << 20), noise(&device, &[4096]));
+    let copy = Tensor::empty(&device, DType::U8, &[4096]).unwrap();
+    copy.copy_from(&tensors[0]).unwrap();
+    assert!(downloader.start(vec![copy]).unwrap().wait().unwrap() == expected);
+}
+
+#[test]
+fn work_that_the_host_waits_for_cannot_overtake_a_fenced_download() {
+    let device = Device::open("sim:gfx1151").unwrap();
+    let (mut downloader, (tensors, expected)) = (Downloader::new(&device, 1 << 20), noise(&device, &[4096]));
+    let download = downloader.start(tensors.clone()).unwrap();
+    downloader.fence().unwrap();
+    tensors[0].fill_with_zeros().unwrap();
+    device.synchronize().unwrap();
+    assert!(download.wait().unwrap() == expected);
+}
+
+#[test]
 fn a_download_outlives_its_tensors_and_its_downloader() {
     let device = Device::open("sim:gfx1151").unwrap();
     let (mut downloader, (tensors, expected)) = (Downloader::new(&device, 1 << 20), noise(&device, &[70_000, 9]));

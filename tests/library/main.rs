@@ -7,6 +7,7 @@ mod decoder;
 mod delta_rule;
 mod downloads;
 mod experts;
+mod guest;
 mod matmul;
 mod optimizer;
 mod quant;
@@ -14,6 +15,7 @@ mod references;
 mod sample;
 mod tensor;
 mod threads;
+mod watchdog;
 
 use lanefuse::{DType, Device, KernelPath, Tensor};
 

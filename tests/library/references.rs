@@ -5,9 +5,15 @@
 use lanefuse::Device;
 use lanefuse::internal::{Case, Suite, unlaunched_kernels};
 
-fn cases(suite: Suite) -> Vec<Case> {
+fn cases(suites: impl IntoIterator<Item = Suite>) -> Vec<Case> {
     let wanted = std::env::var("LANEFUSE_CASES").unwrap_or_default();
-    suite.cases().into_iter().filter(|case| case.name.contains(&wanted)).collect()
+    let all = suites.into_iter().flat_map(Suite::cases);
+    let cases = Vec::from_iter(all.filter(|case| case.name.contains(&wanted)));
+    assert!(
+        !cases.is_empty(),
+        "this test has no case with `{wanted}` in its name; see LANEFUSE_CASES and LANEFUSE_SEEDS"
+    );
+    cases
 }
 
 fn failures(device: &Device, cases: &[Case]) -> Vec<String> {
@@ -24,7 +30,7 @@ macro_rules! on_each_device {
             #[test]
             fn every_kernel_matches_its_reference() {
                 let device = Device::open($name).unwrap();
-                let failures = failures(&device, &cases(Suite::Small));
+                let failures = failures(&device, &cases([Suite::Small]));
                 assert!(failures.is_empty(), "{failures:#?}");
                 if std::env::var_os("LANEFUSE_CASES").is_none() {
                     assert_eq!(unlaunched_kernels(&device), [""; 0], "no small case runs these");
@@ -37,7 +43,7 @@ macro_rules! on_each_device {
                 let seeds = std::env::var("LANEFUSE_SEEDS").map_or(3, |count| count.parse().unwrap());
                 // Each device gets seeds of its own.
                 let first = $name.bytes().map(u64::from).sum::<u64>() << 16;
-                let cases: Vec<_> = (first..first + seeds).flat_map(|seed| cases(Suite::Random(seed))).collect();
+                let cases = cases((first..first + seeds).map(Suite::Random));
                 let failures = failures(&device, &cases);
                 assert!(failures.is_empty(), "{failures:#?}");
             }
@@ -46,7 +52,7 @@ macro_rules! on_each_device {
             #[test]
             fn two_runs_give_the_same_bits() {
                 let device = Device::open($name).unwrap();
-                for case in cases(Suite::Random(0)) {
+                for case in cases([Suite::Random(0)]) {
                     assert_eq!(case.run(&device).digest, case.run(&device).digest, "{}", case.name);
                 }
             }

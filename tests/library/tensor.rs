@@ -149,3 +149,18 @@ fn the_memory_limit_says_what_was_needed_and_the_last_view_frees_the_memory() ->
     }
     Ok(())
 }
+
+/// These go round the ring of pinned memory more than twice, before the simulator runs any copy that it need not.
+#[test]
+fn uploads_of_any_size_arrive_whole_and_in_order() {
+    let device = Device::open("sim:gfx1151").unwrap();
+    let lengths = [1, 63, 5 << 20, 257, 3 << 20, 3 << 20, (21 << 20) + 5, 4 << 20, 9];
+    let tensors = lengths.map(|length| Tensor::empty(&device, DType::U8, &[length]).unwrap());
+    let bytes = |index: usize| Vec::from_iter((0..lengths[index]).map(|at| (at % 251 + index) as u8));
+    for (index, tensor) in tensors.iter().enumerate() {
+        tensor.write_bytes(&bytes(index)).unwrap();
+    }
+    for (index, tensor) in tensors.iter().enumerate() {
+        assert!(tensor.to_vec::<u8>().unwrap() == bytes(index), "upload {index}");
+    }
+}

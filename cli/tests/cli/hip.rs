@@ -10,27 +10,40 @@ use tempfile::TempDir;
 
 use crate::{lanefuse, refused};
 
+fn compile(source: &str, definitions: &str, library: &Path) {
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC"]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli").join(source));
+    compiler.args(definitions.split(' ').flat_map(|definition| ["-D", definition]));
+    assert!(compiler.arg("-o").arg(library).status().unwrap().success());
+}
+
+/// Gives the command a made-up `/sys` with these files, for as long as the result lives.
+fn with_sysfs(command: &mut Command, files: &[(&str, String)]) -> TempDir {
+    let sysfs = TempDir::new().unwrap();
+    for (path, text) in files {
+        fs::create_dir_all(sysfs.path().join(path).parent().unwrap()).unwrap();
+        fs::write(sysfs.path().join(path), text).unwrap();
+    }
+    compile("sysfs.c", &format!("SYSFS={:?}", sysfs.path()), &sysfs.path().join("preload.so"));
+    command.env("LD_PRELOAD", sysfs.path().join("preload.so"));
+    sysfs
+}
+
 /// A folder that holds only `libamdhip64.so.7`, and serves for the user's tables too.
 struct StandIn(TempDir);
 
 impl StandIn {
     fn new(definitions: &str) -> Self {
         let folder = TempDir::new().unwrap();
-        let mut compiler = Command::new("cc");
-        compiler.args(["-shared", "-fPIC", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/hip.c")]);
-        compiler.args(definitions.split(' ').flat_map(|definition| ["-D", definition]));
-        compiler.arg("-o").arg(folder.path().join("libamdhip64.so.7"));
-        assert!(compiler.status().unwrap().success());
+        compile("hip.c", definitions, &folder.path().join("libamdhip64.so.7"));
         Self(folder)
     }
 
     /// With a GPU that this build has kernels for.
-    fn with_gpu() -> Option<(Self, &'static str)> {
-        let Some(build) = BUILDS.iter().find(|build| !build.simulated && build.target.starts_with("gfx")) else {
-            eprintln!("skipped: this build has no AMD kernels");
-            return None;
-        };
-        Some((Self::new(&format!("GFX={:?}", build.target)), build.target))
+    fn with_gpu() -> (Self, &'static str) {
+        let build = BUILDS.iter().find(|build| !build.simulated && build.target.starts_with("gfx"));
+        let target = build.expect("this test needs a build with AMD kernels; see LANEFUSE_GFX").target;
+        (Self::new(&format!("GFX={target:?}")), target)
     }
 
     fn command(&self, arguments: &str) -> Command {
@@ -57,69 +70,6 @@ impl StandIn {
     }
 }
 
-/// Found without the code under test, so that a fault in it cannot make a test skip itself.
-fn hip_is_installed() -> bool {
-    let names_in = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let known_to_the_loader = fs::read("/etc/ld.so.cache").unwrap_or_default();
-    String::from_utf8_lossy(&known_to_the_loader).contains("libamdhip64")
-        || names_in(Path::new("/opt")).any(|name| name.to_string_lossy().starts_with("rocm"))
-}
-
-/// After a stand-in without a GPU, the search goes on to a real runtime.
-fn a_gpu_may_be_present() -> bool {
-    ["/dev/kfd", "/dev/dxg", "/dev/nvidiactl"].iter().any(|path| Path::new(path).exists())
-}
-
-#[test]
-fn without_a_runtime_every_place_and_the_remedy_are_named() {
-    if hip_is_installed() {
-        return eprintln!("skipped: HIP is installed");
-    }
-    let root = TempDir::new().unwrap();
-    let mut command = lanefuse("kernels --device hip");
-    command.env("ROCM_PATH", root.path()).env_remove("LD_LIBRARY_PATH");
-    let message = refused(&mut command, &["no HIP runtime was found", "Install it", "ROCM_PATH"]);
-    for folder in [Path::new(""), &root.path().join("lib"), Path::new("/opt/rocm/lib")] {
-        for version in [".7", ".6", ".5", ""] {
-            let line = format!("\n  {}: ", folder.join(format!("libamdhip64.so{version}")).display());
-            assert!(message.contains(&line), "{message} lacks {line}");
-        }
-    }
-}
-
-#[test]
-fn a_runtime_without_a_gpu_gives_the_cause_and_the_remedy() {
-    if a_gpu_may_be_present() {
-        return eprintln!("skipped: a GPU may be present");
-    }
-    let parts = ["libamdhip64.so.7 was loaded, but it finds no AMD GPU", "amdgpu driver", "/dev/kfd", "render"];
-    for status in [100, 101] {
-        refused(&mut StandIn::new(&format!("INIT_STATUS={status}")).command("kernels"), &parts);
-    }
-}
-
-#[test]
-fn auto_says_why_it_ends_on_the_cpu() {
-    if a_gpu_may_be_present() {
-        return eprintln!("skipped: a GPU may be present");
-    }
-    let causes = [
-        ("INIT_STATUS=100", "it finds no AMD GPU with HIP_VISIBLE_DEVICES=7"),
-        (r#"GFX="gfx803""#, "because gfx803 is not a supported target"),
-    ];
-    for (definition, cause) in causes {
-        let hip = StandIn::new(definition);
-        let mut command = hip.with_any_device("bench matmul --m 8 --n 8 --k 8 --iterations 1");
-        let output = command.env("HIP_VISIBLE_DEVICES", "7").output().unwrap();
-        let log = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            output.status.success()
-                && ["using the CPU", cause, "lanefuse doctor"].iter().all(|part| log.contains(part)),
-            "{log}"
-        );
-    }
-}
-
 #[test]
 fn a_card_is_picked_before_an_integrated_gpu_that_the_runtime_does_not_mark() {
     let hip = StandIn::new(r#"FIRST_GFX="gfx1151" GFX="gfx1201""#);
@@ -136,17 +86,6 @@ fn a_card_is_picked_before_an_integrated_gpu_that_the_runtime_does_not_mark() {
 }
 
 #[test]
-fn doctor_tells_of_a_runtime_without_a_gpu() {
-    if a_gpu_may_be_present() {
-        return eprintln!("skipped: a GPU may be present");
-    }
-    let (report, _) = StandIn::new("INIT_STATUS=100").doctor("", "no_card");
-    let runtime = report["layers"][3]["notes"][0].as_str().unwrap();
-    assert!(runtime.starts_with("HIP 7.1 (") && runtime.ends_with("loads, but it finds no AMD GPU"), "{runtime}");
-    assert_eq!(report["faults"], 1, "{report}");
-}
-
-#[test]
 fn doctor_survives_a_runtime_that_crashes_or_hangs() {
     let (_, crash) = StandIn::new(r#"INIT_STATUS=(fputs("\33[31mouch:/home/ada/x\n",stderr),abort(),0)"#)
         .doctor("", "broken_runtime");
@@ -157,7 +96,7 @@ fn doctor_survives_a_runtime_that_crashes_or_hangs() {
 
 #[test]
 fn doctor_survives_a_launch_that_faults() {
-    let Some((hip, _)) = StandIn::with_gpu() else { return };
+    let (hip, _) = StandIn::with_gpu();
     let (_, fault) = hip.doctor("", "launch_failed");
     assert!(fault.contains("SIGABRT") && fault.contains("aborting in"), "{fault}");
 }
@@ -169,7 +108,7 @@ fn a_gpu_of_an_unknown_gfx_is_told_how_to_be_built() {
 
 #[test]
 fn selftest_survives_each_fault_and_names_its_kernel() {
-    let Some((hip, _)) = StandIn::with_gpu() else { return };
+    let (hip, _) = StandIn::with_gpu();
     let output = hip.command("selftest --filter column_sum --json").output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(1), "{log}");
@@ -185,7 +124,7 @@ fn selftest_survives_each_fault_and_names_its_kernel() {
 
 #[test]
 fn the_users_table_decides_and_a_damaged_one_is_named_and_kept() {
-    let Some((hip, gfx)) = StandIn::with_gpu() else { return };
+    let (hip, gfx) = StandIn::with_gpu();
     let path = hip.0.path().join(format!("{gfx}-20cu.toml"));
     let table = "version = 1\n[[row]]\nop = \"attention\"\nvariant = \"tile\"\nsource = \"estimated\"\n";
     fs::write(&path, table).unwrap();
@@ -199,5 +138,118 @@ fn the_users_table_decides_and_a_damaged_one_is_named_and_kept() {
             refused(&mut hip.command(command), &[path.to_str().unwrap(), cause, "Mend the file or delete it"]);
         }
         assert_eq!(fs::read_to_string(&path).unwrap(), text);
+    }
+}
+
+#[test]
+fn the_runtime_after_one_that_is_too_old_is_tried() {
+    let (recent, gfx) = StandIn::with_gpu();
+    let (old, rocm) = (StandIn::new(&format!("GFX={gfx:?} VERSION=50221153")), TempDir::new().unwrap());
+    std::os::unix::fs::symlink(recent.0.path(), rocm.path().join("lib")).unwrap();
+    let output = old.command("kernels").env("ROCM_PATH", rocm.path()).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && log.contains("device: hip:0"), "{log}");
+}
+
+/// Started, the old one would keep its HSA library in the process. It aborts instead, and its file's name tells enough.
+#[test]
+fn a_runtime_too_old_for_a_card_that_only_the_kernel_lists_is_never_started() {
+    let (recent, _) = StandIn::with_gpu();
+    let (old, rocm) = (StandIn::new("INIT_STATUS=(abort(),0)"), TempDir::new().unwrap());
+    fs::rename(old.0.path().join("libamdhip64.so.7"), old.0.path().join("libamdhip64.so.6.1.60100")).unwrap();
+    std::os::unix::fs::symlink("libamdhip64.so.6.1.60100", old.0.path().join("libamdhip64.so.6")).unwrap();
+    std::os::unix::fs::symlink(recent.0.path(), rocm.path().join("lib")).unwrap();
+    let mut command = old.command("kernels");
+    let card = ("class/kfd/kfd/topology/nodes/1/properties", "gfx_target_version 120001\n".into());
+    let _sysfs = with_sysfs(&mut command, &[card]);
+    let output = command.env("ROCM_PATH", rocm.path()).output().unwrap();
+    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn the_plan_leaves_alone_what_the_desktop_holds() {
+    const MIB: u64 = 1 << 20;
+    let (hip, _) = StandIn::with_gpu();
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/shapes/gemma-4-12b");
+    for desktop in [0, 1536 * MIB] {
+        let mut command = hip.command("fit --json");
+        let files = [
+            ("bus/pci/devices/0000:0c:00.0/mem_info_vram_total", format!("{}\n", 8192 * MIB)),
+            ("bus/pci/devices/0000:0c:00.0/mem_info_vram_used", format!("{desktop}\n")),
+        ];
+        let _sysfs = with_sysfs(command.args(["--model", model]), &files);
+        let output = command.output().unwrap();
+        let plan: Value = serde_json::from_slice(&output.stdout).expect("a plan");
+        assert_eq!(plan["available_bytes"], 8192 * MIB - desktop - 128 * MIB);
+    }
+}
+
+/// After a stand-in that does not serve, the search goes on to a real runtime, and then to an NVIDIA GPU.
+mod bare_machine {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a machine without HIP or a GPU, where ci/test runs it"]
+    fn without_a_runtime_every_place_and_the_remedy_are_named() {
+        let root = TempDir::new().unwrap();
+        let mut command = lanefuse("kernels --device hip");
+        command.env("ROCM_PATH", root.path()).env_remove("LD_LIBRARY_PATH");
+        let message = refused(&mut command, &["no HIP runtime was found", "Install it", "ROCM_PATH"]);
+        for folder in [Path::new(""), &root.path().join("lib"), Path::new("/opt/rocm/lib")] {
+            for version in [".7", ".6", ".5", ""] {
+                let line = format!("\n  {}: ", folder.join(format!("libamdhip64.so{version}")).display());
+                assert!(message.contains(&line), "{message} lacks {line}");
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a machine without HIP or a GPU, where ci/test runs it"]
+    fn a_runtime_without_a_gpu_gives_the_cause_and_the_remedy() {
+        let parts = ["libamdhip64.so.7 was loaded, but it finds no AMD GPU", "amdgpu driver", "/dev/kfd", "render"];
+        for status in [100, 101] {
+            refused(&mut StandIn::new(&format!("INIT_STATUS={status}")).command("kernels"), &parts);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a machine without HIP or a GPU, where ci/test runs it"]
+    fn auto_says_why_it_ends_on_the_cpu() {
+        let causes = [
+            ("INIT_STATUS=100", "it finds no AMD GPU with HIP_VISIBLE_DEVICES=7"),
+            (r#"GFX="gfx803""#, "because gfx803 is not a supported target"),
+        ];
+        for (definition, cause) in causes {
+            let hip = StandIn::new(definition);
+            let mut command = hip.with_any_device("bench matmul --m 8 --n 8 --k 8 --iterations 1");
+            let output = command.env("HIP_VISIBLE_DEVICES", "7").output().unwrap();
+            let log = String::from_utf8(output.stderr).unwrap();
+            assert!(
+                output.status.success()
+                    && ["using the CPU", cause, "lanefuse doctor"].iter().all(|part| log.contains(part)),
+                "{log}"
+            );
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a machine without HIP or a GPU, where ci/test runs it"]
+    fn doctor_tells_of_a_runtime_without_a_gpu() {
+        let (report, _) = StandIn::new("INIT_STATUS=100").doctor("", "no_card");
+        let runtime = report["layers"][3]["notes"][0].as_str().unwrap();
+        assert!(runtime.starts_with("HIP 7.1 (") && runtime.ends_with("loads, but it finds no AMD GPU"), "{runtime}");
+        assert_eq!(report["faults"], 1, "{report}");
+    }
+
+    #[test]
+    #[ignore = "needs a machine without HIP or a GPU, where ci/test runs it"]
+    fn a_runtime_that_is_too_old_is_refused_by_its_version() {
+        let old = StandIn::new(r#"GFX="gfx1031" VERSION=50221153"#);
+        let parts = ["the kernels need HIP 5.7 or later, not 5.2", "Install a later HIP runtime", "ROCM_PATH"];
+        refused(&mut old.command("kernels"), &parts);
+        let (report, _) = old.doctor("", "no_card");
+        assert!(report.to_string().contains(parts[0]), "{report}");
+        let old_for_the_card = StandIn::new(r#"GFX="gfx1152" VERSION=60342134"#);
+        refused(&mut old_for_the_card.command("kernels"), &["gfx1152 needs HIP 6.4 or later, not 6.3"]);
     }
 }

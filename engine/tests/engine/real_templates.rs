@@ -1,5 +1,5 @@
 //! The real templates of Qwen, Llama and Gemma, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
-//! in an installed trl package. Without that variable, these tests are skipped.
+//! in an installed trl package. `ci/test` installs that, and runs these tests with `--ignored`.
 
 use std::path::Path;
 use std::{env, fs};
@@ -16,13 +16,10 @@ const QWEN_ELEMENTS: [&str; 7] =
     ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_6_v2", "qwen3_8", "qwen3_coder", "qwen3_coder_next"];
 const GEMMA4: [&str; 6] = ["gemma4", "gemma4_v2", "gemma4_v5", "gemma4_v6", "gemma4_v9", "gemma4_v10"];
 
-fn real(name: &str) -> Option<Tokenizer> {
-    let Some(folder) = env::var_os("LANEFUSE_TRL_TEMPLATES") else {
-        eprintln!("skipped: LANEFUSE_TRL_TEMPLATES is not set");
-        return None;
-    };
+fn real(name: &str) -> Tokenizer {
+    let folder = env::var_os("LANEFUSE_TRL_TEMPLATES").expect("LANEFUSE_TRL_TEMPLATES must name trl's chat_templates");
     let source = fs::read_to_string(Path::new(&folder).join(format!("{name}.jinja"))).unwrap();
-    Some(if name.starts_with("gemma4") { gemma4_tokenizer(&source) } else { tokenizer(&source) })
+    if name.starts_with("gemma4") { gemma4_tokenizer(&source) } else { tokenizer(&source) }
 }
 
 /// With Gemma 4's tokens in the place of others, and the end tokens that its settings list.
@@ -38,6 +35,7 @@ fn gemma4_tokenizer(template: &str) -> Tokenizer {
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn replies_are_labelled_and_prompts_match_the_training_text() {
     let qwen = ["qwen2", "qwen2_5", "qwen3", "qwen3_training", "qwen3_instruct_2507", "qwen3_thinking_2507", "smollm2"];
     let llama = ["llama3", "llama3_1", "llama3_2"];
@@ -46,7 +44,7 @@ fn replies_are_labelled_and_prompts_match_the_training_text() {
         [(&qwen[..], "<|im_end|>"), (&llama, "<|eot_id|>"), (&["gemma3"], "<end_of_turn>"), (&GEMMA4, "<turn|>")];
     for (names, end) in families {
         for name in names {
-            let Some(tokenizer) = real(name) else { return };
+            let tokenizer = real(name);
             let dataset = load(&tokenizer, &[colours()]).unwrap();
             assert_eq!(learnt(&tokenizer, &dataset), [format!("Red{end}"), format!("Blue{end}")], "{name}");
             let question = vec![Message::new(Role::System, "Be brief"), Message::new(Role::User, "One?")].into();
@@ -57,8 +55,9 @@ fn replies_are_labelled_and_prompts_match_the_training_text() {
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn tool_calls_and_reasoning() {
-    let (Some(qwen), Some(llama)) = (real("qwen3"), real("llama3_1")) else { return };
+    let (qwen, llama) = (real("qwen3"), real("llama3_1"));
     let call = r#"{"name": "add", "parameters": {"b": 1, "a": 2}}<|eot_id|>"#;
     assert_eq!(learnt(&llama, &load(&llama, &[tool_use()]).unwrap()), [call, "3<|eot_id|>"]);
 
@@ -69,8 +68,9 @@ fn tool_calls_and_reasoning() {
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn calls_in_elements_are_learnt_without_the_opening_that_the_prompt_has() {
-    let Some(qwen) = real("qwen3_6") else { return };
+    let qwen = real("qwen3_6");
     let mut row = tool_use();
     row["messages"][1]["reasoning_content"] = json!("Add");
     row["messages"][3]["reasoning_content"] = json!("Easy");
@@ -80,8 +80,9 @@ fn calls_in_elements_are_learnt_without_the_opening_that_the_prompt_has() {
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn gemma4_learns_nothing_of_the_results_inside_its_turn() {
-    let (Some(gemma), Some(early)) = (real("gemma4_v10"), real("gemma4_v9")) else { return };
+    let (gemma, early) = (real("gemma4_v10"), real("gemma4_v9"));
     let call = "<|tool_call>call:add{a:2,b:1}<tool_call|>";
     let mut row = tool_use();
     let turns = row["messages"].as_array_mut().unwrap();
@@ -106,11 +107,12 @@ fn gemma4_learns_nothing_of_the_results_inside_its_turn() {
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn the_generation_prompt_shows_where_thoughts_are() {
     use Thinking::{Maybe, No, Open};
     use ThoughtFormat::{Channel, Tags};
     for (name, on, off) in [("qwen3_6", Open(Tags), No), ("qwen3_coder", No, No), ("gemma4_v10", Maybe(Channel), No)] {
-        let Some(tokenizer) = real(name) else { return };
+        let tokenizer = real(name);
         let found = [true, false].map(|thinks| {
             let template = tokenizer.template().unwrap().clone().with_variable("enable_thinking", &json!(thinks));
             Thinking::after(&template.render_prompt(&vec![Message::new(Role::User, "?")].into()).unwrap(), &template)
@@ -120,12 +122,14 @@ fn the_generation_prompt_shows_where_thoughts_are() {
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn a_template_that_rejects_a_row_says_why() {
-    let Some(gemma) = real("gemma") else { return };
+    let gemma = real("gemma");
     assert_refused(load(&gemma, &[colours()]), &["line 1", "System role"]);
 }
 
 #[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn tool_call_formats_are_recognised() {
     use lanefuse_engine::reply::CallFormat::{self, Bare, Elements, Gemma, Tagged};
     let known = [("qwen2_5", Tagged), ("qwen3", Tagged), ("llama3_1", Bare), ("llama3_2", Bare)];
@@ -133,7 +137,7 @@ fn tool_call_formats_are_recognised() {
         known.into_iter().chain(QWEN_ELEMENTS.map(|name| (name, Elements))).chain(GEMMA4.map(|name| (name, Gemma)));
     let unknown = ["gemma3", "smollm2"].map(|name| (name, None));
     for (name, format) in known.map(|(name, format)| (name, Some(format))).chain(unknown) {
-        let Some(tokenizer) = real(name) else { return };
+        let tokenizer = real(name);
         assert_eq!(CallFormat::of(tokenizer.template().unwrap()).ok(), format, "{name}");
     }
 }

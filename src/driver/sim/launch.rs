@@ -4,8 +4,10 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::memory::Guarded;
 use crate::catalog::{Kernel, SimulatedKernel};
@@ -36,6 +38,10 @@ unsafe extern "C" {
 static SEED: LazyLock<AtomicU64> =
     LazyLock::new(|| std::env::var("LANEFUSE_SIM_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(0).into());
 
+/// They run blocks alone, and so never wait for a stream that is waiting for them.
+static WORKERS: LazyLock<ThreadPool> =
+    LazyLock::new(|| ThreadPoolBuilder::new().build().expect("the system can start threads"));
+
 thread_local! {
     static STACKS_AND_LDS: Option<(Guarded, Guarded)> = Guarded::new(MAX_THREADS * STACK_BYTES).zip(Guarded::new(LDS_BYTES));
 }
@@ -52,7 +58,7 @@ pub unsafe fn run(
     let entry = kernel.simulated.ok_or(c"the kernel was not built for the simulator")?;
     let (seed, params) = (SEED.fetch_add(1, Ordering::Relaxed), params.expose_provenance());
     let [x, y, z] = grid.map(u64::from);
-    (0..x * y * z).into_par_iter().try_for_each(|turn| {
+    let run_block = |turn: u64| {
         let number = if seed % 2 == 0 { turn } else { x * y * z - 1 - turn };
         STACKS_AND_LDS.with(|memory| {
             let (stacks, lds) = memory.as_ref().ok_or(c"the host has no memory for the lanes' stacks")?;
@@ -76,5 +82,11 @@ pub unsafe fn run(
                 lanefuse_sim_run_block(&block).as_ref().map_or(Ok(()), |fault| Err(CStr::from_ptr(fault)))
             }
         })
-    })
+    };
+    let run_grid = || WORKERS.install(|| (0..x * y * z).into_par_iter().try_for_each(run_block));
+    match rayon::current_thread_index() {
+        None => run_grid(),
+        // While it waits in `install`, a worker takes up its own pool's tasks, and one of those may need this stream.
+        Some(_) => thread::scope(|scope| scope.spawn(run_grid).join()).expect("a block does not panic"),
+    }
 }

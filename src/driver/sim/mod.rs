@@ -6,6 +6,9 @@ mod streams;
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::LazyLock;
 
 use super::hip::{PROPERTY_OFFSETS, devices_of};
 use super::{Found, Handle, OUT_OF_MEMORY, Status};
@@ -17,12 +20,18 @@ const MEMORY: usize = 16 << 30;
 const COMPUTE_UNITS: u32 = 4;
 
 const INVALID_VALUE: Status = 1;
+const INVALID_DEVICE: Status = 101;
 const NO_CODE_FOR_GPU: Status = 209;
+const INVALID_HANDLE: Status = 400;
 const NOT_FOUND: Status = 500;
 const LAUNCH_FAILED: Status = 719;
 
+/// HIP's variable for waiting after each launch, with which `selftest` finds the kernel that faults.
+static SERIALISES: LazyLock<bool> =
+    LazyLock::new(|| std::env::var("AMD_SERIALIZE_KERNEL").is_ok_and(|value| value == "2" || value == "3"));
+
 thread_local! {
-    static CURRENT: Cell<&'static str> = const { Cell::new(ONE_OF_EACH_FAMILY[0]) };
+    static CURRENT: Cell<usize> = const { Cell::new(0) };
     static FAULT: Cell<&'static CStr> = const { Cell::new(c"") };
 }
 
@@ -37,10 +46,12 @@ pub fn device(gfx: &str) -> Result<Found, String> {
     devices.into_iter().find(|found| found.properties.target == gfx).ok_or_else(unknown)
 }
 
-fn symbol(name: &str) -> Option<*const c_void> {
+/// The simulator's version of a function of HIP's.
+pub fn symbol(name: &str) -> Option<*const c_void> {
     Some(match name {
         "hipInit" => init as _,
         "hipGetDeviceCount" => device_count as _,
+        "hipGetDevice" => get_device as _,
         "hipSetDevice" => set_device as _,
         "hipGetDevicePropertiesR0600" => properties as _,
         "hipGetErrorString" => error_string as _,
@@ -56,8 +67,10 @@ fn symbol(name: &str) -> Option<*const c_void> {
         "hipModuleGetFunction" => function as _,
         "hipModuleLaunchKernel" => launch_kernel as _,
         "hipModuleUnload" => unload_module as _,
-        "hipStreamCreateWithFlags" | "hipEventCreateWithFlags" => streams::create as _,
-        "hipStreamDestroy" | "hipStreamSynchronize" => streams::synchronize as _,
+        "hipStreamCreateWithFlags" => streams::create_stream as _,
+        "hipStreamDestroy" => streams::destroy_stream as _,
+        "hipStreamSynchronize" => streams::synchronize as _,
+        "hipEventCreateWithFlags" => streams::create_event as _,
         "hipStreamWaitEvent" => streams::wait_for_event as _,
         "hipEventRecord" => streams::record_event as _,
         "hipEventSynchronize" => streams::synchronize_event as _,
@@ -77,8 +90,20 @@ extern "C" fn device_count(count: &mut c_int) -> Status {
     0
 }
 
+fn current_target() -> &'static str {
+    ONE_OF_EACH_FAMILY[CURRENT.get()]
+}
+
+extern "C" fn get_device(ordinal: &mut c_int) -> Status {
+    *ordinal = CURRENT.get() as c_int;
+    0
+}
+
 extern "C" fn set_device(ordinal: c_int) -> Status {
-    CURRENT.set(ONE_OF_EACH_FAMILY[ordinal as usize]);
+    if ordinal as usize >= ONE_OF_EACH_FAMILY.len() {
+        return INVALID_DEVICE;
+    }
+    CURRENT.set(ordinal as usize);
     0
 }
 
@@ -95,6 +120,8 @@ extern "C" fn properties(out: &mut [u8; 1472], ordinal: c_int) -> Status {
 extern "C" fn error_string(status: Status) -> *const c_char {
     match status {
         INVALID_VALUE => c"invalid argument",
+        INVALID_DEVICE => c"invalid device ordinal",
+        INVALID_HANDLE => c"invalid resource handle",
         NO_CODE_FOR_GPU => c"no kernel image is available",
         NOT_FOUND => c"named symbol not found",
         _ => FAULT.get(),
@@ -122,38 +149,66 @@ extern "C" fn memory_info(free: &mut usize, total: &mut usize) -> Status {
     0
 }
 
-/// Runs `access` after the stream's earlier work, if the range is the device's.
-fn within_allocation(address: *const u8, bytes: usize, stream: Handle, access: impl FnOnce()) -> Status {
-    streams::synchronize(stream);
-    memory::holds(address.addr(), bytes).then(access).map_or(INVALID_VALUE, |()| 0)
+/// Queues a copy between two ranges of the simulator's own memory, on the device or pinned.
+fn queue_copy(to: usize, from: usize, bytes: usize, stream: Handle) -> Status {
+    streams::queue(stream, move || {
+        if !(memory::holds(to, bytes) && memory::holds(from, bytes)) {
+            return Err(c"memory was freed before a copy of it had run");
+        }
+        // SAFETY: both ranges lie within allocations. As in HIP, the caller orders their other uses with this one.
+        unsafe { with_exposed_provenance_mut::<u8>(to).copy_from(with_exposed_provenance(from), bytes) };
+        Ok(())
+    })
 }
 
-unsafe extern "C" fn upload(to: *mut u8, from: *const u8, bytes: usize, stream: Handle) -> Status {
-    // SAFETY: the device's side is checked, and the host's is the caller's to get right, as in HIP.
-    within_allocation(to, bytes, stream, || unsafe { to.copy_from(from, bytes) })
-}
-
-unsafe extern "C" fn download(to: *mut u8, from: *const u8, bytes: usize, stream: Handle) -> Status {
-    let is_pinned = memory::holds(to.addr(), bytes);
-    if is_pinned && memory::holds(from.addr(), bytes) {
-        // SAFETY: as in HIP, the caller keeps both sides of a copy into pinned memory until it has waited for it.
-        unsafe { streams::download_late(to, from, bytes, stream) };
-        return 0;
+/// Queues a write to a range of the device's memory.
+fn queue_write(to: usize, bytes: usize, stream: Handle, write: impl FnOnce(&mut [u8]) + Send + 'static) -> Status {
+    if !memory::holds(to, bytes) {
+        return INVALID_VALUE;
     }
-    // SAFETY: as in `upload`.
-    within_allocation(from, bytes, stream, || unsafe { to.copy_from(from, bytes) })
+    streams::queue(stream, move || {
+        if !memory::holds(to, bytes) {
+            return Err(c"memory was freed before a write to it had run");
+        }
+        // SAFETY: the range lies within an allocation. As in HIP, the caller orders its other uses with this one.
+        write(unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(to), bytes) });
+        Ok(())
+    })
 }
 
-extern "C" fn fill(to: *mut u8, value: u8, bytes: usize, stream: Handle) -> Status {
-    // SAFETY: the range lies within an allocation.
-    within_allocation(to, bytes, stream, || unsafe { to.write_bytes(value, bytes) })
+/// As in HIP, pinned memory is read when the copy runs, and other memory before this returns.
+unsafe extern "C" fn upload(to: Handle, from: *const u8, bytes: usize, stream: Handle) -> Status {
+    if memory::holds(from.addr(), bytes) && memory::holds(to, bytes) {
+        return queue_copy(to, from.expose_provenance(), bytes, stream);
+    }
+    // SAFETY: as in HIP, the host's side is the caller's to get right.
+    let staged = unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec();
+    queue_write(to, bytes, stream, move |to| to.copy_from_slice(&staged))
+}
+
+/// As in HIP, pinned memory is written when the copy runs, and other memory before this returns.
+unsafe extern "C" fn download(to: *mut u8, from: Handle, bytes: usize, stream: Handle) -> Status {
+    if !memory::holds(from, bytes) {
+        return INVALID_VALUE;
+    }
+    if memory::holds(to.addr(), bytes) {
+        return queue_copy(to.expose_provenance(), from, bytes, stream);
+    }
+    let status = streams::synchronize(stream);
+    // SAFETY: the device's side is checked, and the host's is the caller's to get right.
+    unsafe { to.copy_from(with_exposed_provenance(from), bytes) };
+    status
+}
+
+extern "C" fn fill(to: Handle, value: u8, bytes: usize, stream: Handle) -> Status {
+    queue_write(to, bytes, stream, move |to| to.fill(value))
 }
 
 /// A simulated build's image is its target's name.
 unsafe extern "C" fn load_module(module: &mut Option<&'static Build>, image: *const c_char) -> Status {
     // SAFETY: the build script ends the name with a zero byte.
     let target = unsafe { CStr::from_ptr(image) }.to_string_lossy();
-    *module = Build::find(&target, true).filter(|build| build.target == CURRENT.get());
+    *module = Build::find(&target, true).filter(|build| build.target == current_target());
     if module.is_some() { 0 } else { NO_CODE_FOR_GPU }
 }
 
@@ -165,7 +220,7 @@ unsafe extern "C" fn function(function: &mut Option<&'static Kernel>, module: &B
 }
 
 unsafe extern "C" fn launch_kernel(
-    kernel: &Kernel,
+    kernel: &'static Kernel,
     x: c_uint,
     y: c_uint,
     z: c_uint,
@@ -181,11 +236,16 @@ unsafe extern "C" fn launch_kernel(
     if !fits || threads as usize != kernel.threads || dynamic_lds != 0 {
         return INVALID_VALUE;
     }
-    streams::synchronize(stream);
-    let wave_size = if family_of(CURRENT.get()) == Some(Family::Cdna) { 64 } else { 32 };
-    // SAFETY: as in HIP, the caller vouches for what the kernel does with its arguments.
-    let result = unsafe { launch::run(kernel, [x, y, z], wave_size, *arguments) };
-    result.map_err(|fault| FAULT.set(fault)).map_or(LAUNCH_FAILED, |()| 0)
+    let wave_size = if family_of(current_target()) == Some(Family::Cdna) { 64 } else { 32 };
+    let mut params = vec![MaybeUninit::<u128>::uninit(); kernel.params_bytes.div_ceil(16)];
+    // SAFETY: the argument has that many bytes, and the copy has room for them.
+    unsafe { params.as_mut_ptr().cast::<u8>().copy_from(arguments.cast(), kernel.params_bytes) };
+    // SAFETY: as in HIP, the caller vouches for what the kernel does with its argument.
+    let run = move || unsafe { launch::run(kernel, [x, y, z], wave_size, params.as_ptr().cast()) };
+    match streams::queue(stream, run) {
+        0 if *SERIALISES => streams::synchronize(stream),
+        status => status,
+    }
 }
 
 extern "C" fn unload_module(_module: Handle) -> Status {

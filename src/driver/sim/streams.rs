@@ -1,103 +1,166 @@
-//! The simulator's streams and events. Work runs as soon as it is queued, except for downloads into pinned memory. Those
-//! run as late as HIP allows, so that a missing wait gives wrong bytes.
+//! The simulator's streams and events. Work is queued, and runs as late as HIP allows: only when the host waits for it, or
+//! for work on another stream that waits for it. So a missing wait gives wrong bytes.
 
-use std::collections::BTreeMap;
-use std::ffi::c_uint;
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
-use std::sync::Mutex;
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::{CStr, c_uint};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use super::{Handle, Status};
+use super::{FAULT, Handle, INVALID_HANDLE, LAUNCH_FAILED, Status};
+use crate::driver::resources::BLOCKING;
 
-/// How long the host waits for a late download. Meanwhile its other threads can queue work that overtakes it.
+/// How long a thread sleeps before a blocking event. Meanwhile the others can queue work that overtakes it.
 const LATENCY: Duration = Duration::from_millis(5);
 
-struct Download {
-    at: Point,
-    to: usize,
-    from: usize,
-    bytes: usize,
+/// What went wrong in a kernel.
+pub type Fault = &'static CStr;
+
+enum Work {
+    Run(Box<dyn FnOnce() -> Result<(), Fault> + Send>),
+    Wait(Point),
 }
 
-/// A place in a stream's queue.
-#[derive(Clone, Copy)]
-struct Point {
-    stream: Handle,
-    time: usize,
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Work>,
+    /// How many pieces of work have left the queue.
+    done: usize,
+    /// As on a GPU, a fault is final: no later work runs, and every wait reports it.
+    fault: Option<Fault>,
 }
+
+type Stream = Arc<Mutex<Queue>>;
+
+/// The end of a stream's first `count` pieces of work.
+#[derive(Clone)]
+struct Point {
+    stream: Stream,
+    count: usize,
+}
+
+struct Event {
+    is_blocking: bool,
+    recorded: Option<Point>,
+}
+
+static STREAMS: Mutex<BTreeMap<Handle, Stream>> = Mutex::new(BTreeMap::new());
+static EVENTS: Mutex<BTreeMap<Handle, Event>> = Mutex::new(BTreeMap::new());
 
 impl Point {
-    fn now(stream: Handle) -> Self {
-        Self { stream, time: next_number() }
+    fn end_of(stream: Stream) -> Self {
+        let queue = stream.lock().unwrap();
+        let count = queue.done + queue.waiting.len();
+        drop(queue);
+        Self { stream, count }
     }
 
-    fn follows(self, download: &Download) -> bool {
-        self.stream == download.at.stream && self.time > download.at.time
+    /// Runs the work before this point, and no other but what that waits for.
+    fn reach(&self) -> Result<(), Fault> {
+        loop {
+            let mut queue = self.stream.lock().unwrap();
+            if queue.fault.is_some() || queue.done >= self.count {
+                return queue.fault.map_or(Ok(()), Err);
+            }
+            let mut outcome = Ok(());
+            if let Some(Work::Wait(other)) = queue.waiting.front() {
+                // Holding two streams at once could deadlock with another thread.
+                let (other, position) = (other.clone(), queue.done);
+                drop(queue);
+                outcome = other.reach();
+                queue = self.stream.lock().unwrap();
+                if queue.done != position {
+                    continue;
+                }
+            }
+            if let Some(Work::Run(work)) = queue.waiting.pop_front() {
+                outcome = work();
+            }
+            (queue.done, queue.fault) = (queue.done + 1, outcome.err());
+        }
+    }
+
+    fn status(&self) -> Status {
+        self.reach().map_err(|fault| FAULT.set(fault)).map_or(LAUNCH_FAILED, |()| 0)
     }
 }
 
-static LATE: Mutex<Vec<Download>> = Mutex::new(Vec::new());
-/// Where each event was last recorded.
-static EVENTS: Mutex<BTreeMap<Handle, Point>> = Mutex::new(BTreeMap::new());
-
-fn next_number() -> usize {
+fn new_handle() -> Handle {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// # Safety
-///
-/// Both ranges must stay allocated until something has waited for the download.
-pub unsafe fn download_late(to: *mut u8, from: *const u8, bytes: usize, stream: Handle) {
-    let (to, from) = (to.expose_provenance(), from.expose_provenance());
-    LATE.lock().unwrap().push(Download { at: Point::now(stream), to, from, bytes });
+/// Null is the default stream.
+fn with_stream(handle: Handle, action: impl FnOnce(Stream) -> Status) -> Status {
+    let mut streams = STREAMS.lock().unwrap();
+    let stream = if handle == 0 { Some(streams.entry(0).or_default().clone()) } else { streams.get(&handle).cloned() };
+    drop(streams);
+    stream.map_or(INVALID_HANDLE, action)
 }
 
-fn run_up_to(point: Point) {
-    for Download { to, from, bytes, .. } in LATE.lock().unwrap().extract_if(.., |download| point.follows(download)) {
-        // SAFETY: the caller of `download_late` vouches for both ranges.
-        unsafe { with_exposed_provenance_mut::<u8>(to).copy_from(with_exposed_provenance(from), bytes) };
-    }
+fn push(stream: Handle, work: Work) -> Status {
+    with_stream(stream, |stream| {
+        stream.lock().unwrap().waiting.push_back(work);
+        0
+    })
 }
 
-fn recorded(event: Handle) -> Option<Point> {
-    EVENTS.lock().unwrap().get(&event).copied()
+pub fn queue(stream: Handle, work: impl FnOnce() -> Result<(), Fault> + Send + 'static) -> Status {
+    push(stream, Work::Run(Box::new(work)))
 }
 
-pub extern "C" fn create(handle: &mut Handle, _flags: c_uint) -> Status {
-    *handle = next_number();
+pub extern "C" fn create_stream(handle: &mut Handle, _flags: c_uint) -> Status {
+    *handle = new_handle();
+    STREAMS.lock().unwrap().insert(*handle, Stream::default());
     0
 }
 
-/// Other work on a stream calls this before it runs.
 pub extern "C" fn synchronize(stream: Handle) -> Status {
-    run_up_to(Point::now(stream));
+    with_stream(stream, |stream| Point::end_of(stream).status())
+}
+
+pub extern "C" fn destroy_stream(stream: Handle) -> Status {
+    let status = synchronize(stream);
+    STREAMS.lock().unwrap().remove(&stream);
+    status
+}
+
+pub extern "C" fn create_event(handle: &mut Handle, flags: c_uint) -> Status {
+    *handle = new_handle();
+    EVENTS.lock().unwrap().insert(*handle, Event { is_blocking: flags & BLOCKING != 0, recorded: None });
     0
 }
 
 pub extern "C" fn record_event(event: Handle, stream: Handle) -> Status {
-    EVENTS.lock().unwrap().insert(event, Point::now(stream));
-    0
+    with_stream(stream, |stream| {
+        let point = Point::end_of(stream);
+        EVENTS.lock().unwrap().get_mut(&event).map_or(INVALID_HANDLE, |event| {
+            event.recorded = Some(point);
+            0
+        })
+    })
 }
 
-pub extern "C" fn wait_for_event(_stream: Handle, event: Handle, _flags: c_uint) -> Status {
-    recorded(event).into_iter().for_each(run_up_to);
-    0
+/// Calls `action` with the event's last record and whether it blocks. One that was never recorded is past.
+fn with_record(event: Handle, action: impl FnOnce(Point, bool) -> Status) -> Status {
+    let found = EVENTS.lock().unwrap().get(&event).map(|event| (event.recorded.clone(), event.is_blocking));
+    found.map_or(INVALID_HANDLE, |(point, is_blocking)| point.map_or(0, |point| action(point, is_blocking)))
+}
+
+pub extern "C" fn wait_for_event(stream: Handle, event: Handle, _flags: c_uint) -> Status {
+    with_record(event, |point, _| push(stream, Work::Wait(point)))
 }
 
 pub extern "C" fn synchronize_event(event: Handle) -> Status {
-    if let Some(point) = recorded(event) {
-        if LATE.lock().unwrap().iter().any(|download| point.follows(download)) {
+    with_record(event, |point, is_blocking| {
+        if is_blocking && point.stream.lock().unwrap().done < point.count {
             thread::sleep(LATENCY);
         }
-        run_up_to(point);
-    }
-    0
+        point.status()
+    })
 }
 
 pub extern "C" fn destroy_event(event: Handle) -> Status {
-    EVENTS.lock().unwrap().remove(&event);
-    0
+    EVENTS.lock().unwrap().remove(&event).map_or(INVALID_HANDLE, |_| 0)
 }

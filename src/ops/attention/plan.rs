@@ -39,13 +39,16 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         group_size: (heads / key_heads) as i32,
         head_size: head_size as i32,
         row_blocks: 0,
+        first_block: 0,
         reach_back: reach_back as i32,
         reach_forward: reach_forward as i32,
         scale: args.scale_for(head_size),
         soft_cap: args.soft_cap.unwrap_or(0.0),
     };
-    // Each kernel, with the longest run of the rows that its blocks own, their heads, and its products.
-    let (by_queries, by_keys) = ((longest[0], heads), (longest[1], key_heads));
+    // Each kernel, with its products. Before them stand the longest run of the rows that its blocks own, their heads, the
+    // longest run that they sweep, and how often they do so.
+    let by_queries = [longest[0], heads, longest[1], 1];
+    let by_keys = [longest[1], key_heads, longest[0], heads / key_heads];
     let kernels = if let Some(Backward { out_gradient, gradients }) = pass.backward {
         params.out = view(&views.plan.with_wide_rows(pass.out)?)?;
         params.out_gradient = views.input(out_gradient)?;
@@ -68,12 +71,18 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         ((position + reach_forward as i64 + 1).min(keys) - (position - reach_back as i64).max(0)).max(0) as usize
     };
     let scores = [batches, queries, heads, seen(longest[0] / 4).midpoint(seen(3 * longest[0] / 4))];
-    for (name, (rows, heads), products) in kernels {
+    for (name, [rows, heads, swept, sweeps], products) in kernels {
         let kernel = plan.kernel(&format!("attention_{name}_{variant}_{dtype}_{head}"))?;
         let row_blocks = rows.div_ceil(kernel.tile[0]);
         let blocks = (row_blocks * heads).saturating_mul(sequences);
         plan.multiplies(&[&scores[..], &[head_size, products]].concat());
-        plan.launch(kernel, [blocks, 1, 1], AttentionParams { row_blocks: row_blocks as i32, ..params })?;
+        let swept = swept.min(reach_back + reach_forward + kernel.tile[0]);
+        plan.launch_in_parts(
+            kernel,
+            [blocks, 1, 1],
+            &[kernel.tile[0], swept, sweeps, head, products],
+            |first_block| AttentionParams { row_blocks: row_blocks as i32, first_block, ..params },
+        )?;
     }
     detours.iter().try_for_each(|(from, to)| Copy { from, to }.plan(plan))
 }
@@ -122,4 +131,48 @@ fn view(tensor: &Tensor) -> Result<HeadsView> {
     let tensor = tensor.with_rank(4)?;
     let (batch_stride, token_stride, head_stride) = (tensor.step(0), tensor.step(1) as i32, tensor.step(2));
     Ok(HeadsView { data: tensor.pointer(), batch_stride, head_stride, token_stride })
+}
+
+#[cfg(all(test, simulator))]
+mod tests {
+    use super::*;
+    use crate::Attention;
+    use crate::catalog::Build;
+    use crate::ops::check::Checker;
+    use crate::ops::plan::Step;
+
+    /// An RX 6700 XT has 20 workgroup processors. Every block counts as if it saw all keys.
+    #[test]
+    fn no_launch_of_a_long_backward_pass_nears_the_watchdog() {
+        const TOKENS: usize = 131_072;
+        let device = Build::find("gfx1031", true).unwrap().offline_device(20).unwrap();
+        for (key_heads, causal) in [(32, true), (8, true), (8, false), (4, false)] {
+            let tensor = |heads| Tensor::empty(&device, DType::BF16, &[TOKENS, heads, 128]).unwrap();
+            let [queries, out, out_gradient, of_queries] = [32; 4].map(tensor);
+            let [keys, values, of_keys, of_values] = [key_heads; 4].map(tensor);
+            let log_sums = Tensor::empty(&device, DType::F32, &[32, TOKENS]).unwrap();
+            let backward = Backward { out_gradient: &out_gradient, gradients: [&of_queries, &of_keys, &of_values] };
+            let args = Attention::new(&queries, &keys, &values).causal(causal);
+            let pass = Pass { args, out: &out, log_sums: Some(&log_sums), backward: Some(backward) };
+            let mut plan = Plan::new(&device, device.gpu().unwrap(), Checker(Pass::NAME));
+            pass.plan(&mut plan).unwrap();
+
+            let mut rows = [0; 2];
+            for step in plan.steps() {
+                let Step::Launch { kernel, grid: [blocks, 1, 1], .. } = step else { panic!("only launches along x") };
+                let (index, products) = match kernel.name {
+                    name if name.contains("query_gradient") => (0, 3),
+                    name if name.contains("key_value_gradient") => (1, 4 * 32 / key_heads),
+                    _ => continue,
+                };
+                let own_rows = *blocks as usize * kernel.tile[0];
+                // A block has one unit to itself at best.
+                let busy_rows = (*blocks as usize).next_multiple_of(20) * kernel.tile[0];
+                let seconds = (2 * busy_rows * TOKENS * 128 * products) as f64 / 5e12;
+                assert!(seconds <= 0.5, "{} takes {seconds} s with {key_heads} key heads", kernel.name);
+                rows[index] += own_rows;
+            }
+            assert_eq!(rows, [TOKENS * 32, TOKENS * key_heads]);
+        }
+    }
 }

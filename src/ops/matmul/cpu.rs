@@ -1,6 +1,6 @@
-//! Products on the CPU: the `gemm` crate in f32, and a streaming dot product for a few rows.
+//! Products on the CPU: the `gemm-f32` crate in f32, and a streaming dot product for a few rows.
 
-use gemm::Parallelism;
+use gemm_common::Parallelism;
 use rayon::prelude::*;
 
 use super::{Grouping, Matmul, Product, Sizes};

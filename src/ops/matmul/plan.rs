@@ -53,7 +53,7 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     // Only where k runs along the rows do all blocks read the same few channels at once.
     let (a_by_rows, b_by_rows) = (layout != "tn", layout == "nt");
     let collides = |tensor: &Tensor| (tensor.strides()[1] * dtype.size()).is_multiple_of(COLLIDING_STRIDE);
-    let params = |epilogue| MatmulParams {
+    let params = |epilogue, first_block| MatmulParams {
         a: a.pointer(),
         b: b.pointer(),
         offsets: Tensor::pointer_or_null(offsets),
@@ -76,6 +76,7 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         splits: splits.count as i32,
         depth_per_split: splits.depth as i32,
         staggered: ((a_by_rows && collides(&a)) || (b_by_rows && collides(&b))).into(),
+        first_block,
         epilogue,
     };
     Output { out: product.out, scale, bias, addend }.plan(plan, dtype, splits, |plan, epilogue| {
@@ -85,12 +86,20 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         };
         plan.moves([&a, &b, product.out].into_iter().chain(addend));
         plan.multiplies(&[if grouping == Grouping::None { batches } else { 1 }, m, n, k]);
-        let (blocks, product) = ([tiles, batches, splits.count], params(epilogue));
+        // Groups share out k or the rows. A launch has all of them, so each counts with its average share.
+        let (rows, depth) = match grouping {
+            Grouping::None => (kernel.tile[0], splits.depth),
+            Grouping::Rows => (kernel.tile[0].min(m.div_ceil(batches.max(1))), splits.depth),
+            Grouping::Depth => (kernel.tile[0], splits.depth.div_ceil(batches.max(1))),
+        };
+        let (blocks, work) = ([tiles, batches, splits.count], [rows, kernel.tile[1], depth]);
         match shifts {
-            Some([a_shifts, b_shifts]) => {
-                plan.launch(kernel, blocks, ScaledMatmulParams { product, a_shifts, b_shifts })
-            }
-            None => plan.launch(kernel, blocks, product),
+            Some([a_shifts, b_shifts]) => plan.launch_in_parts(kernel, blocks, &work, |first_block| {
+                ScaledMatmulParams { product: params(epilogue, first_block), a_shifts, b_shifts }
+            }),
+            // The matvec is bound by memory, and has one launch.
+            None if is_vector(variant) => plan.launch(kernel, blocks, params(epilogue, 0)),
+            None => plan.launch_in_parts(kernel, blocks, &work, |first_block| params(epilogue, first_block)),
         }
     })
 }

@@ -86,7 +86,7 @@ impl Tiled<'_> {
             self.experts.as_ref().map(|(all, own)| all.offsets.narrow(0, own.start, own.len() + 1)).transpose()?;
         let (all, own) = self.experts.as_ref().map_or((1, 1), |(all, own)| (all.experts, own.len()));
         self.output.plan(plan, input.dtype(), splits, |plan, epilogue| {
-            let params = QuantMatmulParams {
+            let params = |first_block| QuantMatmulParams {
                 weights: self.matrix.params(),
                 input: float_rows(&input),
                 rounded,
@@ -99,6 +99,7 @@ impl Tiled<'_> {
                 row_tokens: Tensor::pointer_or_null(self.row_tokens),
                 input_rows: input.shape()[0] as u32,
                 depth_per_split: splits.depth as i32,
+                first_block,
                 epilogue,
             };
             let weight_rows = own.min(m) * if self.transposed { k } else { n };
@@ -106,7 +107,7 @@ impl Tiled<'_> {
                 self.matrix.bytes_of_rows(weight_rows) + (input.bytes() + self.output.out.bytes()) / all * own,
             );
             plan.multiplies(&[m * own / all, n, k]);
-            plan.launch(kernel, [tiles, 1, splits.count], params)
+            plan.launch_in_parts(kernel, [tiles, 1, splits.count], &[rows, kernel.tile[1], splits.depth], params)
         })
     }
 }

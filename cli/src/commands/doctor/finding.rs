@@ -61,6 +61,8 @@ problems! {
         NoAgent: "the kernel driver does not offer the card for compute",
         BadFirmware: "this firmware is known to hang the GPU",
         OldKernel: "this kernel is known to hang this GPU",
+        FaultyDisplayDriver: "this display driver puts large allocations into the host's memory, which is very slow",
+        ShortWatchdog: "Windows' watchdog is set to reset the GPU sooner than it does by default",
         GpuReset: "the GPU hung, or had to be reset",
     }
     Permissions {

@@ -1,7 +1,7 @@
 //! What is known of each GPU before any driver has spoken.
 
-/// Major and minor.
-pub type Version = (u32, u32);
+pub use lanefuse::internal::hip::Version;
+use lanefuse::internal::hip::{OLDEST_RUNTIME, oldest_runtime_for};
 
 /// The target of AMD's PCI device `id`, for the GPUs that lanefuse supports.
 pub fn target_of(id: u32) -> Option<&'static str> {
@@ -34,16 +34,22 @@ pub fn target_name([major, minor, step]: [u64; 3]) -> String {
     format!("gfx{major}{minor:x}{step:x}")
 }
 
-/// The first HIP runtime that knows the target; `None` if every runtime that lanefuse loads does.
-pub fn least_runtime(gfx: &str) -> Option<Version> {
-    Some(match gfx {
-        "gfx1100" | "gfx1101" | "gfx1102" | "gfx1103" => (5, 5),
-        "gfx1150" | "gfx1151" | "gfx942" => (6, 0),
-        "gfx1152" | "gfx1153" => (6, 3),
-        "gfx1200" | "gfx1201" => (6, 4),
-        "gfx950" => (7, 0),
-        _ => return None,
-    })
+/// The oldest HIP runtime to advise, for a GPU or for any.
+pub fn least_runtime(gfx: Option<&str>) -> Version {
+    match gfx {
+        // 6.3 knows these two, but AMD supports them from 6.4 on.
+        Some("gfx1200" | "gfx1201") => (6, 4),
+        _ => gfx.map_or(OLDEST_RUNTIME, oldest_runtime_for),
+    }
+}
+
+/// The Adrenalin release, if this version of Windows' display driver puts allocations over 4 GB into the host's memory.
+pub fn faulty_display_driver(version: &str) -> Option<&'static str> {
+    match version {
+        "32.0.12011.1036" => Some("24.9.1"),
+        "32.0.12019.1028" => Some("24.10.1"),
+        _ => None,
+    }
 }
 
 /// A Strix Halo can rival a card, so preferring it is no mistake.

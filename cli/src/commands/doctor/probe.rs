@@ -133,7 +133,7 @@ pub fn work(device: &str) -> Result<()> {
         send(&Message::Loading(path.clone()))?;
         match library.survey() {
             Err(reason) => send(&Message::Unloadable(path, reason))?,
-            Ok(Survey { version, devices }) => {
+            Ok(Survey { version, devices, .. }) => {
                 let has_devices = devices.is_ok();
                 send(&Message::Loaded(Runtime { path, version, devices, mapped: mapped_libraries() }))?;
                 if has_devices {

@@ -3,7 +3,7 @@
 use lanefuse::internal::hip::VISIBILITY_VARIABLES;
 use serde::Serialize;
 
-use super::facts::{Distribution, Platform, Setting};
+use super::facts::{Distribution, Platform, Setting, WATCHDOG_KEY};
 use super::finding::Problem;
 use super::gpus::least_runtime;
 
@@ -78,6 +78,18 @@ pub fn steps(problem: Problem, subject: Option<&str>, setting: &Setting) -> Vec<
             steps
         }
         OldKernel => vec![setting.kernel("Install Linux 6.18.4 or later")],
+        FaultyDisplayDriver => vec![display_driver()],
+        ShortWatchdog => vec![run(
+            "As an administrator, go back to Windows' default of 2 seconds, and restart",
+            format!(r"Remove-ItemProperty 'HKLM:\{WATCHDOG_KEY}' TdrDelay"),
+        )],
+        GpuReset if platform == Platform::Windows => vec![
+            display_driver(),
+            run(
+                "If long launches cause it, as an administrator allow them more than 2 seconds, and restart",
+                format!(r"Set-ItemProperty 'HKLM:\{WATCHDOG_KEY}' TdrDelay 10 -Type DWord"),
+            ),
+        ],
         GpuReset if platform != Platform::Linux => vec![display_driver()],
         GpuReset => vec![
             setting.kernel("Install a later kernel (a Strix Halo needs 6.18.4)"),
@@ -293,10 +305,10 @@ impl Setting {
     /// From the distribution, unless its runtime is too old for `gfx`.
     fn runtime(&self, gfx: Option<&str>) -> Vec<Step> {
         const ACTION: &str = "Install the runtime; no compiler or maths library is needed";
-        let need = gfx.and_then(least_runtime);
+        let need = least_runtime(gfx);
         vec![match self.distribution {
             _ if self.platform != Platform::Linux => return self.newer_runtime(gfx),
-            Distribution::Debian(Some(packaged)) | Distribution::Ubuntu(Some(packaged)) if Some(packaged) >= need => {
+            Distribution::Debian(Some(packaged)) | Distribution::Ubuntu(Some(packaged)) if packaged >= need => {
                 self.install(ACTION, &format!("libamdhip64-{}", packaged.0))
             }
             Distribution::Fedora => self.install(ACTION, "rocm-hip"),
@@ -324,10 +336,9 @@ impl Setting {
     }
 
     fn amds_runtime(&self, gfx: Option<&str>) -> Step {
-        let need = gfx.and_then(least_runtime).map(|(major, minor)| format!(", {major}.{minor} or later"));
+        let (major, minor) = least_runtime(gfx);
         let action = format!(
-            "Add AMD's repository as https://rocm.docs.amd.com says, and install its runtime{}",
-            need.unwrap_or_default()
+            "Add AMD's repository as https://rocm.docs.amd.com says, and install its runtime, {major}.{minor} or later"
         );
         self.install(&action, "hip-runtime-amd")
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 use lanefuse::internal::hip::is_integrated;
 
 use super::system::{System, field};
+use super::windows::{Adapter, Windows};
 use crate::commands::doctor::gpus::{target_name, target_of};
 
 const AMD: u64 = 0x1002;
@@ -64,12 +65,12 @@ impl Card {
     }
 }
 
-pub fn of_windows(adapters: &[String]) -> Vec<Card> {
-    let card = |instance: &String| {
-        let id = u32::from_str_radix(instance.to_uppercase().strip_prefix(r"PCI\VEN_1002&DEV_")?.get(..4)?, 16);
+pub fn of_windows(windows: &Windows) -> Vec<Card> {
+    let card = |adapter: &Adapter| {
+        let id = u32::from_str_radix(adapter.id.to_uppercase().strip_prefix(r"PCI\VEN_1002&DEV_")?.get(..4)?, 16);
         Some(Card::with_id(id.ok()))
     };
-    adapters.iter().filter_map(card).collect()
+    windows.adapters.iter().filter_map(card).collect()
 }
 
 pub fn of_linux(system: &System) -> Vec<Card> {

@@ -2,6 +2,7 @@
 
 mod cards;
 mod system;
+pub mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use lanefuse::internal::hip::visibility_variables;
 pub use self::cards::{Card, Lanes};
 pub use self::system::System;
 use self::system::field;
+pub use self::windows::{WATCHDOG_KEY, Windows};
 use super::gpus::Version;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,6 +61,7 @@ pub struct Facts {
     /// Total and available, in bytes.
     pub ram: Option<(u64, u64)>,
     pub kernel_log: Option<String>,
+    pub windows: Option<Windows>,
 }
 
 pub struct KernelDriver {
@@ -88,7 +91,7 @@ impl Facts {
 
         let nodes = ["/dev/kfd".into(), "/dev/dxg".into()].into_iter().chain(system.list("/dev/dri", "renderD"));
         Self {
-            cards: system.display_adapters.as_deref().map_or_else(|| cards::of_linux(system), cards::of_windows),
+            cards: system.windows.as_ref().map_or_else(|| cards::of_linux(system), cards::of_windows),
             driver: KernelDriver::gather(system),
             device_files: nodes
                 .filter_map(|path: PathBuf| DeviceFile::gather(system, &path).map(|file| (path, file)))
@@ -99,6 +102,7 @@ impl Facts {
             built: BUILDS.iter().filter(|build| !build.simulated).map(|build| build.target).collect(),
             ram: system.ram(),
             kernel_log: system.kernel_log(),
+            windows: system.windows.clone(),
             setting,
         }
     }
@@ -106,7 +110,7 @@ impl Facts {
 
 impl Setting {
     pub fn gather(system: &System) -> Self {
-        if system.display_adapters.is_some() {
+        if system.windows.is_some() {
             return Self::windows();
         }
         let (os, kernel) = (system.text("/etc/os-release").unwrap_or_default(), kernel_release(system));

@@ -5,14 +5,16 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use super::windows::Windows;
+
 pub struct System {
     /// What stands for `/`.
     pub root: PathBuf,
     pub variables: BTreeMap<String, String>,
     /// Whether this process may read and write the file.
     pub may_open: fn(&Path) -> bool,
-    /// The instance ids of the display adapters, as in `PCI\VEN_1002&DEV_744C&...`; `None` unless this is Windows.
-    pub display_adapters: Option<Vec<String>>,
+    /// `None` unless this is Windows.
+    pub windows: Option<Windows>,
 }
 
 impl System {
@@ -22,8 +24,8 @@ impl System {
             let name = name.to_string_lossy();
             (if cfg!(windows) { name.to_uppercase() } else { name.into() }, value.to_string_lossy().into())
         });
-        let display_adapters = if root.is_none() { display_adapters() } else { None };
-        Self { root: root.unwrap_or_else(|| "/".into()), variables: variables.collect(), may_open, display_adapters }
+        let windows = if root.is_none() { Windows::of_this_machine() } else { None };
+        Self { root: root.unwrap_or_else(|| "/".into()), variables: variables.collect(), may_open, windows }
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {
@@ -116,26 +118,5 @@ fn open_without_waiting(path: &Path) -> Option<fs::File> {
 
 #[cfg(not(unix))]
 fn open_without_waiting(_: &Path) -> Option<fs::File> {
-    None
-}
-
-/// Those that are present, with or without their own driver.
-#[cfg(windows)]
-fn display_adapters() -> Option<Vec<String>> {
-    use windows_sys::Win32::Devices::DeviceAndDriverInstallation::{
-        CM_GETIDLIST_FILTER_CLASS, CM_GETIDLIST_FILTER_PRESENT, CM_Get_Device_ID_ListW, CR_SUCCESS,
-    };
-    let display_class = windows_sys::w!("{4d36e968-e325-11ce-bfc1-08002be10318}");
-    // An id has at most 200 characters.
-    let mut ids = vec![0u16; 1 << 16];
-    let flags = CM_GETIDLIST_FILTER_CLASS | CM_GETIDLIST_FILTER_PRESENT;
-    // SAFETY: the filter ends in a zero, and the length is the buffer's.
-    let status = unsafe { CM_Get_Device_ID_ListW(display_class, ids.as_mut_ptr(), ids.len() as u32, flags) };
-    let ids = ids.split(|&unit| unit == 0).take_while(|id| status == CR_SUCCESS && !id.is_empty());
-    Some(ids.map(String::from_utf16_lossy).collect())
-}
-
-#[cfg(not(windows))]
-fn display_adapters() -> Option<Vec<String>> {
     None
 }

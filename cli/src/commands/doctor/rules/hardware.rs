@@ -1,13 +1,15 @@
 //! The card, its kernel driver, the permission to use it, and memory.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use lanefuse::internal::hip::is_supported;
 
 use super::{Examination, gibibytes};
-use crate::commands::doctor::facts::{Card, DeviceFile, Facts, Lanes, Platform};
+use crate::commands::doctor::facts::{Card, DeviceFile, Facts, Lanes, Platform, Windows};
 use crate::commands::doctor::finding::Severity::{Fault, Warning};
 use crate::commands::doctor::finding::{Layer, Problem};
+use crate::commands::doctor::gpus::faulty_display_driver;
 
 const DXG: &str = "/dev/dxg";
 const KFD: &str = "/dev/kfd";
@@ -81,6 +83,26 @@ impl Examination<'_> {
         }
     }
 
+    fn windows_settings(&mut self) {
+        const DEFAULT_WATCHDOG_SECONDS: u32 = 2;
+        let Some(Windows { adapters, watchdog_seconds }) = &self.facts.windows else { return };
+        // Another maker's driver may have the same number.
+        let versions = adapters.iter().filter(|adapter| adapter.id.to_uppercase().contains("VEN_1002"));
+        for version in BTreeSet::from_iter(versions.filter_map(|adapter| adapter.driver_version.as_deref())) {
+            self.note(Layer::Driver, format!("its version is {version}"));
+            if let Some(release) = faulty_display_driver(version) {
+                self.find(Problem::FaultyDisplayDriver, Warning, [format!("{version} is Adrenalin {release}")]);
+            }
+        }
+        let seconds = watchdog_seconds.unwrap_or(DEFAULT_WATCHDOG_SECONDS);
+        let watchdog = format!("Windows resets the GPU after {seconds} s in one launch (TdrDelay)");
+        if seconds < DEFAULT_WATCHDOG_SECONDS {
+            self.find(Problem::ShortWatchdog, Warning, [watchdog]);
+        } else {
+            self.note(Layer::Driver, watchdog);
+        }
+    }
+
     pub(super) fn driver(&mut self) {
         let Facts { setting, cards, driver, kernel_log, .. } = self.facts;
         if setting.platform != Platform::Linux {
@@ -88,7 +110,7 @@ impl Examination<'_> {
             if !self.devices().is_empty() {
                 self.works(Layer::Driver);
             }
-            return;
+            return self.windows_settings();
         }
         self.note(
             Layer::Driver,

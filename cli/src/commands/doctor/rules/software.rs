@@ -104,11 +104,12 @@ impl<'a> Examination<'a> {
             card.is_some_and(|card| !card.is_integrated() && card.gfx.as_deref().is_some_and(is_supported));
         let is_seen = devices.iter().any(|device| !wants_discrete || !is_integrated(&device.target));
 
-        let need = card.and_then(|card| Some((card, least_runtime(card.gfx.as_deref()?)?)));
-        if let Some((card, (major, minor))) =
-            need.filter(|&(_, need)| runtime.version.is_some_and(|version| version < need))
-        {
-            let evidence = [format!("{} needs HIP {major}.{minor} or later", card.label()), sight(runtime)];
+        // On Windows a runtime that lists the card knows it, whatever its number.
+        let is_known = is_seen && self.facts.setting.platform == Platform::Windows;
+        let need @ (major, minor) = least_runtime(card.and_then(|card| card.gfx.as_deref()).filter(|_| !is_known));
+        if runtime.version.is_some_and(|version| version < need) {
+            let label = card.map_or("the GPU".into(), Card::label);
+            let evidence = [format!("{label} needs HIP {major}.{minor} or later"), sight(runtime)];
             self.find(Problem::OldRuntime, if is_seen { self.unless_launched() } else { Fault }, evidence);
         }
         if is_seen || self.has_fault() {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use lanefuse::internal::hip::{Properties, is_integrated};
 use tempfile::TempDir;
 
+use crate::commands::doctor::facts::windows::{Adapter, Windows};
 use crate::commands::doctor::facts::{Facts, System};
 use crate::commands::doctor::finding::{Problem, Severity};
 use crate::commands::doctor::gpus::Version;
@@ -37,7 +38,7 @@ impl Machine {
         // Tests may run as root, so the mode's bits for others stand for this process's rights.
         let may_open = |path: &Path| path.metadata().is_ok_and(|file| file.mode() & 0o006 == 0o006);
         let variables = [("USER".into(), "ada".into()), ("HOME".into(), "/home/ada".into())].into();
-        let system = System { root: folder.path().into(), variables, may_open, display_adapters: None };
+        let system = System { root: folder.path().into(), variables, may_open, windows: None };
         let unloadable = vec![("libamdhip64.so.7".into(), "cannot open shared object file".into())];
         let probe = Probe { unloadable, ..Probe::default() };
         let mut machine =
@@ -86,7 +87,8 @@ impl Machine {
         let mut machine = Self::bare();
         let adapters =
             [r"PCI\VEN_1002&DEV_7550&SUBSYS_06131043&REV_C0\6&1", r"PCI\VEN_8086&DEV_A780\3&1", r"ROOT\DISPLAY\0000"];
-        machine.system.display_adapters = Some(adapters.map(String::from).into());
+        let adapters = adapters.map(|id| Adapter { id: id.into(), driver_version: Some("32.0.21025.10016".into()) });
+        machine.system.windows = Some(Windows { adapters: adapters.into(), watchdog_seconds: None });
         machine.set("SYSTEMROOT", "/Windows").write("/Windows/System32/amdhip64.dll", "");
         machine.write("/Windows/System32/amdhip64_6.dll", "").sees((6, 4), &["gfx1201"]);
         machine
@@ -207,7 +209,7 @@ impl Machine {
         };
         let devices =
             Some(Vec::from_iter(targets.iter().enumerate().map(device))).filter(|devices| !devices.is_empty());
-        let mapped = match self.system.display_adapters {
+        let mapped = match self.system.windows {
             None => ["libamdhip64.so.7.1.70100", "libhsa-runtime64.so.1"].map(|name| Path::new(ROCM).join(name)).into(),
             Some(_) => [].into(),
         };

@@ -152,7 +152,11 @@ fn a_missing_runtime_gets_the_distributions_package() {
     }
     let mut machine = Machine::radeon_and_integrated();
     machine.remove(SLOT).remove(format!("{NODES}/1")).write("/etc/os-release", "ID=debian\nVERSION_CODENAME=trixie");
-    without_runtime(machine).fails(NoRuntime, &["sudo apt install libamdhip64-5"]);
+    let mut machine = without_runtime(machine);
+    machine.fails(NoRuntime, &["sudo apt install libamdhip64-5"]);
+    // Its 5.2 cannot load the kernels, whatever the GPU.
+    machine.write("/etc/os-release", "ID=debian\nVERSION_CODENAME=bookworm");
+    assert!(!machine.fails(NoRuntime, &["5.7 or later", "hip-runtime-amd"]).contains("libamdhip64-5"));
     without_runtime(Machine::wsl()).fails(NoRuntime, &["librocdxg"]);
 }
 
@@ -190,10 +194,34 @@ fn a_runtime_too_old_for_the_card() {
 }
 
 #[test]
+fn a_runtime_too_old_for_the_kernels() {
+    let mut machine = Machine::radeon_and_integrated();
+    machine.remove(SLOT).remove(format!("{NODES}/1")).sees((5, 2), &[]);
+    machine.fails(OldRuntime, &["needs HIP 5.7", "HIP 5.2", "hip-runtime-amd"]);
+}
+
+#[test]
+fn windows_has_two_faulty_drivers_and_a_watchdog() {
+    for (version, release) in [("32.0.12011.1036", "24.9.1"), ("32.0.12019.1028", "24.10.1")] {
+        let mut machine = Machine::windows();
+        machine.system.windows.as_mut().unwrap().adapters[1].driver_version = Some(version.into());
+        machine.is_healthy();
+        machine.system.windows.as_mut().unwrap().adapters[0].driver_version = Some(version.into());
+        machine.warns(FaultyDisplayDriver, &[release, "latest Windows display driver"]);
+    }
+    let mut machine = Machine::windows();
+    machine.system.windows.as_mut().unwrap().watchdog_seconds = Some(60);
+    machine.is_healthy();
+    machine.system.windows.as_mut().unwrap().watchdog_seconds = Some(1);
+    machine.warns(ShortWatchdog, &["after 1 s", "Remove-ItemProperty", "TdrDelay"]);
+}
+
+#[test]
 fn windows_needs_a_display_driver_that_knows_the_card() {
     let report =
         Machine::windows().sees((6, 2), &[]).fails(OldRuntime, &["needs HIP 6.4", "amdhip64_6.dll", "display driver"]);
     assert!(!report.contains("sudo"));
+    Machine::windows().sees((6, 2), &["gfx1201"]).is_healthy();
     let mut machine = Machine::windows();
     machine.sees((6, 4), &[]).set("HIP_VISIBLE_DEVICES", "1").fails(HiddenCard, &["Remove-Item"]);
     machine.remove("/Windows").probe.runtimes.clear();
