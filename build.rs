@@ -13,6 +13,7 @@ mod targets;
 #[path = "build/wanted.rs"]
 mod wanted;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{env, fs, thread};
@@ -35,7 +36,9 @@ fn build() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
     let targets = wanted::targets()?;
     let mut modules = Vec::new();
-    if let Some(clang) = Clang::find(&out)? {
+    if targets.is_empty() {
+        // A build for the CPU alone needs no clang.
+    } else if let Some(clang) = Clang::find(&out)? {
         modules = compile_all(&clang, &targets, &files_in("hip", "hip")?)?;
         if targets.iter().any(Target::is_simulated) {
             let kernels = modules.iter().filter(|module| module.target.is_simulated()).map(|module| &module.image);
@@ -74,10 +77,19 @@ fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Cargo hides a build script's output until it ends, so a caller that wants progress names a file to follow.
+fn show_progress(line: &str) {
+    if let Some(path) = env::var_os("LANEFUSE_BUILD_PROGRESS") {
+        // Progress that cannot be shown is no reason to fail.
+        let _ = fs::File::options().append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()));
+    }
+}
+
 /// The modules in the order of `targets`, then of `sources`.
 fn compile_all(clang: &Clang, targets: &[Target], sources: &[PathBuf]) -> Result<Vec<Module>> {
     let jobs = targets.iter().flat_map(|&target| sources.iter().map(move |source| (target, source)));
     let (jobs, done) = (Mutex::new(jobs.enumerate()), Mutex::new(Vec::new()));
+    let total = targets.len() * sources.len();
     let next_job = || jobs.lock().unwrap().next();
     let workers: usize = env::var("NUM_JOBS")?.parse()?;
     thread::scope(|scope| {
@@ -88,7 +100,14 @@ fn compile_all(clang: &Clang, targets: &[Target], sources: &[PathBuf]) -> Result
                     if module.is_err() {
                         jobs.lock().unwrap().by_ref().for_each(drop);
                     }
-                    done.lock().unwrap().push((index, module));
+                    let mut done = done.lock().unwrap();
+                    done.push((index, module));
+                    show_progress(&format!(
+                        "      Kernel {}/{total}: {} for {}\n",
+                        done.len(),
+                        stem(source),
+                        target.name()
+                    ));
                 }
             });
         }

@@ -6,6 +6,7 @@ block that the host gives it, and holds matrix instructions just if `_mma_` is i
 """
 
 import argparse
+import functools
 import json
 import re
 import subprocess
@@ -28,6 +29,12 @@ MATRIX_INSTRUCTION = re.compile(r"\tv_(?:wmma|swmmac|mfma|smfmac)_")
 
 def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@functools.cache
+def llvm_tool(name: str) -> str:
+    """The one that goes with the build's clang."""
+    return f"llvm-{name}{output_of(Path(__file__).with_name('llvm-suffix')).strip()}"
 
 
 def metadata_by_kernel(notes: str) -> dict[str, dict[str, str]]:
@@ -60,13 +67,13 @@ def object_faults(path: Path) -> Iterator[str]:
     if not path.exists():
         yield "it is in the catalog, but missing"
         return
-    header = output_of("llvm-readelf-22", "--file-header", "--notes", path)
+    header = output_of(llvm_tool("readelf"), "--file-header", "--notes", path)
     if re.findall(r"ABI Version: +(\d+)", header) != [ABI_OF_VERSION_5]:
         yield "it is not a code object of version 5"
         return
     catalog = {kernel["name"]: kernel for kernel in catalog_of(path.parent) if kernel["module"] == path.stem}
     metadata = metadata_by_kernel(header)
-    code = code_by_symbol(output_of("llvm-objdump-22", "--disassemble", path))
+    code = code_by_symbol(output_of(llvm_tool("objdump"), "--disassemble", path))
     for name in sorted(catalog.keys() | metadata.keys()):
         if name not in catalog or name not in metadata:
             yield f"{name}: only in the {'catalog' if name in catalog else 'code object'}"

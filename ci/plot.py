@@ -7,9 +7,9 @@ from pathlib import Path
 from matplotlib import pyplot
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-# The work, the peer's name, the ratio and the target.
-ROW = re.compile(r"^\| ([^|]+) \| [^|]+ \| ([^|:]+):[^|]+ \| ([\d.]+) \| ([\d.]+) \|$", re.MULTILINE)
-TICKS = [0.25, 0.5, 1, 2, 4, 8, 16]
+# The work, the peer's name, the ratio in the first column of figures, and the target.
+ROW = re.compile(r"^\| ([^|]+) \| ([^|:]+):[^|]+ \| [^|]+ \(([\d.]+)\) \|(?:.*\|)? (\d\.\d\d) \|$", re.MULTILINE)
+TICKS = [0.25, 0.5, 1, 2]
 
 
 def main() -> None:
@@ -22,8 +22,8 @@ def main() -> None:
     figure, axes = pyplot.subplots(figsize=(8.5, 1 + 0.22 * len(rows)), layout="constrained")
     axes.barh(labels, ratios, color=colours, height=0.6)
     axes.scatter(targets, labels, marker="|", color="black", s=120, label="target")
-    axes.set(xscale="log", xlim=(TICKS[0], 20), ylim=(len(rows) - 0.3, -0.7))
-    axes.set(xlabel="lanefuse's speed over the peer's, or over the card's limit")
+    axes.set(xscale="log", xlim=(TICKS[0], 3), ylim=(len(rows) - 0.3, -0.7))
+    axes.set(xlabel="lanefuse's speed over the peer's, or over the card's limit; on the GPU, RDNA 4's pipeline")
     axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
     axes.minorticks_off()
     axes.axvline(1, color="grey", linewidth=0.6)

@@ -43,6 +43,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          # ci/release compares the API with earlier releases.
+          fetch-depth: 0
       # In a container the checkout belongs to another user.
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: mamba-org/setup-micromamba@v2

@@ -18,7 +18,7 @@ PREFIX = shlex.split(os.environ.get("LANEFUSE_PREFIX", ""))
 
 
 def test_it_needs_only_the_c_library_that_the_manual_names(binary):
-    listing = subprocess.check_output(["llvm-objdump-22", "--private-headers", binary], text=True)
+    listing = subprocess.check_output([os.environ["LANEFUSE_OBJDUMP"], "--private-headers", binary], text=True)
     needed = set(re.findall(r"NEEDED +(\S+)", listing))
     assert needed <= {"libc.so.6", "libm.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"}
     assert max((int(major), int(minor)) for major, minor in re.findall(r"GLIBC_(\d+)\.(\d+)", listing)) <= GLIBC

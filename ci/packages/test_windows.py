@@ -72,7 +72,7 @@ def held_open(program, name):
 
 
 def test_it_imports_only_what_windows_has(binary):
-    listing = subprocess.check_output(["llvm-objdump-22", "--private-headers", binary], text=True)
+    listing = subprocess.check_output([os.environ["LANEFUSE_OBJDUMP"], "--private-headers", binary], text=True)
     imported = set(re.findall(r"dll name: (\S+)\.dll", listing.lower()))
     assert "kernel32" in imported
     assert {name for name in imported if not name.startswith("api-ms-win-core-")} <= SYSTEM_DLLS

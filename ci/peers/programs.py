@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import unittest
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,15 @@ def lanefuse(command: str, prefix: Sequence[str] = (), **options: object) -> Any
 
 def greedy(model: Path | str, prompt: str, count: int, **options: Any) -> Any:
     return lanefuse("generate", model=model, prompt=prompt, n_predict=count, temp=0, dtype="f32", **options)
+
+
+def llama_program(name: str) -> Path:
+    """One of llama.cpp's, installed beside this Python. A test that lacks it is skipped, except in CI."""
+    path = Path(sys.executable).with_name(f"llama-{name}")
+    if not path.exists():
+        error = FileNotFoundError if os.environ.get("CI") == "true" else unittest.SkipTest
+        raise error("llama.cpp is not installed; ci/setup-peers needs micromamba for it")
+    return path
 
 
 class LlamaServer:
@@ -79,7 +89,7 @@ def llama_server(model: Path) -> Iterator[LlamaServer]:
         "cache-type-k": "f32",
         "cache-type-v": "f32",
     }
-    line = [str(Path(sys.executable).with_name("llama-server")), "--host", "127.0.0.1", "--flash-attn", "off"]
+    line = [str(llama_program("server")), "--host", "127.0.0.1", "--flash-attn", "off"]
     line += [word for name, value in options.items() for word in (f"--{name}", str(value))]
     log, server = model.with_suffix(".log"), LlamaServer(port)
     with log.open("w") as output, subprocess.Popen(line, stdout=output, stderr=output) as process:

@@ -5,8 +5,6 @@ test_training.py holds their training to the Trainer's.
 
 import functools
 import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 
 import reference
 import tiny
-from programs import lanefuse, llama_server
+from programs import lanefuse, llama_program, llama_server
 from serving import serve
 
 # Longer than Gemma's window, and than a chunk of the delta rule.
@@ -145,7 +143,7 @@ def test_experts_of_mixed_types_are_what_gguf_py_reads(tmp_path, record_property
     lanefuse("export", model=folder, output=whole, type="f32")
     kinds = {"0.ffn_gate": "IQ3_S", "0.ffn_up": "Q4_K", "0.ffn_down": "Q5_K", "1.ffn_(gate|up|down)": "IQ4_NL"}
     choices = [word for name, kind in kinds.items() for word in ("--tensor-type", f"{name}_exps={kind}")]
-    quantiser = Path(sys.executable).with_name("llama-quantize")
+    quantiser = llama_program("quantize")
     subprocess.run([quantiser, *choices, whole, mixed, "q8_0", "1"], check=True, capture_output=True)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(mixed).tensors}
     assert {tensor.tensor_type.name for name, tensor in tensors.items() if "_exps" in name} == set(kinds.values())

@@ -3,8 +3,6 @@
 import functools
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,7 +11,7 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 
 import reference
 import tiny
-from programs import BINARY, greedy, lanefuse, llama_server
+from programs import BINARY, greedy, lanefuse, llama_program, llama_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -41,7 +39,7 @@ AWKWARD = [
 
 
 def llama_tool(name, *arguments):
-    line = [Path(sys.executable).with_name(f"llama-{name}"), *map(str, arguments)]
+    line = [llama_program(name), *map(str, arguments)]
     return subprocess.run(line, check=True, capture_output=True).stdout
 
 
