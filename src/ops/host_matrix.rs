@@ -64,8 +64,8 @@ impl Product<'_> {
         let Self { a, b, scale, threads } = self;
         assert_eq!(a.shape[1], b.shape[0]);
         // The kernels write columns best, so they get the transposed problem: out' = b' a'.
-        #[rustfmt::skip]
         // SAFETY: each operand covers its shape with its steps, and the caller vouches for `out`.
+        #[rustfmt::skip]
         unsafe {
             gemm_f32::gemm::f32::get_gemm_fn()(
                 b.shape[1], a.shape[0], a.shape[1],

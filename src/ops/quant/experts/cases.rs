@@ -100,7 +100,8 @@ impl Problem {
         };
 
         let source = if work == Work::Tokens { ExpertInput::Tokens(&input) } else { ExpertInput::Rows(&input) };
-        let multiply: Box<dyn Fn(&Tensor) -> Result<()>> = if let Some(slot) = self.slot {
+        type Multiply<'a> = Box<dyn Fn(&Tensor) -> Result<()> + 'a>;
+        let multiply: Multiply = if let Some(slot) = self.slot {
             let conveyor = Arc::new(Conveyor::new(check.device, 2, slot * expert_bytes)?);
             let (mapped, assignment) =
                 (MappedExperts::new(&conveyor, quant, shape, Some(Box::new(blocks)))?, &assignment);
