@@ -108,9 +108,9 @@ impl Event {
     /// Both must have timing, and have happened.
     pub fn time_since(&self, start: &Self) -> Result<Duration> {
         let mut milliseconds = 0.0;
+        let (start, end) = (start.handle, self.handle);
         // SAFETY: both events are live, and the pointer is to a local.
-        self.context
-            .call("reading a timer", |api| unsafe { (api.elapsed)(&mut milliseconds, start.handle, self.handle) })?;
+        self.context.call("reading a timer", |api| unsafe { (api.elapsed)(&mut milliseconds, start, end) })?;
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 }
