@@ -13,17 +13,21 @@ fn the_parts_give_the_bits_of_one_launch() {
             device
         });
         for op in ops {
-            let cases = (0..2).flat_map(|seed| Suite::Random(seed).cases());
-            let cases = Vec::from_iter(cases.filter(|case| case.name.split(' ').next() == Some(op)));
-            let [(expected, few), (found, many)] = [&whole, &in_parts].map(|device| {
-                let (outcomes, kernels) =
-                    profile(device, || Vec::from_iter(cases.iter().map(|case| case.run(device)))).unwrap();
-                assert!(outcomes.iter().all(|outcome| outcome.failures.is_empty()), "{outcomes:?}");
-                let digests = Vec::from_iter(outcomes.iter().map(|outcome| outcome.digest));
-                (digests, kernels.iter().map(|kernel| kernel.launches).sum::<usize>())
+            // A grid with no more blocks than the device has compute units stays whole, so cases are drawn until one is split.
+            let is_split = (0..24).any(|seed| {
+                let cases = Suite::Random(seed).cases().into_iter();
+                let cases = Vec::from_iter(cases.filter(|case| case.name.split(' ').next() == Some(op)));
+                let [(expected, few), (found, many)] = [&whole, &in_parts].map(|device| {
+                    let (outcomes, kernels) =
+                        profile(device, || Vec::from_iter(cases.iter().map(|case| case.run(device)))).unwrap();
+                    assert!(outcomes.iter().all(|outcome| outcome.failures.is_empty()), "{outcomes:?}");
+                    let digests = Vec::from_iter(outcomes.iter().map(|outcome| outcome.digest));
+                    (digests, kernels.iter().map(|kernel| kernel.launches).sum::<usize>())
+                });
+                assert_eq!(found, expected, "{op} on {name}");
+                many > few
             });
-            assert!(many > few, "{op} on {name}: {many} launches, and {few} without a limit");
-            assert_eq!(found, expected, "{op} on {name}");
+            assert!(is_split, "no case of {op} on {name} was split");
         }
     }
 }
