@@ -71,7 +71,7 @@ mod simulated {
             ("--batch 2", "has no batches"),
             ("--variant mma_large", "has no variant `mma_large`"),
         ] {
-            refused(&mut lanefuse(&format!("{quantised} --m 16 --device sim:gfx1151 {flags}")), &[reason]);
+            refused(&mut lanefuse(&format!("{quantised} --m 17 --device sim:gfx1151 {flags}")), &[reason]);
         }
     }
 
