@@ -1,5 +1,6 @@
 """Downloads, from a stand-in for the hub on loopback."""
 
+import hashlib
 import http.server
 import json
 import os
@@ -27,7 +28,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append((self.command, path, self.headers))
         owner, name, action, *rest = path.removeprefix("/api/models").split("/")[1:]
         files, file = hub.repositories.get(f"{owner}/{name}"), "/".join(rest[1:])
-        if files is None:
+        fault = hub.faults[path].pop() if self.command == "GET" and hub.faults.get(path) else None
+        if isinstance(fault, int):
+            self.answer(fault, {"Retry-After": 0})
+        elif fault:
+            self.answer(200, {"Content-Length": None}, fault(files[file]))
+        elif files is None:
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
         elif action == "revision":
             siblings = [{"rfilename": file, "size": len(data)} for file, data in files.items()]
@@ -37,7 +43,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif file not in files:
             self.answer(404, {"X-Error-Code": "EntryNotFound"})
         elif action == "resolve" and not file.endswith(".json"):
-            self.answer(302, {"Location": f"http://localhost:{hub.server_port}{self.path.replace('resolve', 'store')}"})
+            location = f"http://localhost:{hub.server_port}{self.path.replace('resolve', 'store')}"
+            linked = {
+                "X-Linked-ETag": f'"{hashlib.sha256(files[file]).hexdigest()}"',
+                "X-Linked-Size": len(files[file]),
+            }
+            self.answer(302, {"Location": location, **linked})
         else:
             self.send_file(files[file])
 
@@ -45,7 +56,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def send_file(self, data):
         if not (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")) or not self.server.ranges:
-            return self.answer(200, {}, data, self.server.cut)
+            # The host of large files has tags of its own.
+            tag = "e" * 64 if "/store/" in self.path else hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+            return self.answer(200, {"ETag": f'"{tag}"'}, data, self.server.cut)
         start, end = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
         if start >= end:
             return self.answer(416, {})
@@ -55,7 +68,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def answer(self, status, headers, body=b"", cut=None):
         self.send_response(status)
         for name, value in {"X-Repo-Commit": COMMIT, "Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
+            if value is not None:
+                self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
             self.server.sent += len(body[:cut])
@@ -85,7 +99,11 @@ def hub(local, tmp_path, monkeypatch):
     ggufs = {**others, "m-Q4_K_M.gguf": one, **parts}
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.sent, server.ranges, server.cut = [], 0, True, 1 << 40
+        # By path, the answers to give first: a status, or what changes the file's bytes.
+        server.faults = {}
         server.repositories = {
+            "a/one": {"m-Q5_K_M.gguf": one, "dspark-m-Q5_K_M.gguf": b"wrong"},
+            "a/several": {"m-Q5_K_M.gguf": one, "m-Q6_K.gguf": one},
             "a/both": ggufs | folder,
             "a/gguf": ggufs,
             "a/configured": {**ggufs, "config.json": folder["config.json"]},
@@ -117,6 +135,7 @@ def downloaded(tmp_path):
         ("a/both", "model", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]),
         ("a/both:q4_k_m", "q8_0.gguf", ["m-Q4_K_M.gguf"]),
         ("a/gguf", "q8_0.gguf", ["m-Q4_K_M.gguf"]),
+        ("a/one:Q5_K_M", "q8_0.gguf", ["m-Q5_K_M.gguf"]),
         ("a/configured", "q8_0.gguf", ["config.json", "m-Q4_K_M.gguf"]),
         ("a/gguf:F32", "f32.gguf", ["m #1-F32-00001-of-00002.gguf", "m #1-F32-00002-of-00002.gguf"]),
     ],
@@ -130,10 +149,49 @@ def test_an_id_fetches_one_model_and_then_needs_no_network(model, same_as, files
     assert (tokens(model), hub.requests) == (expected, [])
 
 
+@pytest.mark.parametrize(("model", "file"), [("a/other", "m-Q8_0.gguf"), ("a/one", "m-Q5_K_M.gguf")])
+def test_without_the_default_type_an_id_takes_q8_0_or_the_only_file(model, file, hub, local, tmp_path, monkeypatch):
+    assert (tokens(model), downloaded(tmp_path)) == (tokens(local / "q8_0.gguf"), [file])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert tokens(model) == tokens(local / "q8_0.gguf")
+
+
+def half(data):
+    return data[: len(data) // 2]
+
+
+def scrambled(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "model.safetensors"])
+@pytest.mark.parametrize("faults", [[half], [scrambled], [404], [429, 503]])
+def test_a_passing_fault_is_tried_again_and_nothing_bad_is_cached(faults, file, hub, local, tmp_path):
+    hub.faults[f"/a/folder/resolve/{COMMIT}/{file}"] = list(faults)
+    tokens("a/folder")
+    assert next(tmp_path.rglob(file)).read_bytes() == (local / "model" / file).read_bytes()
+
+
+@pytest.mark.parametrize(("fault", "message"), [(scrambled, "hash"), (404, "is missing"), (503, "status 503")])
+def test_a_lasting_fault_is_an_error_that_the_next_run_does_not_inherit(fault, message, hub):
+    hub.faults[f"/a/folder/resolve/{COMMIT}/tokenizer.json"] = [fault] * 9
+    with pytest.raises(RuntimeError, match=message):
+        tokens("a/folder")
+    hub.faults.clear()
+    tokens("a/folder")
+
+
+def test_an_architecture_that_is_not_supported_is_refused_from_its_header(hub, local, tmp_path):
+    data = (local / "q8_0.gguf").read_bytes().replace(b"llama", b"mamba") + bytes(8 << 20)
+    hub.repositories["a/gguf"]["m-Q4_K_M.gguf"] = data
+    with pytest.raises(RuntimeError, match=r'm-Q4_K_M\.gguf: the architecture "mamba" is not supported'):
+        tokens("a/gguf:Q4_K_M")
+    assert (hub.sent < 2 << 20, list(tmp_path.rglob("*.gguf*"))) == (True, [])
+
+
 def test_the_python_client_finds_what_was_downloaded(hub, local, tmp_path):
-    subprocess.run(
-        [BINARY, "generate", "-hf", "a/gguf:Q4_K_M", "--prompt", "a", "-n", "1", "--device", "cpu"], check=True
-    )
+    model = ["-hf", "a/gguf", "-hff", "m-Q4_K_M.gguf"]
+    subprocess.run([BINARY, "generate", *model, "--prompt", "a", "-n", "1", "--device", "cpu"], check=True)
     path = try_to_load_from_cache("a/gguf", "m-Q4_K_M.gguf", tmp_path / "home with spaces/hub")
     assert (tmp_path / path).read_bytes() == (local / "q8_0.gguf").read_bytes()
 
@@ -196,7 +254,7 @@ def test_the_token_opens_a_gated_model_and_stays_with_the_hub(hub, monkeypatch):
         ("a/mispelt", "no such model. Check the spelling"),
         ("a/mispelt:Q8_0", "no such model. Check the spelling"),
         ("a/gguf:Q4_K", r'no GGUF file of "Q4_K".*from: UD-Q4_K_XL \(5 B\), Q4_K_M \(.* KiB\), F32'),
-        ("a/other", r'no GGUF file of "Q4_K_M". Choose, as in a/other:Q8_0'),
+        ("a/several", r'no GGUF file of "Q4_K_M". Choose, as in a/several:Q5_K_M'),
         ("a/folder:Q8_0", 'no GGUF file; leave out ":Q8_0"'),
         ("a/escaping:Q8_0", "no GGUF file"),
         ("C:/models/Q8_0", "no such folder, and a hub id has the form"),

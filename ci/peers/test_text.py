@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -75,6 +76,8 @@ def test_a_real_template_renders_as_in_transformers(name, model):
                     add_generation_prompt=True,
                     **{"preserve_thinking": True, **variables},
                 )
+                # As llama-server does, lanefuse opens the turn that Gemma 4's templates forget.
+                theirs = re.sub(r"(?<=<turn\|>\n)(?=(<\|channel>thought\n)?\Z)", "<|turn>model\n", theirs)
                 assert ours[1].get("prompt", ours) == theirs
 
 
@@ -89,6 +92,42 @@ def test_the_saved_template_prompts_as_the_model_was_trained(name, model, tmp_pa
     assert saved.apply_chat_template(exchange, tools=TOOLS, tokenize=False).startswith(prompt + "Blue.")
     with serve("--model", tmp_path / "tuned", "--device", "cpu") as server:
         assert server.call("/apply-template", {"messages": exchange[:1], "tools": TOOLS})[1] == {"prompt": prompt}
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "gemma4", "qwen3_5_nothink"])
+def test_a_template_that_was_changed_for_thoughts_is_the_same_in_transformers(name, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    shutil.copy(TEMPLATES / f"{name}.jinja", folder / "chat_template.jinja")
+    turns = [{"role": "user", "content": "3+4?"}, {"role": "assistant", "content": "7", "reasoning_content": "Add."}]
+    lanefuse(
+        "train", model=folder, data=tiny.write_rows(tmp_path / "rows", [turns]), output_dir=tmp_path / "o", max_steps=1
+    )
+    saved = AutoTokenizer.from_pretrained(tmp_path / "o")
+    prompt = saved.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False)
+    assert "Add." in saved.apply_chat_template(turns, tokenize=False).removeprefix(prompt)
+    with serve("--model", tmp_path / "o", "--device", "cpu") as server:
+        for messages in [turns[:1], [*turns, turns[0]]]:
+            theirs = saved.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            assert server.call("/apply-template", {"messages": messages})[1] == {"prompt": theirs}
+
+
+def test_what_the_tokenizers_config_adds_is_heeded_and_kept(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    templates = {"default": settings["chat_template"], "tool_use": "Tools: " + settings["chat_template"]}
+    settings["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
+    settings["added_tokens_decoder"] = {"262": {"content": "<a>", "special": True}, "263": {"content": "<b>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"additional_special_tokens": ["<c>"]}))
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.SHORT)
+    lanefuse("train", model=folder, data=data, output_dir=tmp_path / "tuned", max_steps=1)
+    lanefuse("export", model=tmp_path / "tuned", output=tmp_path / "tuned.gguf")
+    text, request = "x<a><b> <c>", {"messages": MESSAGES[1:2], "tools": TOOLS}
+    for peer, path in [(folder, folder), (tmp_path / "tuned", tmp_path / "tuned"), (folder, tmp_path / "tuned.gguf")]:
+        theirs = AutoTokenizer.from_pretrained(peer)
+        prompt = theirs.apply_chat_template(MESSAGES[1:2], tools=TOOLS, add_generation_prompt=True, tokenize=False)
+        with serve("--model", path, "--device", "cpu") as server:
+            assert server.call("/tokenize", {"content": text})[1]["tokens"] == theirs.encode(text)
+            assert (server.call("/apply-template", request)[1], prompt[:6]) == ({"prompt": prompt}, "Tools:")
 
 
 def learn(texts, **options):

@@ -1,5 +1,7 @@
 //! The flags that every command takes.
 
+use std::convert::Infallible;
+
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use lanefuse::{Device, KernelPath};
@@ -11,7 +13,7 @@ use crate::output;
 #[command(next_help_heading = "Options of every command")]
 pub struct Global {
     /// auto, cpu, hip, hip:N, cuda, cuda:N, or a simulated GPU such as sim:gfx1151
-    #[arg(long, global = true, default_value = "auto")]
+    #[arg(long, global = true, default_value = "auto", value_parser = device_name)]
     pub device: String,
     /// Which kind of matmul and attention kernel to use
     #[arg(long, global = true, value_enum, default_value_t = Path::Auto)]
@@ -47,6 +49,9 @@ impl Global {
         let device = Device::open(&self.device)?;
         device.set_path(self.path.into());
         tracing::info!("device: {device}");
+        if let Some(note) = device.target().and_then(start_up_note) {
+            tracing::info!("{note}");
+        }
         Ok(device)
     }
 
@@ -54,5 +59,37 @@ impl Global {
     pub fn report(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         let text = if self.json { serde_json::to_string_pretty(value)? } else { text() };
         output::print(&format!("{}\n", text.trim_end_matches('\n')))
+    }
+}
+
+/// Also takes llama.cpp's names, such as `ROCm0`.
+fn device_name(given: &str) -> Result<String, Infallible> {
+    let name = given.to_ascii_lowercase();
+    let numbered = [("rocm", "hip"), ("cuda", "cuda")].into_iter().find_map(|(theirs, ours)| {
+        name.strip_prefix(theirs)?.parse::<usize>().ok().map(|index| format!("{ours}:{index}"))
+    });
+    Ok(numbered.unwrap_or_else(|| if name == "none" { "cpu" } else { given }.into()))
+}
+
+/// Why the first work on a GPU of this target may take long.
+fn start_up_note(target: &str) -> Option<&'static str> {
+    (target == "nvidia").then_some(
+        "NVIDIA's driver compiles each kernel when it first runs on a machine, which can take half a minute in all",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn devices_have_llama_cpps_names_too() {
+        let names = ["ROCm1", "CUDA0", "none", "cuda", "hip:2", "Vulkan0"].map(|name| device_name(name).unwrap());
+        assert_eq!(names, ["hip:1", "cuda:0", "cpu", "cuda", "hip:2", "Vulkan0"]);
+    }
+
+    #[test]
+    fn only_nvidias_kernels_are_compiled_at_their_first_launch() {
+        assert!(start_up_note("nvidia").unwrap().contains("compiles") && start_up_note("gfx1151").is_none());
     }
 }

@@ -46,8 +46,11 @@ pub enum Error {
     Tokenizer(String),
 
     /// A prompt leaves no room for a reply.
+    ///
+    /// Agents look for these words of llama-server's, and then shorten their history.
     #[error(
-        "the prompt has {tokens} tokens, and the context holds {context} with the reply; shorten it, or raise --ctx-size"
+        "the request ({tokens} tokens) exceeds the available context size ({context} tokens); shorten it, or raise \
+         --ctx-size"
     )]
     PromptTooLong { tokens: usize, context: usize },
 
@@ -55,7 +58,11 @@ pub enum Error {
     #[error("an internal error stopped this request; standard error has the details")]
     Internal,
 
-    /// Training reached a number that is not finite.
+    /// Whoever asked for the work has left.
+    #[error("the request was cancelled")]
+    Cancelled,
+
+    /// Training or generation reached a number that is not finite.
     #[error("{0}")]
     Diverged(String),
 

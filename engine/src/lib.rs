@@ -4,6 +4,7 @@
 
 #![doc(hidden)]
 
+pub mod cancel;
 pub mod data;
 mod error;
 pub mod export;

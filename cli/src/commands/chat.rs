@@ -17,9 +17,11 @@ use signal_hook::consts::SIGINT;
 
 use super::generate::models::ModelFlags;
 use super::generate::room::Room;
-use super::generate::sampling::SamplingFlags;
+use super::generate::sampling::{SamplingFlags, SamplingSettings};
 use crate::global::Global;
 use crate::output;
+
+const HELP: &str = "Ctrl-C stops a reply, /clear starts again, /help shows this, and Ctrl-D, /exit or /bye quits";
 
 #[derive(Args)]
 pub struct Chat {
@@ -40,12 +42,12 @@ pub struct Chat {
 
 impl Chat {
     pub fn run(self, global: &Global) -> Result<()> {
-        self.sampling.sampler()?;
+        self.sampling.check()?;
         let opened = self.models.open(global)?;
         opened.tokenizer.template()?;
         let mut session = Session {
             tokenizer: &opened.tokenizer,
-            sampling: self.sampling,
+            sampling: self.sampling.settings(&opened.models.folder)?,
             max_tokens: self.n.unwrap_or(usize::MAX),
             conversation: Vec::from_iter(self.system.map(|text| Message::new(Role::System, text))).into(),
             turns: global.json.then(Vec::new),
@@ -58,7 +60,7 @@ impl Chat {
 
 struct Session<'a> {
     tokenizer: &'a Tokenizer,
-    sampling: SamplingFlags,
+    sampling: SamplingSettings,
     max_tokens: usize,
     conversation: Conversation,
     /// With `--json`, replies are collected here in place of being printed.
@@ -71,7 +73,7 @@ impl Session<'_> {
         let is_interactive = io::stdin().is_terminal();
         if is_interactive {
             signal_hook::flag::register(SIGINT, self.interrupted.clone())?;
-            tracing::info!("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit quits");
+            tracing::info!("{HELP}");
         }
         let prompt = if is_interactive && self.turns.is_none() { "> " } else { "" };
         let mut editor = DefaultEditor::with_config(Config::builder().auto_add_history(true).build())?;
@@ -84,7 +86,8 @@ impl Session<'_> {
             };
             match line.trim_start_matches('\u{feff}').trim() {
                 "" => {}
-                "/exit" => return Ok(()),
+                "/exit" | "/bye" | "/quit" => return Ok(()),
+                "/help" | "/?" => tracing::info!("{HELP}"),
                 "/clear" => self.conversation.messages.retain(|message| message.role == Role::System),
                 text => {
                     let before = self.conversation.clone();

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use lanefuse_engine::export::{FileType, export, export_random};
-use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::formats::{Adapter, ModelFolder};
 use serde_json::json;
 
 use crate::global::Global;
 
 #[derive(Args)]
 pub struct Export {
-    /// A transformers folder or a hub id
+    /// A transformers folder, an adapter's folder or a hub id
     #[arg(long, short, alias = "hf-repo")]
     model: PathBuf,
     /// A peft adapter's folder, to merge into the model
@@ -40,12 +40,13 @@ impl Export {
             ensure!(existing.is_file(), "{output} is not a file; give --output a file's name, such as model.gguf");
             ensure!(self.overwrite, "{output} exists; choose another --output, or replace it with --overwrite");
         }
-        let model = ModelFolder::open(&self.model)?;
+        let (model, adapter) = Adapter::resolve(&self.model, self.adapter.as_deref(), false)?;
+        let model = ModelFolder::open(model)?;
         tracing::info!("device: {} (an export needs no GPU)", lanefuse::Device::cpu());
         if self.random_weights {
             export_random(&model, &self.output, self.file_type)?;
         } else {
-            export(&model, self.adapter.as_deref(), &self.output, self.file_type)?;
+            export(&model, adapter.as_deref(), &self.output, self.file_type)?;
         }
         let bytes = fs::metadata(&self.output)?.len();
         let text = || format!("wrote {output} ({:.1} MiB)", bytes as f64 / f64::from(1 << 20));

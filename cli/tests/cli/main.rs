@@ -2,10 +2,18 @@
 
 mod completions;
 mod doctor;
+#[allow(dead_code, reason = "the engine's tests use the rest")]
+#[path = "../../../engine/tests/engine/fixtures.rs"]
+mod fixtures;
 #[cfg(target_os = "linux")]
 mod hip;
 #[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
 mod profile;
+#[path = "../../../engine/tests/engine/random_requests.rs"]
+mod random_requests;
+mod serve;
+#[path = "../../../engine/tests/engine/tiny_model.rs"]
+mod tiny_model;
 mod tools;
 mod train;
 

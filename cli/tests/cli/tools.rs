@@ -107,3 +107,13 @@ mod simulated {
         assert_eq!(lower, cases("IQ4_NL"));
     }
 }
+
+#[test]
+fn without_a_gpu_the_kernels_are_summed_up() {
+    let output = lanefuse("kernels --device cpu").output().unwrap();
+    let listing = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        listing.lines().count() < 30 && listing.contains("0 with spills") && listing.contains("--gfx"),
+        "{listing}"
+    );
+}

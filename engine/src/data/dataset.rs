@@ -1,61 +1,79 @@
-//! Loads a whole file of rows as examples.
+//! Loads whole files of rows as examples.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use rayon::prelude::*;
 
 use super::labels::{Labelled, Labeller};
+use super::row::Row;
 use super::source::{self, Record};
 use super::{Example, Report};
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::text::{ChatTemplate, Role, Tokenizer};
 use crate::{Error, Result};
 
 /// Rows are tokenised in parallel, a batch at a time, so that only their tokens pile up and never their text.
 const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 8 << 20;
+const MAX_LISTED_COLUMNS: usize = 32;
 
 /// A tokenised dataset.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Dataset {
-    /// The rows that have a label, in the file's order.
+    /// The rows that have a label, in the files' order.
     pub examples: Vec<Example>,
     /// What became of the rows.
     pub report: Report,
     /// The chat template that the rows were written with, which is the one to prompt and save the trained model with.
     pub template: Option<ChatTemplate>,
+    /// Whether the first release would have made other examples of the same files, which its checkpoints then name.
+    pub has_changed: bool,
 }
 
 impl Dataset {
-    /// Reads a file of JSON, JSON Lines or Parquet, and cuts each row to `max_length` tokens.
-    pub fn load(path: &Path, tokenizer: &Tokenizer, max_length: usize) -> Result<Self> {
+    /// Reads files of JSON, JSON Lines or Parquet, and cuts each row to `max_length` tokens.
+    pub fn load(paths: &[impl AsRef<Path>], tokenizer: &Tokenizer, max_length: usize) -> Result<Self> {
         let labeller = Labeller::new(tokenizer, None);
-        let plain = match labeller.template_without_thinking() {
-            Some(template) if is_chat_without_reasoning(path, &labeller)? => Some(template),
-            _ => None,
-        };
-        let mut dataset = Self::load_with_template(path, tokenizer, plain.as_ref(), max_length)?;
-        dataset.report.think_block_removed = plain.is_some();
+        let [plain, thinking] = [false, true].map(|has_reasoning| labeller.training_template(has_reasoning));
+        let has_reasoning = if plain.is_some() || thinking.is_some() { has_reasoning(paths, &labeller)? } else { None };
+        let template = has_reasoning.and_then(|has_reasoning| if has_reasoning { thinking } else { plain });
+        let mut dataset = Self::load_with_template(paths, tokenizer, template.as_ref(), max_length)?;
+        if template.is_some() {
+            dataset.report.think_block_removed = has_reasoning == Some(false);
+            dataset.report.thinking_turned_on = has_reasoning == Some(true);
+            dataset.has_changed |= dataset.report.thinking_turned_on || !labeller.writes_empty_thoughts();
+        }
         Ok(dataset)
     }
 
     /// As [`load`](Self::load), with `template` (or else the model's own) exactly as it is. Evaluation data takes the
     /// template of the training data.
     pub fn load_with_template(
-        path: &Path,
+        paths: &[impl AsRef<Path>],
         tokenizer: &Tokenizer,
         template: Option<&ChatTemplate>,
         max_length: usize,
     ) -> Result<Self> {
         let labeller = Labeller::new(tokenizer, template);
         let template = template.or(tokenizer.template().ok()).cloned();
-        let mut dataset = Self { examples: Vec::new(), report: Report::default(), template };
+        let has_changed = tokenizer.is_amended || paths.len() > 1;
+        let mut dataset = Self { examples: Vec::new(), report: Report::default(), template, has_changed };
+        paths.iter().try_for_each(|path| dataset.add_file(path.as_ref(), &labeller, max_length))?;
+        Ok(dataset)
+    }
+
+    fn add_file(&mut self, path: &Path, labeller: &Labeller, max_length: usize) -> Result<()> {
+        let before = self.report.clone();
         let mut tokenise = |batch: Vec<Record>| {
             let label = |record: Record| {
-                labeller.label(&record.parse(path)?).map_err(|cause| record.position.error(path, cause.to_string()))
+                let (row, mut ignored) = record.parse(path)?;
+                ignored.extend(unwritten(&row, labeller).map(String::from));
+                let labelled = labeller.label(&row).map_err(|cause| record.position.error(path, cause.to_string()))?;
+                Ok((labelled, ignored))
             };
-            let rows: Vec<Result<Labelled>> = batch.into_par_iter().map(label).collect();
-            rows.into_iter().try_for_each(|row| row.map(|row| dataset.push(row, max_length)))
+            let rows: Vec<Result<_>> = batch.into_par_iter().map(label).collect();
+            rows.into_iter().try_for_each(|row| row.map(|(row, ignored)| self.push(row, ignored, max_length)))
         };
         let (mut batch, mut batch_bytes) = (Vec::new(), 0);
         let read = source::read(path, &mut |record| {
@@ -70,21 +88,26 @@ impl Dataset {
         // In this order, the first faulty row is the one that is reported.
         tokenise(batch).and(read)?;
 
-        match dataset.report {
-            Report { rows: 1.., .. } => Ok(dataset),
-            Report { rows_cut_before_reply: 1.., longest_row, .. } => Err(format!(
+        let problem = match self.report {
+            Report { rows, .. } if rows > before.rows => return Ok(()),
+            Report { rows_cut_before_reply: cut, longest_row, .. } if cut > before.rows_cut_before_reply => format!(
                 "no token is labelled: every row is cut before its first reply. Raise --max-length from {max_length}; \
                  the longest row has {longest_row} tokens"
-            )),
-            Report { rows_without_reply: 1.., .. } => {
-                Err("no token is labelled: no row has an assistant turn or any text to learn".into())
+            ),
+            Report { rows_without_reply, .. } if rows_without_reply > before.rows_without_reply => {
+                "no token is labelled: no row has an assistant turn or any text to learn".into()
             }
-            _ => Err("has no rows".into()),
-        }
-        .map_err(|problem: String| Error::file(path, problem))
+            _ => "has no rows".into(),
+        };
+        Err(Error::file(path, problem))
     }
 
-    fn push(&mut self, Labelled { mut example, reasoning_left_out }: Labelled, max_length: usize) {
+    fn push(&mut self, row: Labelled, ignored: BTreeSet<String>, max_length: usize) {
+        let Labelled { mut example, reasoning_left_out, has_changed } = row;
+        self.has_changed |= has_changed;
+        let new = Vec::from_iter(ignored.difference(&self.report.ignored_columns).cloned());
+        let room = MAX_LISTED_COLUMNS - self.report.ignored_columns.len();
+        self.report.ignored_columns.extend(new.into_iter().take(room));
         let report = &mut self.report;
         let length = example.tokens.len();
         report.longest_row = report.longest_row.max(length);
@@ -107,14 +130,27 @@ impl Dataset {
     }
 }
 
-fn is_chat_without_reasoning(path: &Path, labeller: &Labeller) -> Result<bool> {
-    let (mut any_chat, mut any_reasoning) = (false, false);
-    source::read(path, &mut |record| {
-        if let Some(chat) = labeller.chat_of(&record.parse(path)?) {
-            any_chat = true;
-            any_reasoning |= chat.replies().any(|reply| reply.reasoning().is_some());
+/// The members that only a template would write, of a prompt and completion that are joined as plain text.
+fn unwritten(row: &Row, labeller: &Labeller) -> impl Iterator<Item = &'static str> {
+    let (has_system, has_tools) = match row {
+        Row::Completion { chat, .. } if labeller.chat_of(row).is_none() => {
+            (chat.conversation.messages[0].role == Role::System, !chat.conversation.tools.is_empty())
         }
-        Ok(())
-    })?;
-    Ok(any_chat && !any_reasoning)
+        _ => (false, false),
+    };
+    has_system.then_some("system").into_iter().chain(has_tools.then_some("tools"))
+}
+
+/// Whether any conversation has reasoning; `None` if no row is a conversation.
+fn has_reasoning(paths: &[impl AsRef<Path>], labeller: &Labeller) -> Result<Option<bool>> {
+    let mut found = None;
+    for path in paths.iter().map(AsRef::as_ref) {
+        source::read(path, &mut |record| {
+            if let Some(chat) = labeller.chat_of(&record.parse(path)?.0) {
+                *found.get_or_insert(false) |= chat.replies().any(|reply| reply.reasoning().is_some());
+            }
+            Ok(())
+        })?;
+    }
+    Ok(found)
 }

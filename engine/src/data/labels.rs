@@ -1,16 +1,54 @@
 //! Tokenises a row, and labels what the model is to learn from it.
 
+use std::borrow::Cow;
+
 use super::Example;
 use super::row::{Chat, Row};
+use crate::reply::ThoughtFormat;
 use crate::text::turns::TurnMarks;
-use crate::text::{ChatTemplate, Message, Role, Tokenizer};
+use crate::text::{ChatTemplate, Conversation, Message, Role, Tokenizer, training_template};
 use crate::{Error, Result};
 
 pub(super) struct Labeller<'a> {
     tokenizer: &'a Tokenizer,
     has_template: bool,
     /// The error is kept until a row needs the template.
-    chat: Result<(&'a ChatTemplate, TurnMarks)>,
+    chat: Result<Writer>,
+    /// If the model has another template for conversations with tools.
+    with_tools: Option<Result<Writer>>,
+}
+
+/// A template, and what probing it has shown.
+struct Writer {
+    template: ChatTemplate,
+    marks: TurnMarks,
+    /// The think blocks that it would drop or write twice if they were left in a reply's text.
+    moved_thoughts: Vec<ThoughtFormat>,
+}
+
+impl Writer {
+    fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Result<Self> {
+        let writes = ThoughtFormat::of(&template).is_some() && training_template::writes_reasoning(&template);
+        let is_moved = |format: &ThoughtFormat| writes && !training_template::reads_inline_thoughts(&template, *format);
+        let moved_thoughts = ThoughtFormat::ALL.into_iter().filter(is_moved).collect();
+        Ok(Self { marks: TurnMarks::find(&template, tokenizer)?, moved_thoughts, template })
+    }
+
+    /// `conversation`, with such think blocks in `reasoning_content`.
+    fn prepare<'c>(&self, conversation: &'c Conversation) -> Cow<'c, Conversation> {
+        let mut prepared = Cow::Borrowed(conversation);
+        for (index, message) in
+            conversation.messages.iter().enumerate().filter(|(_, turn)| turn.role == Role::Assistant)
+        {
+            if let Some(format) = message.inline_thought_format().filter(|format| self.moved_thoughts.contains(format))
+            {
+                let (thought, answer) = message.thought_and_answer(format);
+                let moved = &mut prepared.to_mut().messages[index];
+                (moved.reasoning_content, moved.content) = (thought.map(String::from), answer.into());
+            }
+        }
+        prepared
+    }
 }
 
 /// A whole row, before it is cut.
@@ -19,6 +57,8 @@ pub(super) struct Labelled {
     pub(super) example: Example,
     /// Replies whose reasoning the template did not write.
     pub(super) reasoning_left_out: usize,
+    /// Whether the first release gave the same template another conversation for it.
+    pub(super) has_changed: bool,
 }
 
 impl<'a> Labeller<'a> {
@@ -26,13 +66,31 @@ impl<'a> Labeller<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, template: Option<&'a ChatTemplate>) -> Self {
         let template = template.map_or_else(|| tokenizer.template(), Ok);
         let has_template = template.is_ok();
-        let chat = template.and_then(|template| Ok((template, TurnMarks::find(template, tokenizer)?)));
-        Self { tokenizer, has_template, chat }
+        let for_tools = template.as_ref().ok().and_then(|template| template.for_tools());
+        Self {
+            tokenizer,
+            has_template,
+            chat: template.and_then(|template| Writer::new(template.clone(), tokenizer)),
+            with_tools: for_tools.map(|template| Writer::new(template, tokenizer)),
+        }
     }
 
-    /// The template without its empty think block, if it writes one.
-    pub(super) fn template_without_thinking(&self) -> Option<ChatTemplate> {
-        self.chat.as_ref().ok().and_then(|(template, marks)| marks.without_empty_thinking(template))
+    /// The template for data with or without reasoning, unless the model's own will do.
+    pub(super) fn training_template(&self, has_reasoning: bool) -> Option<ChatTemplate> {
+        let adapt = |template: &ChatTemplate, writer: &Result<Writer>| match writer {
+            Ok(_) if has_reasoning => training_template::with_thinking(template),
+            Ok(writer) => training_template::without_thinking(template, &writer.marks),
+            Err(_) => None,
+        };
+        let own = &self.chat.as_ref().ok()?.template;
+        let adapted = adapt(own, &self.chat);
+        let for_tools = adapted.as_ref().unwrap_or(own).for_tools().zip(self.with_tools.as_ref());
+        for_tools.and_then(|(template, writer)| adapt(&template, writer)).map(ChatTemplate::for_any).or(adapted)
+    }
+
+    /// Whether the template writes an empty think block for a reply without reasoning.
+    pub(super) fn writes_empty_thoughts(&self) -> bool {
+        self.chat.as_ref().is_ok_and(|writer| training_template::empty_block(&writer.marks).is_some())
     }
 
     /// The conversation in `row`, if the row goes through the template.
@@ -40,7 +98,7 @@ impl<'a> Labeller<'a> {
         match row {
             Row::Chat(chat) => Some(chat),
             Row::Completion { prompt, chat, .. } => {
-                let formatted = self.chat.as_ref().is_ok_and(|(_, marks)| prompt.contains(marks.header().trim()));
+                let formatted = self.chat.as_ref().is_ok_and(|writer| prompt.contains(writer.marks.header().trim()));
                 (self.has_template && !formatted).then_some(chat)
             }
             Row::Text(_) => None,
@@ -73,19 +131,18 @@ impl<'a> Labeller<'a> {
             tokens.extend(self.tokenizer.special_token("eos_token").or(stops.first().copied()));
         }
         let labelled = (0..tokens.len()).map(|index| index >= start).collect();
-        Ok(Labelled { example: Example { tokens, labelled }, reasoning_left_out: 0 })
+        Ok(Labelled { example: Example { tokens, labelled }, ..Labelled::default() })
     }
 
     fn label_chat(&self, chat: &Chat) -> Result<Labelled> {
-        let (template, marks) = self.chat.as_ref().map_err(|cause| Error::Template(cause.to_string()))?;
+        let for_tools = self.with_tools.as_ref().filter(|_| !chat.conversation.tools.is_empty());
+        let writer = for_tools.unwrap_or(&self.chat).as_ref().map_err(|cause| Error::Template(cause.to_string()))?;
         if !chat.learnt.contains(&true) {
             return Ok(Labelled::default());
         }
-        // Gemma 4 is told at the start of its prompt whether to think.
-        let mut last_replies = chat.conversation.messages.iter().rev().take_while(|turn| turn.role != Role::User);
-        let thinks = last_replies.any(|turn| turn.reasoning_content.is_some() && turn.reasoning().is_some());
-        let thinking = thinks.then(|| (*template).clone().with_variable("enable_thinking", &true.into()));
-        let (text, spans) = marks.render(thinking.as_ref().unwrap_or(template), &chat.conversation)?;
+        let conversation = writer.prepare(&chat.conversation);
+        let has_changed = chat.has_bare_tools || for_tools.is_some() || matches!(conversation, Cow::Owned(_));
+        let (text, spans) = writer.marks.render(&writer.template, &conversation)?;
         let encoding = self.tokenizer.encode_with_offsets(&text, false)?;
         let offsets = encoding.get_offsets();
         let mut labelled = vec![false; offsets.len()];
@@ -111,7 +168,11 @@ impl<'a> Labeller<'a> {
             let count = offsets[first..].partition_point(|&(start, _)| start < span.end);
             labelled[first..first + count].fill(true);
         }
-        Ok(Labelled { example: Example { tokens: encoding.get_ids().to_vec(), labelled }, reasoning_left_out })
+        Ok(Labelled {
+            example: Example { tokens: encoding.get_ids().to_vec(), labelled },
+            reasoning_left_out,
+            has_changed,
+        })
     }
 }
 
@@ -119,5 +180,7 @@ impl<'a> Labeller<'a> {
 /// text beside a call, and then write the next reply without a header.
 fn is_misplaced(reply: &Message, written: &str, after: &str) -> bool {
     let answer = reply.answer().trim();
-    reply.tool_calls.is_empty() && !written.contains(answer) && after.trim_start().starts_with(answer)
+    let starts = ThoughtFormat::ALL.map(ThoughtFormat::opening).into_iter().chain([answer]);
+    let follows = starts.into_iter().any(|start| after.trim_start().starts_with(start));
+    reply.tool_calls.is_empty() && !written.contains(answer) && follows
 }

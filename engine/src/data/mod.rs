@@ -1,5 +1,6 @@
 //! Datasets: from a file of rows to tokens, of which the assistant's are labelled. `docs/data.md` has the rules.
 
+mod columns;
 mod dataset;
 mod example;
 mod json;

@@ -6,6 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::sync::Once;
 
+use parquet::basic::ConvertedType;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
@@ -13,18 +14,21 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
 
+use super::columns::MEANINGFUL;
 use super::row::COLUMNS;
 use super::source::{MAX_ROW_BYTES, Position, Record, too_long};
 use crate::{Error, Result};
 
 pub(super) fn read(path: &Path, file: File, visit: &mut dyn FnMut(Record) -> Result<()>) -> Result<()> {
-    let mut rows = guarded(|| open(file)).map_err(|problem| Error::file(path, problem))?;
+    let (mut rows, layout) = guarded(|| open(file)).map_err(|problem| Error::file(path, problem))?;
     for row in 1.. {
         let position = Position { row, line: None };
         let refuse = |problem| position.error(path, problem);
         let Some(fields) = guarded(|| rows.next().transpose()).map_err(refuse)? else { break };
         let mut bytes = 0;
-        let value = object(&fields, &mut bytes).map_err(refuse)?;
+        let mut value = layout.object(&fields, &mut Vec::new(), &mut bytes).map_err(refuse)?;
+        // Their names are all that the report, or a refusal, needs.
+        layout.skipped.iter().for_each(|name| value[name] = true.into());
         if bytes > MAX_ROW_BYTES {
             return Err(refuse(too_long()));
         }
@@ -33,13 +37,42 @@ pub(super) fn read(path: &Path, file: File, visit: &mut dyn FnMut(Record) -> Res
     Ok(())
 }
 
-/// Reads only the columns that a layout uses, or all of them if it has none, so that the refusal can list them.
-fn open(file: File) -> Result<RowIter<'static>, ParquetError> {
+/// What a file's schema says that its rows do not.
+struct Layout {
+    /// The columns that are not read, since they cannot matter.
+    skipped: Vec<String>,
+    /// The members that hold JSON as text, each by the names that lead to it. `datasets` stores a value so if its
+    /// structure differs from row to row.
+    json: Vec<Vec<String>>,
+}
+
+fn open(file: File) -> Result<(RowIter<'static>, Layout), ParquetError> {
     let reader = SerializedFileReader::new(file)?;
-    let schema = reader.metadata().file_metadata().schema();
-    let used = Vec::from_iter(schema.get_fields().iter().filter(|column| COLUMNS.contains(&column.name())).cloned());
-    let projection = (!used.is_empty()).then(|| Type::group_type_builder(schema.name()).with_fields(used).build());
-    RowIter::from_file_into(Box::new(reader)).project(projection.transpose()?)
+    let metadata = reader.metadata().file_metadata();
+    let matters = |name: &str| COLUMNS.contains(&name) || MEANINGFUL.iter().any(|(known, _)| *known == name);
+    let (used, skipped): (Vec<_>, Vec<_>) =
+        metadata.schema().get_fields().iter().cloned().partition(|column| matters(column.name()));
+    let mut layout = Layout { skipped: skipped.iter().map(|column| column.name().into()).collect(), json: Vec::new() };
+    used.iter().for_each(|column| find_json(column, vec![column.name().into()], &mut layout.json));
+    // Rows cannot be counted without a column.
+    let used = if used.is_empty() { skipped.into_iter().take(1).collect() } else { used };
+    let projection = Type::group_type_builder(metadata.schema().name()).with_fields(used).build()?;
+    Ok((RowIter::from_file_into(Box::new(reader)).project(Some(projection))?, layout))
+}
+
+fn find_json(kind: &Type, path: Vec<String>, found: &mut Vec<Vec<String>>) {
+    match (kind.get_basic_info().converted_type(), kind) {
+        (ConvertedType::JSON, _) => found.push(path),
+        // A list is a repeated group around its item, and neither has a name in a row.
+        (ConvertedType::LIST, Type::GroupType { fields, .. }) if fields.len() == 1 => match &*fields[0] {
+            Type::GroupType { fields, .. } if fields.len() == 1 => find_json(&fields[0], path, found),
+            item => find_json(item, path, found),
+        },
+        (_, Type::GroupType { fields, .. }) => {
+            fields.iter().for_each(|field| find_json(field, [&path[..], &[field.name().into()]].concat(), found));
+        }
+        (_, Type::PrimitiveType { .. }) => {}
+    }
 }
 
 /// The record reader asserts what a damaged file can make false.
@@ -70,21 +103,35 @@ fn catch_silently<T>(step: impl FnOnce() -> T) -> std::thread::Result<T> {
     result
 }
 
-/// Every row of a column has the members that any row has, with nulls for those it lacked. They are taken out again.
-fn object(row: &Row, bytes: &mut usize) -> Result<Value, String> {
-    let members = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
-    members.map(|(name, field)| Ok((name.clone(), value(field, bytes)?))).collect()
-}
+impl Layout {
+    /// Every row of a column has the members that any row has, with nulls for those it lacked. They are taken out again.
+    fn object<'a>(&self, row: &'a Row, path: &mut Vec<&'a str>, bytes: &mut usize) -> Result<Value, String> {
+        let members = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
+        let member = |(name, field): (&'a String, _)| {
+            path.push(name);
+            let value = self.value(field, path, bytes)?;
+            path.pop();
+            Ok((name.clone(), value))
+        };
+        members.map(member).collect()
+    }
 
-fn value(field: &Field, bytes: &mut usize) -> Result<Value, String> {
-    let text = match field {
-        Field::Group(row) => return object(row, bytes),
-        Field::ListInternal(list) => return list.elements().iter().map(|item| value(item, bytes)).collect(),
-        Field::Str(text) => text,
-        // Some writers do not mark their strings as text.
-        Field::Bytes(data) => str::from_utf8(data.data()).map_err(|_| "a column holds bytes that are not UTF-8")?,
-        other => return Ok(other.to_json_value()),
-    };
-    *bytes += text.len();
-    Ok(text.into())
+    fn value<'a>(&self, field: &'a Field, path: &mut Vec<&'a str>, bytes: &mut usize) -> Result<Value, String> {
+        let text = match field {
+            Field::Group(row) => return self.object(row, path, bytes),
+            Field::ListInternal(list) => {
+                return list.elements().iter().map(|item| self.value(item, path, bytes)).collect();
+            }
+            Field::Str(text) => text,
+            // Some writers do not mark their strings as text.
+            Field::Bytes(data) => str::from_utf8(data.data())
+                .map_err(|_| format!("the column `{}` holds bytes that are not UTF-8 text", path[0]))?,
+            other => return Ok(other.to_json_value()),
+        };
+        *bytes += text.len();
+        if self.json.iter().any(|marked| marked == path) {
+            return text.parse().map_err(|cause| format!("the column `{}` holds faulty JSON: {cause}", path[0]));
+        }
+        Ok(text.into())
+    }
 }

@@ -1,5 +1,6 @@
 //! What became of a dataset's rows.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
@@ -26,6 +27,10 @@ pub struct Report {
     pub reasoning_left_out: usize,
     /// Whether the template's empty think block was taken out, because no row has reasoning.
     pub think_block_removed: bool,
+    /// Whether the template was changed to think by default and to write the thoughts, because rows have reasoning.
+    pub thinking_turned_on: bool,
+    /// The columns that hold something and were not read; a turn's members as `messages.name`. At most 32.
+    pub ignored_columns: BTreeSet<String>,
 }
 
 impl fmt::Display for Report {
@@ -45,6 +50,13 @@ impl fmt::Display for Report {
         }
         if self.think_block_removed {
             write!(f, "\nno row has reasoning, so the chat template's empty think block is taken out")?;
+        }
+        if self.thinking_turned_on {
+            write!(f, "\nrows have reasoning, so the chat template is changed to ask for thoughts and to write them")?;
+        }
+        if !self.ignored_columns.is_empty() {
+            let names = Vec::from_iter(self.ignored_columns.iter().map(|name| name.escape_debug().to_string()));
+            write!(f, "\nignored columns: {}", names.join(", "))?;
         }
         Ok(())
     }

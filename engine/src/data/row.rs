@@ -1,19 +1,20 @@
 //! Reads a row in any of the supported layouts.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::columns;
 use crate::formats::json::{Object, present};
-use crate::text::{Conversation, Message, Role, ToolCall};
-
-const MAX_TURNS: usize = 10_000;
+use crate::text::{Conversation, MAX_MESSAGES, Message, Role, ToolCall, wrapped_tool};
 
 /// Every member of a row that some layout reads.
-pub(super) const COLUMNS: [&str; 11] = [
+pub(super) const COLUMNS: [&str; 12] = [
     "messages",
     "conversations",
     "tools",
+    "functions",
     "system",
     "prompt",
     "completion",
@@ -22,6 +23,21 @@ pub(super) const COLUMNS: [&str; 11] = [
     "output",
     "history",
     "text",
+];
+
+const TURN_MEMBERS: [&str; 12] = [
+    "role",
+    "from",
+    "content",
+    "value",
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "tool_call_id",
+    "name",
+    "tool_calls",
+    "function_call",
+    "weight",
 ];
 
 const LAYOUTS: &str = "`messages`, `conversations`, `prompt` with `completion`, `instruction` with `output`, or `text`";
@@ -42,38 +58,53 @@ pub(super) struct Chat {
     pub(super) conversation: Conversation,
     /// For each assistant message, whether it is to be learnt, or is only context.
     pub(super) learnt: Vec<bool>,
+    /// Whether a tool was not yet in the form that templates expect.
+    pub(super) has_bare_tools: bool,
+    /// The members of its turns that were not read.
+    unread: BTreeSet<String>,
 }
 
 impl Row {
-    pub(super) fn parse(row: &Value) -> Result<Self, String> {
+    /// The row, and the names of its members that were not read.
+    pub(super) fn parse(row: &Value) -> Result<(Self, BTreeSet<String>), String> {
         let row = row.as_object().ok_or_else(|| format!("the row is {}, not an object with {LAYOUTS}", kind(row)))?;
+        columns::refuse_meaningful(row)?;
+        let unread = |read: &[&str]| BTreeSet::from_iter(columns::unread(row, read).map(String::from));
         let has = |key| present(row, key).is_some();
         let mut chat = Chat::default();
-        if let Some((key, turns)) = first_of(row, &["messages", "conversations"]) {
+        let layout: &[&str] = if let Some((key, turns)) = first_of(row, &["messages", "conversations"]) {
             if present(row, "conversations").is_some_and(|other| other != turns) {
                 return Err("the row has both `messages` and `conversations`; keep one".into());
             }
             chat.extend(key, turns, true)?;
-        } else if let (Some(prompt), Some(completion)) = (present(row, "prompt"), present(row, "completion")) {
-            for (key, role, part) in [("prompt", Role::User, prompt), ("completion", Role::Assistant, completion)] {
-                match part {
+            &["messages", "conversations"]
+        } else if has("prompt") && has("completion") {
+            for (key, role) in [("prompt", Role::User), ("completion", Role::Assistant)] {
+                match &row[key] {
                     Value::String(text) => chat.push(Message::new(role, text), true),
                     turns => chat.extend(key, turns, role == Role::Assistant)?,
                 }
             }
-            if let (Value::String(prompt), Value::String(completion)) = (prompt, completion) {
-                let (prompt, completion) = (prompt.clone(), completion.clone());
-                return Ok(Self::Completion { prompt, completion, chat: chat.finish(row)? });
-            }
+            &["prompt", "completion"]
         } else if has("instruction") && has("output") {
             chat.extend_with_alpaca(row)?;
+            &["instruction", "input", "output", "history"]
         } else if let Some(text) = string(row, &["text"])? {
-            return Ok(Self::Text(text));
+            return Ok((Self::Text(text), unread(&["text"])));
         } else {
             let found = Vec::from_iter(row.keys().filter(|key| present(row, key).is_some()).take(12));
             return Err(format!("the row has {found:?}, but needs {LAYOUTS}"));
-        }
-        chat.finish(row).map(Self::Chat)
+        };
+        let mut chat = chat.finish(row)?;
+        let mut unread = unread(&[layout, &["system", "tools", "functions"]].concat());
+        unread.append(&mut chat.unread);
+        let parsed = match (layout[0], row.get("prompt"), row.get("completion")) {
+            ("prompt", Some(Value::String(prompt)), Some(Value::String(completion))) => {
+                Self::Completion { prompt: prompt.clone(), completion: completion.clone(), chat }
+            }
+            _ => Self::Chat(chat),
+        };
+        Ok((parsed, unread))
     }
 }
 
@@ -92,6 +123,8 @@ impl Chat {
             let (message, weighted) =
                 parse_turn(turn).map_err(|problem| format!("turn {} of `{key}`: {problem}", index + 1))?;
             self.push(message, learnt && weighted);
+            let unread = turn.as_object().into_iter().flat_map(|turn| columns::unread(turn, &TURN_MEMBERS));
+            self.unread.extend(unread.map(|member| format!("{key}.{member}")));
         }
         Ok(())
     }
@@ -114,8 +147,8 @@ impl Chat {
     /// Adds what every layout may have beside its turns.
     fn finish(mut self, row: &Object) -> Result<Self, String> {
         let messages = &mut self.conversation.messages;
-        if messages.len() > MAX_TURNS {
-            return Err(format!("the row has {} turns, over the limit of {MAX_TURNS}; split it", messages.len()));
+        if messages.len() > MAX_MESSAGES {
+            return Err(format!("the row has {} turns, over the limit of {MAX_MESSAGES}; split it", messages.len()));
         }
         if let Some(system) = string(row, &["system"])?.filter(|system| !system.trim().is_empty()) {
             match messages.first().filter(|first| first.role == Role::System) {
@@ -124,12 +157,13 @@ impl Chat {
                 Some(_) => return Err("the row has a `system` and a different system turn; keep one".into()),
             }
         }
-        for tool in optional_list(row, "tools")?.iter() {
-            let tool = unquoted("tools", tool)?.into_owned();
-            if !tool.is_object() {
-                return Err(format!("an entry of `tools` is {}, not an object", kind(&tool)));
+        for key in ["tools", "functions"] {
+            for tool in optional_list(row, key)?.iter() {
+                let given = unquoted(key, tool)?;
+                let tool = wrapped_tool(given.clone().into_owned()).map_err(|problem| format!("`{key}`: {problem}"))?;
+                self.has_bare_tools |= tool != *given || key == "functions";
+                self.conversation.tools.push(tool);
             }
-            self.conversation.tools.push(tool);
         }
         Ok(self)
     }
@@ -147,6 +181,9 @@ fn parse_turn(turn: &Value) -> Result<(Message, bool), String> {
         "tool" | "function" | "ipython" | "observation" => Role::Tool,
         _ => return Err(format!("the role {speaker:?} is unknown; use system, user, assistant or tool")),
     };
+    if role == Role::Assistant {
+        columns::refuse_turn_switches(turn)?;
+    }
     let mut message = Message::new(role, "");
     message.reasoning_content =
         string(turn, &["reasoning_content", "reasoning", "thinking"])?.filter(|text| !text.trim().is_empty());
@@ -191,7 +228,8 @@ fn parse_tool_call(call: &Value) -> Result<ToolCall, String> {
     let function = call.get("function").unwrap_or(call);
     let name = function["name"].as_str().ok_or("a tool call has no `name`")?.into();
     // OpenAI's format has the arguments as JSON inside a string, which templates would quote a second time.
-    let arguments = match unquoted("arguments", &function["arguments"])?.into_owned() {
+    let given = function.get("arguments").unwrap_or(&function["parameters"]);
+    let arguments = match unquoted("arguments", given)?.into_owned() {
         Value::Null => json!({}),
         arguments @ Value::Object(_) => arguments,
         other => return Err(format!("a tool call's `arguments` are {}, not an object", kind(&other))),

@@ -1,5 +1,6 @@
 //! Streams the rows of a dataset's file, whatever its format.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
@@ -48,7 +49,8 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub(super) fn parse(&self, path: &Path) -> Result<Row> {
+    /// The row, and the names of its members that were not read.
+    pub(super) fn parse(&self, path: &Path) -> Result<(Row, BTreeSet<String>)> {
         Row::parse(&self.value).map_err(|problem| self.position.error(path, problem))
     }
 }

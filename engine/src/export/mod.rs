@@ -1,5 +1,6 @@
 //! Writes a model as a GGUF file that llama.cpp runs.
 
+mod progress;
 mod random;
 
 use std::collections::HashMap;
@@ -7,6 +8,7 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
+use self::progress::Progress;
 use self::random::RandomWeights;
 use crate::formats::atomic::Sink;
 pub use crate::formats::gguf::FileType;
@@ -39,7 +41,7 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
         )));
     }
     let config = model.config();
-    let adapter = adapter.map(|folder| Adapter::open(folder, config)).transpose()?;
+    let adapter = adapter.map(|folder| Adapter::open_for(folder, model)).transpose()?;
     let tokenizer = model.adapted_tokenizer(adapter.as_ref())?;
     let weights = model.weights()?;
     let projections = config.all_projections().map(|one| (format!("{}.weight", one.module), one));
@@ -111,8 +113,9 @@ fn write(
     if !divisors.is_empty() {
         tensors.push(TensorInfo { name: ROPE_DIVISORS.into(), shape: vec![divisors.len()], kind });
     }
+    let mut progress = Progress::new(tensors.iter().map(TensorInfo::bytes).sum());
     writer::write(output, &metadata, &tensors, |index, file| match slots.get(index) {
-        Some(slot) => fill(slot, file),
+        Some(slot) => fill(slot, file).map(|()| progress.add(slot.info.bytes())),
         None => file.write(&kind.encode(&divisors)),
     })
 }
@@ -150,6 +153,9 @@ fn other_metadata(model: &ModelFolder, tokenizer: Option<&Tokenizer>, file_type:
         ("general.quantization_version".into(), Value::U32(2)),
     ]);
     metadata.extend(file_type.number().map(|number| ("general.file_type".into(), Value::U32(number))));
+    let url = |id| Value::String(format!("https://huggingface.co/{id}"));
+    metadata.extend(model.hub_id().map(|id| ("general.source.repo_url".into(), url(id))));
+    metadata.extend(model.sampling_defaults()?.metadata());
     metadata.extend(match tokenizer {
         None => vocabulary::none(),
         Some(tokenizer) => vocabulary::metadata(tokenizer, model.config().vocabulary)?.ok_or_else(|| {

@@ -116,6 +116,11 @@ impl ModelConfig {
         self.mixers.len()
     }
 
+    /// The name of the matrix that gives the logits.
+    pub(crate) fn head_name(&self) -> &'static str {
+        if self.tied { EMBEDDING } else { HEAD }
+    }
+
     /// The shape of each layer that has attention.
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionShape> {
         self.mixers.iter().filter_map(Mixer::attention)

@@ -1,10 +1,8 @@
 //! A model's files: in transformers' layout, in a local folder or on the hub, or in GGUF.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
-
-use serde_json::json;
+use std::{fs, io};
 
 use super::config::{EMBEDDING, HEAD};
 use super::config_json::ConfigJson;
@@ -12,16 +10,16 @@ use super::gguf::GgufModel;
 use super::hub::HubModel;
 use super::json::{self, Object};
 use super::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
-use super::{Adapter, Dtype, ModelConfig, Weights, atomic};
-use crate::text::{ChatTemplate, Tokenizer};
+use super::{Adapter, ModelConfig, SamplingDefaults, Weights};
+use crate::text::{TemplateSources, Tokenizer};
 use crate::{Error, Result};
 
 pub(super) const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
-const TOKENIZER: &str = "tokenizer.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-const TEMPLATE: &str = "chat_template.jinja";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
 
 /// A model's files. Of a folder, only `config.json` has to exist: the others are read, or downloaded, when they are
 /// asked for.
@@ -41,7 +39,12 @@ impl Source {
     fn file(&self, name: &str) -> Result<Option<PathBuf>, String> {
         match self {
             // A dangling link counts as a file, so that reading it fails by name.
-            Self::Local(folder) => Ok(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
+            Self::Local(folder) => match folder.join(name).symlink_metadata() {
+                Ok(_) => Ok(Some(folder.join(name))),
+                Err(_) if !folder.is_dir() => Err("the folder is no longer there".into()),
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+                Err(cause) => Err(format!("cannot read {name}: {cause}")),
+            },
             Self::Hub(model) => model.file(name),
             Self::Gguf(_) => Ok(None),
         }
@@ -88,7 +91,8 @@ impl ModelFolder {
             return Err(refuse(match source {
                 Source::Hub(hub) => return Err(refuse(&hub.not_found())),
                 _ if path.join(super::lora_config::FILE).exists() => {
-                    "this folder is an adapter; pass it as --adapter, and its base model as --model"
+                    "this folder is an adapter, and a whole model is needed here. Pass the folder `merged` in it, or its \
+                     base model"
                 }
                 _ if holds_gguf(path) => "the folder has no config.json; pass the GGUF file in it",
                 _ => "the folder has no config.json; pass one that a model was saved into",
@@ -168,16 +172,21 @@ impl ModelFolder {
 
     /// As [`tokenizer`](Self::tokenizer), with the chat template that `adapter` was saved with, if there is one.
     pub fn adapted_tokenizer(&self, adapter: Option<&Adapter>) -> Result<Tokenizer> {
-        let adapted = adapter.map(|adapter| adapter.folder().join(TEMPLATE)).filter(|path| path.exists());
-        let template = adapted.or(self.file(TEMPLATE)?).map(|path| json::read_text(&path)).transpose()?;
+        let of_adapter =
+            |name: &str| Ok(adapter.map(|adapter| adapter.folder().join(name)).filter(|path| path.exists()));
+        let templates = match read_templates(of_adapter)? {
+            None => read_templates(|name| self.file(name))?,
+            adapted => adapted,
+        };
         if let Source::Gguf(model) = &self.source {
-            return model.tokenizer(&self.config, template.as_deref());
+            return model.tokenizer(&self.config, templates);
         }
         let mut settings = self.object(SPECIAL_TOKENS)?;
         settings.extend(self.object(TOKENIZER_CONFIG)?);
-        settings.extend(template.map(|source| ("chat_template".into(), source.into())));
         let path = self.required_file(TOKENIZER)?;
-        let tokenizer = Tokenizer::read(&path, &settings, self.eos_tokens()?)?;
+        let mut tokenizer = Tokenizer::read(&path, &settings, self.config.vocabulary, templates, self.eos_tokens()?)?;
+        tokenizer.suppressed = json::one_or_many(&self.object(GENERATION_CONFIG)?, "suppress_tokens")
+            .map_err(|problem| self.error(format!("{GENERATION_CONFIG}: {problem}")))?;
         if tokenizer.vocabulary() > self.config.vocabulary {
             let (ids, rows) = (tokenizer.vocabulary(), self.config.vocabulary);
             return Err(Error::file(&path, format!("has {ids} ids, but the model's `vocab_size` is {rows}")));
@@ -197,62 +206,29 @@ impl ModelFolder {
         Ok(Vec::new())
     }
 
-    /// Writes all that a model folder holds besides its weights, which are of `dtype`.
-    ///
-    /// A `template` takes the place of the model's own.
-    pub fn write_side_files(&self, folder: &Path, dtype: Dtype, template: Option<&ChatTemplate>) -> Result<()> {
-        let mut config = self.text_config()?;
-        config.insert("dtype".into(), dtype.torch_name().into());
-        if let Some(older_spelling) = config.get_mut("torch_dtype") {
-            *older_spelling = dtype.torch_name().into();
+    /// How the model says that its tokens should be drawn. It warns of each setting that cannot be followed.
+    pub fn sampling_defaults(&self) -> Result<SamplingDefaults> {
+        match &self.source {
+            Source::Gguf(model) => model.with_settings(SamplingDefaults::from_gguf),
+            _ => SamplingDefaults::from_json(&self.object(GENERATION_CONFIG)?)
+                .map_err(|problem| self.error(format!("{GENERATION_CONFIG}: {problem}"))),
         }
-        let mut generation = self.object(GENERATION_CONFIG)?;
-        if self.has_tokenizer()? {
-            self.write_tokenizer(folder, template)?;
-            // A base model learns to end its replies with the template's token, which its own settings do not list.
-            match self.tokenizer()?.stop_tokens() {
-                [] => None,
-                [id] => generation.insert("eos_token_id".into(), json!(id)),
-                ids => generation.insert("eos_token_id".into(), json!(ids)),
-            };
-        }
-        if !generation.is_empty() {
-            atomic::write_json(&folder.join(GENERATION_CONFIG), &generation)?;
-        }
-        atomic::write_json(&folder.join(CONFIG), &config)
     }
 
-    /// Writes the tokenizer's files alone, as an adapter's folder has them. A `template` replaces the model's own.
-    pub fn write_tokenizer(&self, folder: &Path, template: Option<&ChatTemplate>) -> Result<()> {
-        if self.is_gguf() {
-            // The rest is in the file, and in the folder that it was made from.
-            let write =
-                |template: &ChatTemplate| atomic::write_bytes(&folder.join(TEMPLATE), template.source().as_bytes());
-            return template.map_or(Ok(()), write);
+    /// The name by which peft can load it: for a GGUF file, the hub's id of its source, if it gives one.
+    pub fn peft_name(&self) -> &str {
+        match &self.source {
+            Source::Gguf(model) => model.source_id().unwrap_or(&self.name),
+            _ => &self.name,
         }
-        for name in [TOKENIZER, SPECIAL_TOKENS] {
-            if let Some(path) = self.file(name)? {
-                atomic::write_bytes(&folder.join(name), json::read_text(&path)?.as_bytes())?;
-            }
-        }
-        // Converters of SentencePiece models look for this beside tokenizer.json.
-        if let Some(path) = self.file("tokenizer.model")? {
-            let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
-            atomic::write_bytes(&folder.join("tokenizer.model"), &bytes)?;
-        }
-        let mut settings = self.object(TOKENIZER_CONFIG)?;
-        // A model's own class makes transformers rebuild the splitting rules, not always as tokenizer.json has them.
-        settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
-        let tokenizer = self.tokenizer()?;
-        if let Some(template) = template.or(tokenizer.template().ok()) {
-            // Readers differ in which of the two places they look at.
-            atomic::write_bytes(&folder.join(TEMPLATE), template.source().as_bytes())?;
-            settings.insert("chat_template".into(), template.source().into());
-        }
-        atomic::write_json(&folder.join(TOKENIZER_CONFIG), &settings)
     }
 
-    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+    /// Its id, if it is a model in transformers' layout on the hub.
+    pub(crate) fn hub_id(&self) -> Option<&str> {
+        matches!(self.source, Source::Hub(_)).then_some(&self.name)
+    }
+
+    pub(super) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         self.source.file(name).map_err(|problem| self.error(problem))
     }
 
@@ -261,20 +237,36 @@ impl ModelFolder {
     }
 
     /// The `config.json` of the text model alone: none for a GGUF file.
-    fn text_config(&self) -> Result<Object> {
+    pub(super) fn text_config(&self) -> Result<Object> {
         let Some(path) = self.file(CONFIG)? else { return Ok(Object::new()) };
         let json = ConfigJson::new(json::read_object(&path)?).map_err(|problem| Error::file(&path, problem))?;
         Ok(json.into_text_model())
     }
 
     /// The settings in the file `name`: none if it does not exist.
-    fn object(&self, name: &str) -> Result<Object> {
+    pub(super) fn object(&self, name: &str) -> Result<Object> {
         self.file(name)?.map_or(Ok(Object::new()), |path| json::read_object(&path))
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {
         Error::Model { model: self.name.clone(), problem }
     }
+}
+
+/// The file in which transformers keeps a template other than the default one.
+pub(super) fn named_template(name: &str) -> String {
+    format!("additional_chat_templates/{name}.jinja")
+}
+
+/// The templates that are files of their own, which `find` looks for by name.
+fn read_templates(find: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<Option<TemplateSources>> {
+    let read = |name: &str| find(name)?.map(|path| json::read_text(&path)).transpose();
+    let Some(default) = read(TEMPLATE)? else { return Ok(None) };
+    let tool_use = read(&named_template(TemplateSources::TOOL_USE))?.unwrap_or_default();
+    Ok(Some(TemplateSources::from_iter([
+        (TemplateSources::DEFAULT, &*default),
+        (TemplateSources::TOOL_USE, &tool_use),
+    ])))
 }
 
 fn is_gguf_name(path: &Path) -> bool {

@@ -2,6 +2,7 @@
 
 mod adapter;
 pub mod atomic;
+mod base_model;
 mod checkpoint;
 mod config;
 mod config_json;
@@ -14,7 +15,9 @@ mod hub;
 pub(crate) mod json;
 mod lora_config;
 mod rope;
+mod sampling;
 mod shapes;
+mod side_files;
 mod weights;
 mod weights_writer;
 
@@ -23,10 +26,13 @@ pub use config::{ModelConfig, Projection};
 pub use dtype::Dtype;
 pub use families::Family;
 pub use folder::ModelFolder;
-pub use hub::Quantisation;
+pub use gguf::GgufTensor;
+pub use hub::{HubOptions, Quantisation};
 pub use json::{decoded, read_text};
 pub use lora_config::LoraConfig;
 pub use rope::{Rope, RopeScaling};
+pub use sampling::SamplingDefaults;
 pub use shapes::{AttentionShape, DeltaNetShape, DenseShape, ExpertsShape, FeedForward, Mixer};
+pub use side_files::SideFiles;
 pub use weights::{Mapped, Rows, Tensor, Weights};
 pub use weights_writer::{SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};

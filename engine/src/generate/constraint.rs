@@ -1,14 +1,22 @@
 //! Keeps a reply to a grammar, with llguidance.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::reply::MARKS;
+use crate::reply::{MARKS, Shape};
 use crate::text::Tokenizer;
-use crate::{Error, Result};
+use crate::{Error, Result, cancel};
+
+/// llguidance compiles by recursion. This is enough for the deepest schema that the limits allow.
+const COMPILER_STACK_BYTES: usize = 32 << 20;
+
+/// With a token for each byte, which is enough to see whether a grammar compiles.
+static BYTE_FACTORY: LazyLock<Option<ParserFactory>> =
+    LazyLock::new(|| quiet_factory(&ApproximateTokEnv::single_byte_env()).ok());
 
 /// A tokenizer's tokens as bytes. They are listed at first use, which plain requests never come to.
 pub struct Vocabulary {
@@ -34,9 +42,34 @@ impl Vocabulary {
     /// Compiles a grammar in llguidance's dialect of Lark.
     pub fn constraint(&self, grammar: String) -> Result<Constraint> {
         let factory = self.factory()?;
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar)));
-        matcher.compute_mask().map_err(refused)?;
-        Ok(Constraint { matcher, tokens: factory.tok_env().clone() })
+        let matcher = Some(compile(factory, grammar)?);
+        Ok(Constraint { matcher, tokens: factory.tok_env().clone(), is_strict: true })
+    }
+
+    /// What keeps a reply to `shape`, unless any text will do. The reply's own schema is enforced or refused. Of a tool's
+    /// schema, what cannot be enforced is left out.
+    pub fn constraint_for(&self, shape: &Shape) -> Result<Option<Constraint>> {
+        let attempt = |shape: &Shape| {
+            cancel::check()?;
+            let constraint = shape.grammar()?.map(|grammar| self.constraint(grammar)).transpose()?;
+            Ok(constraint.map(|constraint| Constraint { is_strict: shape.schema.is_some(), ..constraint }))
+        };
+        let mut shape = shape.with_safe_schemas()?;
+        let mut outcome = attempt(&shape);
+        if outcome.is_err() && shape.calls.is_some() {
+            shape.loosen_faulty_tools(|shape| match (&*BYTE_FACTORY, shape.grammar()) {
+                (Some(factory), Ok(Some(grammar))) => compile(factory, grammar).is_ok(),
+                _ => false,
+            })?;
+            outcome = attempt(&shape);
+            for wholly in [false, true] {
+                if outcome.is_err() {
+                    shape.loosen_all_tools(wholly);
+                    outcome = attempt(&shape);
+                }
+            }
+        }
+        outcome
     }
 
     fn factory(&self) -> Result<&ParserFactory> {
@@ -55,15 +88,34 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, Box<dyn std::error::E
     let end = tokens.len() as u32;
     tokens.push(b"\xff<end>".into());
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end + 1, end), &tokens)));
-    let mut factory = ParserFactory::new_simple(&environment)?;
+    quiet_factory(&environment)
+}
+
+fn quiet_factory(environment: &TokEnv) -> Result<ParserFactory, Box<dyn std::error::Error>> {
+    let mut factory = ParserFactory::new_simple(environment)?;
     factory.quiet().limits_mut().verbose_errors = false;
     Ok(factory)
 }
 
+fn compile(factory: &ParserFactory, grammar: String) -> Result<Matcher> {
+    let work = || {
+        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar)));
+        matcher.compute_mask().map_err(refused)?;
+        Ok(matcher)
+    };
+    thread::scope(|scope| {
+        let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, work);
+        compiler.map_err(refused)?.join().unwrap_or_else(|_| Err(refused("its compiler failed")))
+    })
+}
+
 /// A grammar, and how far a reply has come in it.
 pub struct Constraint {
-    matcher: Matcher,
+    /// `None` once it has given up, after which any text is allowed.
+    matcher: Option<Matcher>,
     tokens: TokEnv,
+    /// Some schemas prove too costly, or impossible, only in the middle of a reply. Whether that is an error.
+    is_strict: bool,
 }
 
 impl Constraint {
@@ -71,25 +123,45 @@ impl Constraint {
     pub fn try_push(&mut self, token: u32) -> Result<bool> {
         let trie = self.tokens.tok_trie();
         let is_text = token < trie.eos_token() && !trie.token(token).is_empty();
-        Ok(is_text && self.matcher.try_consume_tokens(&[token]).map_err(refused)? == 1)
+        Ok(is_text && self.ask(|matcher| matcher.try_consume_tokens(&[token]))?.is_none_or(|consumed| consumed == 1))
     }
 
     /// Whether the reply may end here.
     pub fn may_end(&mut self) -> Result<bool> {
-        self.matcher.is_accepting().map_err(refused)
+        Ok(self.ask(Matcher::is_accepting)?.unwrap_or(true))
     }
 
     /// Whether nothing can follow.
     pub(super) fn is_complete(&self) -> bool {
-        self.matcher.is_stopped()
+        self.matcher.as_ref().is_some_and(Matcher::is_stopped)
     }
 
     /// Rules out each token that cannot come next.
     pub(super) fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let (allowed, end) = (self.matcher.compute_mask().map_err(refused)?, self.tokens.tok_trie().eos_token());
-        let ruled_out = logits.iter_mut().zip(0..).filter(|&(_, token)| token >= end || !allowed.is_allowed(token));
+        let (allowed, trie) = (self.ask(Matcher::compute_mask)?, self.tokens.tok_trie());
+        let is_allowed = |token: u32| {
+            token < trie.eos_token()
+                && allowed.as_ref().map_or_else(|| !trie.token(token).is_empty(), |allowed| allowed.is_allowed(token))
+        };
+        let ruled_out = logits.iter_mut().zip(0..).filter(|&(_, token)| !is_allowed(token));
         ruled_out.for_each(|(logit, _)| *logit = f32::NEG_INFINITY);
         Ok(())
+    }
+
+    /// Lets the rest of the reply be any text, because of `cause`; or returns that as the error, if it is strict.
+    pub(super) fn give_up(&mut self, cause: Error) -> Result<()> {
+        if self.is_strict || self.matcher.take().is_none() {
+            return Err(cause);
+        }
+        tracing::warn!("the rest of a reply is not kept to its tools' schemas: {cause}");
+        Ok(())
+    }
+
+    fn ask<T, E: ToString>(&mut self, question: impl FnOnce(&mut Matcher) -> Result<T, E>) -> Result<Option<T>> {
+        match self.matcher.as_mut().map(question).transpose() {
+            Ok(answer) => Ok(answer),
+            Err(cause) => self.give_up(refused(cause)).map(|()| None),
+        }
     }
 }
 

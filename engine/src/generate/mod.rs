@@ -4,6 +4,7 @@ mod constraint;
 mod draft;
 mod generator;
 mod layout;
+mod logits;
 mod paged;
 mod parked;
 mod plan;
@@ -69,7 +70,8 @@ impl Request {
         }
     }
 
-    fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
+    /// Refuses what [`Scheduler::submit`] would.
+    pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
         if self.prompt.len() >= context {
             return Err(Error::PromptTooLong { tokens: self.prompt.len(), context });
         }

@@ -9,6 +9,7 @@ use lanefuse::Tensor;
 
 use super::draft::{Draft, Drafter};
 use super::layout::Layout;
+use super::logits::{check_finite, first_of_each_row, suppress};
 use super::paged::{Feed, PagedModel};
 use super::sampler::draw_tokens;
 use super::task::Task;
@@ -278,13 +279,20 @@ impl<'a> Scheduler<'a> {
         }
         let is_read = plan.iter().any(|work| work.draws && self.tasks[work.task].reads_logits());
         let scratch = if is_read { logits.to_dtype(logits.dtype())? } else { logits.clone() };
-        let mut draws = Vec::new();
+        let (probe, mut draws) = (first_of_each_row(&logits)?, Vec::new());
         for work in plan.iter().filter(|work| work.draws) {
             let task = &self.tasks[work.task];
+            if task.timings.predicted == 0 {
+                // NaN in the output head reaches only some logits, but the same ones at every position.
+                check_finite(&logits.select(0, draws.len())?)?;
+            }
             task.add_bias(&scratch.narrow(0, draws.len(), work.rows())?)?;
             draws.extend((0..work.rows()).map(|row| task.sampler.draw(&task.tokens, &work.guesses[..row])));
         }
-        Ok((logits, draw_tokens(&scratch, &draws)?))
+        suppress(&scratch, &self.tokenizer.suppressed)?;
+        let drawn = draw_tokens(&scratch, &draws)?;
+        check_finite(&probe)?;
+        Ok((logits, drawn))
     }
 
     /// Adds a task's draws to its reply, up to the first that the draft did not guess.

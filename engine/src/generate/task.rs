@@ -119,7 +119,11 @@ impl<'a> Task<'a> {
     }
 
     fn bias(&self, logits: &mut [f32]) {
+        let vocabulary = logits.len();
         self.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        for &token in self.tokenizer.suppressed.iter().filter(|&&token| (token as usize) < vocabulary) {
+            logits[token as usize] = f32::NEG_INFINITY;
+        }
     }
 
     fn may_end(&mut self) -> Result<bool> {
@@ -134,8 +138,8 @@ impl<'a> Task<'a> {
     }
 
     /// Draws among the allowed tokens only.
-    fn redraw(&mut self, logits: &Tensor) -> Result<u32> {
-        let mut biased = logits.to_vec()?;
+    fn redraw(&mut self, unbiased: &Tensor) -> Result<u32> {
+        let mut biased = unbiased.to_vec()?;
         self.bias(&mut biased);
         let mut allowed = biased.clone();
         if let Some(constraint) = &mut self.constraint {
@@ -145,10 +149,13 @@ impl<'a> Task<'a> {
         for end in self.tokenizer.stop_tokens().iter().map(|&end| end as usize).filter(|&end| end < biased.len()) {
             allowed[end] = if may_end { biased[end] } else { f32::NEG_INFINITY };
         }
-        let logits = Tensor::from_slice(logits.device(), &[1, allowed.len()], &allowed)?;
+        let logits = Tensor::from_slice(unbiased.device(), &[1, allowed.len()], &allowed)?;
         let token = draw_tokens(&logits, &[self.sampler.redraw(&self.tokens)])?[0];
         if allowed[token as usize] == f32::NEG_INFINITY || !self.try_take(token)? {
-            return Err(Error::Setting("no token is left that both the schema and the logit bias allow".into()));
+            let error = Error::Setting("no token is left that both the schema and the logit bias allow".into());
+            let Some(constraint) = &mut self.constraint else { return Err(error) };
+            constraint.give_up(error)?;
+            return self.redraw(unbiased);
         }
         Ok(token)
     }

@@ -112,6 +112,7 @@ impl Reader {
         }
         let has_ended = matches!(self.state, State::Between) && text.trim_start().starts_with(END);
         if has_ended {
+            *text = &text.trim_start()[END.len()..];
             *json += if self.has_members { "}" } else { "{}" };
         }
         has_ended

@@ -4,17 +4,19 @@
 //! that takes the reply apart, so a call always has the one spelling that the parser knows. Each way of writing a
 //! call's arguments has a file with both its rules and its reader: `json`, `elements` and `gemma`.
 
+mod complexity;
 mod elements;
 mod gemma;
 mod grammar;
 mod json;
+mod loosen;
 mod parser;
 mod rules;
 mod schema;
 mod thoughts;
 
+pub use complexity::MAX_SCHEMA_DEPTH;
 pub use parser::{Parser, Part};
-pub use rules::MAX_SCHEMA_DEPTH;
 use serde_json::{Value, json};
 pub use thoughts::{Thinking, ThoughtFormat};
 
@@ -85,6 +87,7 @@ pub enum CallFormat {
 impl CallFormat {
     /// The one in which `template` writes a call.
     pub fn of(template: &ChatTemplate) -> Result<Self> {
+        let template = &template.for_tools().unwrap_or_else(|| template.clone());
         let mut reply = Message::new(Role::Assistant, "");
         reply.tool_calls.push(ToolCall { id: Some("call_0".into()), name: "probe".into(), arguments: json!({}) });
         let text = template.render(&vec![Message::new(Role::User, "?"), reply].into()).unwrap_or_default();
@@ -110,7 +113,17 @@ impl CallFormat {
         }
     }
 
-    /// A call's text from there up to its arguments. No tool's is the start of another's.
+    /// What a call may start with if the model leaves that mark out, as Qwen3-Coder does after text.
+    fn unmarked_opening(self) -> Option<&'static str> {
+        (self == Self::Elements).then_some("<function=")
+    }
+
+    /// Whether the mark also ends thoughts that are still open, as Qwen3.5 and Gemma 4 use it. Qwen3 drafts calls there.
+    fn ends_thoughts(self) -> bool {
+        matches!(self, Self::Elements | Self::Gemma)
+    }
+
+    /// A call's text from the mark up to its arguments. No tool's is the start of another's.
     fn head(self, name: &str) -> String {
         match self {
             Self::Tagged => format!(r#"{{"name": {}, "arguments": "#, json!(name)),

@@ -127,7 +127,13 @@ impl Parser {
                 start => (!format.opening().starts_with(start)).then_some(State::Answer),
             },
             State::Thoughts(format) => {
-                self.pass_until(format.closing(), Part::Reasoning, parts)?;
+                let calls = self.format.filter(|calls| calls.ends_thoughts());
+                let mark =
+                    self.pass_until([Some(format.closing()), calls.map(CallFormat::opening)], Part::Reasoning, parts)?;
+                if mark != format.closing() {
+                    self.skip(0);
+                    return Some(State::Answer);
+                }
                 self.skip(self.held.len() - self.held.trim_start().len() + format.closing().len());
                 Some(State::Answer)
             }
@@ -138,7 +144,10 @@ impl Parser {
                     parts.push(Part::Content(std::mem::take(&mut self.held)));
                     None
                 }
-                Some(format) => self.pass_until(format.opening(), Part::Content, parts).map(|()| State::Head(format)),
+                Some(format) => {
+                    self.pass_until([Some(format.opening()), format.unmarked_opening()], Part::Content, parts)?;
+                    Some(State::Head(format))
+                }
             },
             State::Head(format) => self.read_head(format, parts),
             State::Arguments(format, ref mut reader) => {
@@ -148,6 +157,16 @@ impl Parser {
                 parts.extend((!json.is_empty()).then_some(Part::Arguments(json)));
                 has_ended.then_some(State::Tail(format))
             }
+            // A call without its opening mark may lack the closing one too.
+            State::Tail(format) if format.unmarked_opening().is_some() => {
+                let rest = self.held.trim_start();
+                let after = rest.strip_prefix(format.closing());
+                if after.is_none() && format.closing().starts_with(rest) {
+                    return None;
+                }
+                self.skip(self.held.len() - after.unwrap_or(rest).len());
+                Some(State::Answer)
+            }
             State::Tail(format) => {
                 self.skip(self.held.find(format.closing())? + format.closing().len());
                 Some(State::Answer)
@@ -155,14 +174,21 @@ impl Parser {
         }
     }
 
-    /// Passes text on, up to the white space before `mark`. Returns `Some` once the mark has come.
-    fn pass_until(&mut self, mark: &str, part: fn(String) -> Part, parts: &mut Vec<Part>) -> Option<()> {
-        let found = self.held.find(mark);
-        let settled = self.held[..found.unwrap_or_else(|| before_partial(&self.held, mark))].trim_end().len();
+    /// Passes text on, up to the white space before the first of `marks`. Returns that mark once it has come.
+    fn pass_until<'m>(
+        &mut self,
+        marks: [Option<&'m str>; 2],
+        part: fn(String) -> Part,
+        parts: &mut Vec<Part>,
+    ) -> Option<&'m str> {
+        let marks = marks.into_iter().flatten();
+        let found = marks.clone().filter_map(|mark| Some((self.held.find(mark)?, mark))).min();
+        let doubtful = marks.map(|mark| before_partial(&self.held, mark)).min().unwrap_or(self.held.len());
+        let settled = self.held[..found.map_or(doubtful, |(at, _)| at)].trim_end().len();
         if settled > 0 {
             parts.push(part(self.take(settled)));
         }
-        found.map(drop)
+        found.map(|(_, mark)| mark)
     }
 
     fn read_head(&mut self, format: CallFormat, parts: &mut Vec<Part>) -> Option<State> {
@@ -178,7 +204,9 @@ impl Parser {
         if mark.starts_with(start) || self.tools.iter().any(|(head, _)| head.starts_with(call)) {
             return None;
         }
-        // It only looked like a call.
+        // It only looked like a call. Its mark is passed on as text, or it would be found again.
+        let unmarked = format.unmarked_opening().filter(|unmarked| start.starts_with(unmarked));
+        let before = before + unmarked.map_or(0, str::len);
         if before > 0 {
             parts.push(Part::Content(self.take(before)));
         }

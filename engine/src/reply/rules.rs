@@ -6,9 +6,6 @@ use serde_json::{Value, json};
 
 use crate::{Error, Result};
 
-/// The most levels of objects and lists in a schema's own JSON.
-pub const MAX_SCHEMA_DEPTH: usize = 64;
-const MAX_SCHEMA_BYTES: usize = 1 << 20;
 /// References let a small schema spell out a large grammar.
 const MAX_GRAMMAR_BYTES: usize = 16 << 20;
 
@@ -39,8 +36,10 @@ impl Rules {
         Ok(())
     }
 
-    pub(super) fn into_text(self) -> String {
-        self.text
+    /// The whole grammar, whose first rule has this body.
+    pub(super) fn finish(mut self, start: &str) -> Result<Option<String>> {
+        self.add(&format!("start: {start}"))?;
+        Ok(Some(self.text))
     }
 
     /// A name for a rule that is yet to be added.
@@ -73,8 +72,7 @@ impl Rules {
     /// The name of a rule for the JSON that `schema` allows. With `lenient`, keywords that cannot be enforced are
     /// skipped, since clients send tools that they did not write.
     pub(super) fn json(&mut self, schema: &Value, lenient: bool) -> Result<String> {
-        check_schema(schema)?;
-        let mut schema = schema.clone();
+        let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
         // Without a bound, a model can spend its whole reply on white space.
         schema["x-guidance"] =
             json!({"whitespace_pattern": r"[ \t\n]{1,40}", "coerce_one_of": true, "lenient": lenient});
@@ -125,26 +123,4 @@ pub(super) fn literal(text: &str) -> String {
 /// The pattern of any text of at most `limit` characters.
 pub(super) fn text_pattern(limit: Option<u32>) -> String {
     limit.map_or("ANY".into(), |limit| format!("/(?s:.{{0,{limit}}})/"))
-}
-
-pub(super) fn check_schema(schema: &Value) -> Result<()> {
-    if !schema.is_object() {
-        return Err(Error::Setting("a JSON schema must be an object".into()));
-    }
-    let (levels, bytes) = (depth(schema), schema.to_string().len());
-    if levels > MAX_SCHEMA_DEPTH || bytes > MAX_SCHEMA_BYTES {
-        return Err(Error::Setting(format!(
-            "a JSON schema is {levels} levels deep and has {bytes} bytes; the limits are {MAX_SCHEMA_DEPTH} and \
-             {MAX_SCHEMA_BYTES}"
-        )));
-    }
-    Ok(())
-}
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
 }

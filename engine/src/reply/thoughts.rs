@@ -15,6 +15,11 @@ pub enum ThoughtFormat {
 impl ThoughtFormat {
     pub(crate) const ALL: [Self; 2] = [Self::Tags, Self::Channel];
 
+    /// The one that `template` knows, if any.
+    pub(crate) fn of(template: &ChatTemplate) -> Option<Self> {
+        Self::ALL.into_iter().find(|format| template.source().contains(format.closing()))
+    }
+
     pub(crate) fn opening(self) -> &'static str {
         match self {
             Self::Tags => "<think>",
@@ -30,7 +35,7 @@ impl ThoughtFormat {
     }
 
     /// What templates put between the closing mark and the answer.
-    fn gap(self) -> &'static str {
+    pub(crate) fn gap(self) -> &'static str {
         match self {
             Self::Tags => "\n\n",
             Self::Channel => "",
@@ -60,6 +65,13 @@ impl Thinking {
             _ => template.source().contains(format.closing()).then_some(Self::Maybe(format)),
         });
         by_format.unwrap_or_default()
+    }
+
+    /// Closes a think block that `prompt` has opened, and returns what holds after that.
+    pub fn skip(self, prompt: &mut String) -> Self {
+        let Self::Open(format) = self else { return self };
+        *prompt += &format!("\n{}{}", format.closing(), format.gap());
+        Self::No
     }
 
     /// Adds to `prompt` the start of a reply that the model is to go on with, and returns what holds after it.

@@ -4,6 +4,9 @@ use serde_json::{Value, json};
 
 use crate::reply::ThoughtFormat;
 
+/// The most messages in a conversation. The time that some templates take grows with the square of their number.
+pub const MAX_MESSAGES: usize = 10_000;
+
 /// Who a message is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -55,6 +58,30 @@ pub struct Conversation {
     pub tools: Vec<Value>,
 }
 
+/// A tool as templates expect it, `{"type": "function", "function": {...}}`, from that or from the function alone.
+pub fn wrapped_tool(tool: Value) -> Result<Value, String> {
+    let Value::Object(mut members) = tool else { return Err("a tool must be an object".into()) };
+    if let Some(kind) = members.get("type").filter(|kind| !kind.is_null() && *kind != "function")
+        && !members.contains_key("function")
+    {
+        return Err(format!("a tool has the type {kind}, but only functions are supported"));
+    }
+    let mut tool = if members.get("function").is_some_and(Value::is_object) {
+        Value::Object(members)
+    } else {
+        members.shift_remove("type");
+        // Anthropic's name for the same.
+        if let Some(schema) = members.shift_remove("input_schema") {
+            members.entry("parameters").or_insert(schema);
+        }
+        json!({"type": "function", "function": members})
+    };
+    if tool["type"].is_null() {
+        tool = json!({"type": "function", "function": tool["function"].take()});
+    }
+    if tool["function"]["name"].is_string() { Ok(tool) } else { Err("a tool has no `name`".into()) }
+}
+
 impl Message {
     /// A message with nothing but text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
@@ -83,6 +110,11 @@ impl Message {
         };
         let given = self.reasoning_content.as_deref().filter(|thought| !thought.trim().is_empty());
         (given.or(inline).map(|thought| thought.trim_start_matches(format.opening()).trim_start()), answer)
+    }
+
+    /// The format of the think block in its text, if there is one.
+    pub(crate) fn inline_thought_format(&self) -> Option<ThoughtFormat> {
+        ThoughtFormat::ALL.into_iter().find(|format| self.content.contains(format.closing()))
     }
 
     /// Templates test whether a member exists, so what is unused is left out.

@@ -5,8 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-/// Instructions for one rendering: far more than the longest conversation takes, and an end to a runaway loop.
-const FUEL: u64 = 200_000_000;
+use crate::cancel;
 
 /// Of lists and dictionaries inside each other.
 const MAX_DEPTH: usize = 200;
@@ -15,10 +14,15 @@ pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(|state, value, method, arguments| {
+        stop_if_cancelled()?;
+        minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
+    });
     environment.add_filter("tojson", tojson);
-    environment.set_formatter(|output, _, value| Ok(output.write_str(&to_text(value)?)?));
+    environment.set_formatter(|output, _, value| {
+        stop_if_cancelled()?;
+        Ok(output.write_str(&to_text(value)?)?)
+    });
     environment.add_filter("string", to_text);
     environment.add_filter("upper", |value: &Value| to_text(value).map(|text| text.to_uppercase()));
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
@@ -26,6 +30,10 @@ pub(super) fn environment() -> Environment<'static> {
     // minijinja can iterate over none, and templates guard `tools | length` with this test.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment
+}
+
+fn stop_if_cancelled() -> Result<(), Error> {
+    cancel::check().map_err(|cause| invalid(cause.to_string()))
 }
 
 fn invalid(message: impl Into<String>) -> Error {

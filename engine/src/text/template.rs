@@ -1,24 +1,68 @@
 //! A model's chat template: the Jinja program that turns a conversation into text.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::{Arc, LazyLock};
 
 use fancy_regex::Regex;
-use minijinja::{Environment, Value};
+use minijinja::{Environment, ErrorKind, Value};
 
 use super::{Conversation, Message, python};
-use crate::{Error, Result};
+use crate::{Error, Result, cancel};
 
-const NAME: &str = "chat template";
+/// Several times the largest conversation that a request or a row can hold.
+const MAX_TEXT_BYTES: usize = 64 << 20;
+/// Of the template engine's instructions in one rendering.
+const MAX_STEPS: u64 = 200_000_000;
 
 /// transformers' marks around what the assistant wrote. They print nothing, and labels do not depend on them.
 static GENERATION_TAG: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid"));
 
+/// The Jinja source of each of a model's templates, by name. Most models have only the default one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TemplateSources(BTreeMap<String, String>);
+
+impl TemplateSources {
+    pub(crate) const DEFAULT: &str = "default";
+    /// For conversations with tools.
+    pub(crate) const TOOL_USE: &str = "tool_use";
+
+    /// A single template.
+    pub fn single(source: &str) -> Self {
+        Self::from_iter([(Self::DEFAULT, source)])
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        !self.0.contains_key(Self::DEFAULT)
+    }
+
+    /// All but the default one.
+    pub(crate) fn others(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().filter(|(name, _)| *name != Self::DEFAULT).map(|(name, source)| (&**name, &**source))
+    }
+}
+
+impl<'a> FromIterator<(&'a str, &'a str)> for TemplateSources {
+    /// Blank ones are left out. As in llama.cpp, the one for tools stands in for a missing default.
+    fn from_iter<T: IntoIterator<Item = (&'a str, &'a str)>>(named: T) -> Self {
+        // Names become those of files and of GGUF keys.
+        let plain = |name: &str| name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
+        let named = named.into_iter().filter(|(_, source)| !source.trim().is_empty());
+        let mut sources = BTreeMap::from_iter(named.map(|(name, source)| (plain(name), source.to_string())));
+        if let Some(source) = sources.get(Self::TOOL_USE).cloned() {
+            sources.entry(Self::DEFAULT.into()).or_insert(source);
+        }
+        Self(sources)
+    }
+}
+
 /// Renders conversations as transformers' `apply_chat_template` does. Cloning it is cheap.
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
-    source: Arc<str>,
+    sources: Arc<TemplateSources>,
+    /// The one of `sources` that a conversation without tools gets.
+    name: &'static str,
     variables: Arc<BTreeMap<String, Value>>,
     environment: Arc<Environment<'static>>,
     /// Goes before the text unless the template has written it.
@@ -26,20 +70,24 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The source is compiled at its first use, so that a broken template does not stop work on plain text.
-    pub(super) fn new(source: &str, special_tokens: &BTreeMap<String, String>, opening: &str) -> Self {
+    /// A source is compiled at its first use, so that a broken template does not stop work on plain text.
+    pub(super) fn new(sources: TemplateSources, special_tokens: &BTreeMap<String, String>, opening: &str) -> Self {
         let variables = special_tokens.iter().map(|(name, text)| (name.clone(), Value::from(text))).collect();
+        let sources = Arc::new(sources);
         Self {
-            source: source.into(),
+            environment: environment(sources.clone()),
+            sources,
+            name: TemplateSources::DEFAULT,
             variables: Arc::new(variables),
-            environment: environment(source),
             opening: opening.into(),
         }
     }
 
-    /// Another template for the same tokenizer.
+    /// This template with another [`source`](Self::source).
     pub fn with_source(&self, source: &str) -> Self {
-        Self { source: source.into(), environment: environment(source), ..self.clone() }
+        let mut sources = self.sources.clone();
+        Arc::make_mut(&mut sources).0.insert(self.name.into(), source.into());
+        Self { environment: environment(sources.clone()), sources, ..self.clone() }
     }
 
     /// This template with a variable set, such as `enable_thinking`.
@@ -48,9 +96,25 @@ impl ChatTemplate {
         self
     }
 
+    /// The template that conversations with tools get, if the model has one of its own for them.
+    pub fn for_tools(&self) -> Option<Self> {
+        let name = TemplateSources::TOOL_USE;
+        self.sources.0.contains_key(name).then(|| Self { name, ..self.clone() })
+    }
+
+    /// Undoes [`for_tools`](Self::for_tools).
+    pub(crate) fn for_any(self) -> Self {
+        Self { name: TemplateSources::DEFAULT, ..self }
+    }
+
     /// The Jinja source.
     pub fn source(&self) -> &str {
-        &self.source
+        self.sources.0.get(self.name).map_or("", String::as_str)
+    }
+
+    /// That, and the model's other templates.
+    pub fn sources(&self) -> &TemplateSources {
+        &self.sources
     }
 
     /// The text of a finished conversation.
@@ -60,12 +124,15 @@ impl ChatTemplate {
 
     /// The text of a conversation, followed by the opening of the assistant's next turn.
     pub fn render_prompt(&self, conversation: &Conversation) -> Result<String> {
-        self.run(conversation, true)
+        let mut text = self.run(conversation, true)?;
+        open_model_turn(&mut text);
+        Ok(text)
     }
 
     fn run(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
         let messages = Vec::from_iter(conversation.messages.iter().map(Message::to_json));
         let tools = Some(&conversation.tools).filter(|tools| !tools.is_empty());
+        let steps = step_limit(&messages, &conversation.tools);
         let given = [
             ("messages", Value::from_serialize(messages)),
             ("tools", Value::from_serialize(tools)),
@@ -74,22 +141,82 @@ impl ChatTemplate {
         ];
         let variables = self.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let context = Value::from_iter(variables.chain(given));
-        let text =
-            self.environment.get_template(NAME).and_then(|template| template.render(context)).map_err(|cause| {
-                let what = cause.detail().map_or_else(|| cause.kind().to_string(), String::from);
-                Error::Template(format!(
-                    "the model's chat template stops at its line {}: {what}",
-                    cause.line().unwrap_or(1)
-                ))
-            })?;
-        Ok(if text.starts_with(&*self.opening) { text } else { format!("{}{text}", self.opening) })
+        let name = tools.and_then(|_| self.for_tools()).map_or(self.name, |template| template.name);
+        let mut output = LimitedText(Vec::new());
+        // The shared environment compiles the template, once. Its copy gets this rendering's limit.
+        let rendered = self.environment.get_template(name).and_then(|_| {
+            let mut environment = Environment::clone(&self.environment);
+            environment.set_fuel(Some(steps));
+            environment.get_template(name)?.render_captured_to(context, &mut output).map(drop)
+        });
+        cancel::check()?;
+        rendered.map_err(|cause| failure(&cause, steps))?;
+        let mut text = String::from_utf8(output.0).expect("a template writes text");
+        if !text.starts_with(&*self.opening) {
+            text.insert_str(0, &self.opening);
+        }
+        Ok(text)
     }
 }
 
-fn environment(source: &str) -> Arc<Environment<'static>> {
+/// After text beside a call, Gemma 4's templates end the model's turn, and open none for the reply to the call's result.
+fn open_model_turn(prompt: &mut String) {
+    let before_thoughts = prompt.strip_suffix("<|channel>thought\n").unwrap_or(prompt);
+    if before_thoughts.ends_with("<turn|>\n") {
+        prompt.insert_str(before_thoughts.len(), "<|turn>model\n");
+    }
+}
+
+/// The limit grows with the conversation, so that a loop without end is stopped early, before it has filled the memory.
+fn step_limit(messages: &[serde_json::Value], tools: &[serde_json::Value]) -> u64 {
+    fn count(value: &serde_json::Value) -> u64 {
+        1 + match value {
+            serde_json::Value::Array(items) => items.iter().map(count).sum(),
+            serde_json::Value::Object(members) => members.values().map(count).sum(),
+            // Some templates go through a text character by character.
+            serde_json::Value::String(text) => text.len() as u64 / 16,
+            _ => 0,
+        }
+    }
+    let values: u64 = messages.iter().chain(tools).map(count).sum();
+    MAX_STEPS.min(1_000_000 + 1_000 * values + 100 * (messages.len() as u64).pow(2))
+}
+
+fn failure(cause: &minijinja::Error, steps: u64) -> Error {
+    let limit = match cause.kind() {
+        ErrorKind::OutOfFuel => format!("takes more than {steps} steps"),
+        ErrorKind::WriteFailure => format!("writes more than {} MiB", MAX_TEXT_BYTES >> 20),
+        kind => {
+            let what = cause.detail().map_or_else(|| kind.to_string(), String::from);
+            let line = cause.line().unwrap_or(1);
+            return Error::Template(format!("the model's chat template stops at its line {line}: {what}"));
+        }
+    };
+    Error::Setting(format!(
+        "the model's chat template {limit}, which is the limit. It has a loop without end, or the conversation has too \
+         many messages for it"
+    ))
+}
+
+struct LimitedText(Vec<u8>);
+
+impl io::Write for LimitedText {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_TEXT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn environment(sources: Arc<TemplateSources>) -> Arc<Environment<'static>> {
     // Jinja reads every line ending as a line feed.
-    let source = GENERATION_TAG.replace_all(source, "${1}with${2}").replace("\r\n", "\n");
+    let prepare = |source: &String| GENERATION_TAG.replace_all(source, "${1}with${2}").replace("\r\n", "\n");
     let mut environment = python::environment();
-    environment.set_loader(move |name| Ok((name == NAME).then(|| source.clone())));
+    environment.set_loader(move |name| Ok(sources.0.get(name).map(prepare)));
     Arc::new(environment)
 }

@@ -1,13 +1,11 @@
 //! Text to token ids and back.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use serde_json::Value;
 
 use super::turns::TurnMarks;
-use super::{ChatTemplate, Conversation};
-use crate::formats::json::{self, Object};
+use super::{ChatTemplate, Conversation, TemplateSources};
 use crate::{Error, Result};
 
 /// A model's tokenizer, with its special tokens and chat template.
@@ -21,42 +19,35 @@ pub struct Tokenizer {
     stop_tokens: Vec<u32>,
     end_of_turn: Option<u32>,
     vocabulary: usize,
+    /// The ids that the model must never draw.
+    pub(crate) suppressed: Vec<u32>,
+    /// Whether settings beside the vocabulary change how text is split. The first release ignored those.
+    pub(crate) is_amended: bool,
 }
 
 impl Tokenizer {
-    /// Reads a `tokenizer.json`. `settings` are those of `tokenizer_config.json`.
-    pub(crate) fn read(path: &Path, settings: &Object, eos_tokens: Vec<u32>) -> Result<Self> {
-        let damaged = |cause| Error::file(path, format!("is not a valid tokenizer ({cause}); download it again"));
-        let mut inner: tokenizers::Tokenizer = json::read_text(path)?.parse().map_err(damaged)?;
-        // A tokenizer that was saved after use remembers how that run cut and padded its rows.
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        let special_tokens = settings
-            .iter()
-            .filter(|(name, _)| name.ends_with("_token"))
-            .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
-            .collect();
-        let source = match settings.get("chat_template") {
-            Some(Value::Array(named)) => named.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
-            single => single,
-        };
-        Ok(Self::new(inner, special_tokens, source.and_then(Value::as_str), "", eos_tokens))
-    }
-
     /// Every conversation starts with `opening`, whether or not the template writes it.
     pub(crate) fn new(
         inner: tokenizers::Tokenizer,
         special_tokens: BTreeMap<String, String>,
-        template: Option<&str>,
+        templates: TemplateSources,
         opening: &str,
         eos_tokens: Vec<u32>,
     ) -> Self {
-        let source = template.filter(|source| !source.trim().is_empty());
-        let template = source.map(|source| ChatTemplate::new(source, &special_tokens, opening));
+        let template = (!templates.is_empty()).then(|| ChatTemplate::new(templates, &special_tokens, opening));
         let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
 
-        let (opening, stop_tokens) = (opening.into(), eos_tokens);
-        let mut tokenizer =
-            Self { inner, special_tokens, template, opening, stop_tokens, end_of_turn: None, vocabulary };
+        let mut tokenizer = Self {
+            inner,
+            special_tokens,
+            template,
+            opening: opening.into(),
+            stop_tokens: eos_tokens,
+            end_of_turn: None,
+            vocabulary,
+            suppressed: Vec::new(),
+            is_amended: false,
+        };
         let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
         tokenizer.end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
         let listed = std::mem::take(&mut tokenizer.stop_tokens);
@@ -101,7 +92,7 @@ impl Tokenizer {
 
     /// A chat template of this source, which knows the special tokens.
     pub fn template_from(&self, source: &str) -> ChatTemplate {
-        ChatTemplate::new(source, &self.special_tokens, &self.opening)
+        ChatTemplate::new(TemplateSources::single(source), &self.special_tokens, &self.opening)
     }
 
     /// The ids of plain text, after the opening token if the model has one and the text does not start with it.
@@ -159,8 +150,12 @@ impl Tokenizer {
     }
 
     pub(crate) fn encode_plain(&self, text: &str) -> Result<tokenizers::Encoding> {
-        let opened = self.special_tokens.get("bos_token").is_some_and(|bos| !bos.is_empty() && text.starts_with(bos));
-        self.encode_with_offsets(text, !opened)
+        self.encode_with_offsets(text, !self.is_opened(text))
+    }
+
+    /// Whether `text` starts with the opening token.
+    pub(super) fn is_opened(&self, text: &str) -> bool {
+        self.special_tokens.get("bos_token").is_some_and(|bos| !bos.is_empty() && text.starts_with(bos))
     }
 
     /// Offsets are in bytes of `text`.
@@ -171,6 +166,11 @@ impl Tokenizer {
     /// The tokens that are matched whole, before any other splitting, such as `<|im_end|>`.
     pub(super) fn added_tokens(&self) -> impl Iterator<Item = &str> {
         self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
+    }
+
+    /// Their ids.
+    pub(crate) fn added_ids(&self) -> impl Iterator<Item = u32> {
+        self.inner.get_added_vocabulary().get_vocab().values().copied()
     }
 
     pub(super) fn stop_texts(&self) -> impl Iterator<Item = String> {

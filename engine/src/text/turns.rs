@@ -13,16 +13,16 @@ use crate::reply::ThoughtFormat;
 use crate::{Error, Result};
 
 /// The texts of a probe's turns: user, assistant, user, assistant. No template has them, and none alters them.
-const PROBES: [&str; 4] = ["Qzxjone", "Qzxjtwo", "Qzxjthree", "Qzxjfour"];
+pub(super) const PROBES: [&str; 4] = ["Qzxjone", "Qzxjtwo", "Qzxjthree", "Qzxjfour"];
 
 /// What a template writes around the assistant's turns.
 pub(crate) struct TurnMarks {
     /// What opens a reply: after the user, and then after a tool's result if that differs.
     headers: Vec<String>,
     /// What the generation prompt adds to the header, such as `<think>`. The model is never asked to write it.
-    prefill: String,
+    pub(super) prefill: String,
     /// What the template puts between the header and a last reply without reasoning.
-    last_reply_opening: String,
+    pub(super) last_reply_opening: String,
     /// What the model writes to end its turn, the template's usual choice first.
     ends: Vec<String>,
     /// For a template with no end token: what leads from a reply to the user's next turn.
@@ -90,31 +90,6 @@ impl TurnMarks {
 
     pub(super) fn end_of_turn(&self) -> Option<&str> {
         self.ends.first().map(String::as_str)
-    }
-
-    /// If `template` puts an empty think block before a reply without reasoning, or into its generation prompt: one
-    /// that does neither, and whose generation prompt opens none. It wraps the source, so it works however that is written.
-    pub(crate) fn without_empty_thinking(&self, template: &ChatTemplate) -> Option<ChatTemplate> {
-        let block = [&self.last_reply_opening, &self.prefill].into_iter().find(|text| {
-            let marks = String::from_iter(text.split_whitespace());
-            ThoughtFormat::ALL.iter().any(|format| marks == [format.opening(), format.closing()].concat())
-        })?;
-        let header = self.header();
-        let (plain, with_block) = (json!(header), json!(format!("{header}{block}")));
-        let original = template.source().strip_suffix('\n').unwrap_or(template.source());
-        let mut source = [
-            "{#- This model was fine-tuned to reply without a think block, so the empty one is taken out. #}",
-            "{%- set written %}",
-            &format!("{original}{{{{ '' }}}}{{% endset %}}"),
-            &format!("{{%- set written = written.replace({with_block}, {plain}) %}}\n"),
-        ]
-        .join("\n");
-        if !self.prefill.is_empty() && self.prefill != *block {
-            let (opened, length) = (json!(format!("{header}{}", self.prefill)), self.prefill.chars().count());
-            source += &format!("{{%- if add_generation_prompt and written.endswith({opened}) %}}\n");
-            source += &format!("    {{%- set written = written[:-{length}] %}}\n{{%- endif %}}\n");
-        }
-        Some(template.with_source(&(source + "{{- written }}")))
     }
 
     /// The text of `conversation`, and for each assistant message the bytes that the model writes, end token included.

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::learner::{EVALUATED_ROWS, Learner, Recipe};
 use super::settings::{Optim, Precision, Settings};
 use crate::data::Example;
+use crate::export::FileType;
 use crate::memory::{Bytes, Supply, activation_bytes, conversion_bytes, counting_twin};
 use crate::model::Source;
 use crate::{Error, Result};
@@ -128,12 +129,33 @@ impl Planner<'_> {
         })
     }
 
-    /// The flags that would make the run fit, and what it would then take. It tries savings one on top of the other,
-    /// from the one that changes least to the one that changes most.
+    /// What would make the run fit, and what it would then take: flags or, if none would, a quantised base with them.
     pub fn remedy(&self, available: usize) -> Result<Option<(String, usize)>> {
+        if let Some(flags) = self.flags_that_fit(available, false)? {
+            return Ok(Some(flags));
+        }
+        for (file_type, name) in [(FileType::Q8_0, "Q8_0"), (FileType::Q4KM, "Q4_K_M")] {
+            let config = &self.recipe.config.in_file_type(file_type);
+            let quantised = Planner { recipe: Recipe { config, ..self.recipe }, ..*self };
+            if let Some((flags, bytes)) = quantised.flags_that_fit(available, true)? {
+                let base = format!("a quantised base, the model's {name} GGUF file, as --model");
+                return Ok(Some((if flags.is_empty() { base } else { format!("{flags} and {base}") }, bytes)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tries savings one on top of the other, from the one that changes least to the one that changes most.
+    fn flags_that_fit(&self, available: usize, needs_lora: bool) -> Result<Option<(String, usize)>> {
         let mut trial =
             Trial { settings: self.recipe.settings.clone(), planner: *self, asked: *self, flags: Vec::new() };
-        let mut bytes = self.least()?.total_bytes;
+        if needs_lora {
+            trial.use_lora();
+        }
+        let mut bytes = trial.bytes()?;
+        if bytes <= available {
+            return Ok(Some((trial.advice(), bytes)));
+        }
         for saving in SAVINGS {
             let mut next = trial.clone();
             // Not every saving is one: a narrow model's adapters can outweigh a layer's gradient.

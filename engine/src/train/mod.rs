@@ -7,10 +7,11 @@ mod output;
 mod rows;
 mod settings;
 mod state;
+mod unlearnable;
 
 use std::path::{Path, PathBuf};
 
-use lanefuse::Device;
+use lanefuse::{DType, Device};
 pub use learner::{Learner, Measured, Recipe};
 pub use memory::{MemoryPlan, Planner};
 pub use output::Resume;
@@ -20,7 +21,7 @@ pub use state::LogEntry;
 
 use self::output::{OutputFolder, index_of, read_optimizer, write_optimizer};
 use self::state::State;
-use crate::formats::{Adapter, Dtype, ModelFolder, atomic};
+use crate::formats::{Adapter, Dtype, ModelFolder, SideFiles, Weights, atomic};
 use crate::model::Source;
 use crate::text::ChatTemplate;
 use crate::{Error, Result};
@@ -53,6 +54,8 @@ pub struct Job<'a> {
     pub model: &'a ModelFolder,
     /// What it learns.
     pub rows: &'a Rows,
+    /// Whether the first release would have made other rows of the same files.
+    pub rows_have_changed: bool,
     /// The template that the rows were written with, which is saved with the result.
     pub template: Option<&'a ChatTemplate>,
     /// What decides the numbers.
@@ -85,6 +88,22 @@ impl Job<'_> {
         }
     }
 
+    fn warn_of_unlearnable_tokens(&self, weights: &Weights) -> Result<()> {
+        if self.settings.lora_r == 0 || !self.model.has_tokenizer()? {
+            return Ok(());
+        }
+        let tokens = unlearnable::tokens(self.model.config(), weights, &self.model.tokenizer()?, &self.rows.training)?;
+        if !tokens.is_empty() {
+            tracing::warn!(
+                "LoRA cannot teach this model to write {}, so its replies may never end: the output head has the same \
+                 row for other tokens, as a base model's has for those that it never saw. Start from the model's \
+                 instruct version, or train all of its weights by leaving out --lora-r",
+                tokens[..tokens.len().min(8)].join(", ")
+            );
+        }
+        Ok(())
+    }
+
     /// Plans its memory, without loading any weights.
     pub fn planner(&self) -> Result<Planner<'_>> {
         self.settings.validate_for(self.model)?;
@@ -112,6 +131,9 @@ pub struct Trainer<'a> {
     plan: MemoryPlan,
     output: OutputFolder,
     state: State,
+    /// What goes beside saved weights, and beside saved adapters.
+    model_files: SideFiles,
+    adapter_files: SideFiles,
     /// The step of the latest checkpoint, or the start.
     saved_step: usize,
     /// An epoch, and the order of its rows.
@@ -125,14 +147,19 @@ impl<'a> Trainer<'a> {
         let (mut output, start) = OutputFolder::inspect(output, resume)?;
         // A run that cannot fit is refused before its weights are downloaded.
         let mut plan = planner.plan(None)?;
+        let (dtype, has_adapters) = (Dtype::of(DType::from(job.settings.dtype)), job.settings.lora_r > 0);
+        let model_files =
+            if job.model.is_gguf() { SideFiles::default() } else { job.model.side_files(dtype, job.template)? };
+        let adapter_files = if has_adapters { job.model.tokenizer_files(job.template)? } else { SideFiles::default() };
         let base = job.model.weights()?;
+        job.warn_of_unlearnable_tokens(&base)?;
         let model_digest = digest::of_model(job.model.config(), &base)?;
         let lora_targets = job.model.config().resolve_lora_targets(&job.settings.lora_targets);
         let settings = Settings { lora_targets, ..job.settings.clone() };
         let mut state = State::new(settings, digest::of_rows(&job.rows.training), model_digest);
         if let Some(folder) = &start {
-            let saved = State::read(folder)?;
-            saved.check_same_run(folder, &state.own)?;
+            let mut saved = State::read(folder)?;
+            saved.adopt(folder, &state.own, job.rows_have_changed)?;
             saved.check_files(folder)?;
             if saved.global_step > job.total_steps() {
                 let (step, total) = (saved.global_step, job.total_steps());
@@ -152,9 +179,10 @@ impl<'a> Trainer<'a> {
             state = saved;
         }
         (state.own.pass_tokens, state.max_steps) = (plan.pass_tokens, job.total_steps());
+        state.own.gguf_file = job.model.is_gguf().then(|| job.model.name().into());
 
         let (adapter, weights) = match &start {
-            Some(folder) if job.settings.lora_r > 0 => (Some(Adapter::open(folder, job.model.config())?), base),
+            Some(folder) if has_adapters => (Some(Adapter::open(folder, job.model.config())?), base),
             Some(folder) => (None, ModelFolder::open(folder)?.weights()?),
             None => (None, base),
         };
@@ -168,7 +196,8 @@ impl<'a> Trainer<'a> {
             None => state.own.optimizer = index_of(&learner.state()),
         }
         learner.set_steps(state.global_step);
-        Ok(Self { job, learner, plan, output, saved_step: state.global_step, state, order: None })
+        let saved_step = state.global_step;
+        Ok(Self { job, learner, plan, output, state, model_files, adapter_files, saved_step, order: None })
     }
 
     /// The memory that it was planned to take.
@@ -257,12 +286,14 @@ impl<'a> Trainer<'a> {
         self.state.own.checksums.clear();
         let path = &self.output.path;
         let write = || {
+            self.output.begin_result()?;
             self.save_trained(path)?;
             if self.learner.model().has_adapters() && !self.job.model.is_gguf() {
                 atomic::write_folder(&path.join("merged"), |folder| self.save_model(folder))?;
             }
             // Last, so that it marks a result that is whole.
-            self.state.write(path)
+            self.state.write(path)?;
+            self.output.end_result()
         };
         write().map_err(|error| self.failed_to_save(path, error))?;
         // The run may have been killed between its last checkpoint and this.
@@ -292,13 +323,13 @@ impl<'a> Trainer<'a> {
         if !self.learner.model().has_adapters() {
             return self.save_model(folder);
         }
-        self.job.model.write_tokenizer(folder, self.job.template)?;
-        self.learner.model().save_adapters(folder, self.job.model.name())
+        self.adapter_files.write(folder)?;
+        self.learner.model().save_adapters(folder, self.job.model.peft_name())
     }
 
     fn save_model(&self, folder: &Path) -> Result<()> {
         self.learner.model().save_weights(folder)?;
-        self.job.model.write_side_files(folder, Dtype::of(self.learner.model().dtype()), self.job.template)
+        self.model_files.write(folder)
     }
 
     fn refuse_overflown_weights(&self) -> Result<()> {

@@ -11,6 +11,8 @@ use crate::system::lock_folder;
 use crate::{Error, Result};
 
 const CHECKPOINT_PREFIX: &str = "checkpoint-";
+/// Is there while a run without checkpoints writes its result, to show whose files are left if it is killed.
+const UNFINISHED: &str = ".lanefuse-unfinished";
 const OPTIMIZER_FILE: &str = "optimizer.bin";
 /// The optimiser's state passes through the host in pieces of this many elements.
 const PIECE: usize = 1 << 24;
@@ -47,7 +49,8 @@ impl OutputFolder {
         let real = |path: &Path| fs::canonicalize(path).map_err(Error::io("open the checkpoint", path));
         let real_start = start.as_deref().map(real).transpose()?;
         let resumes_here = checkpoints.iter().any(|(_, own)| real(own).ok() == real_start);
-        if !resumes_here {
+        let starts_again = resume.is_some() && checkpoints.is_empty() && path.join(UNFINISHED).exists();
+        if !resumes_here && !starts_again {
             folder.refuse_earlier_work()?;
         }
         Ok((folder, start))
@@ -81,8 +84,20 @@ impl OutputFolder {
         if self.names()?.iter().all(|name| name.starts_with('.') || name == "lost+found") {
             return Ok(());
         }
-        let or_resume = if self.checkpoints()?.is_empty() { "" } else { ", or go on with --resume-from-checkpoint" };
+        let cannot_resume = self.checkpoints()?.is_empty() && !self.path.join(UNFINISHED).exists();
+        let or_resume = if cannot_resume { "" } else { ", or go on with --resume-from-checkpoint" };
         Err(Error::file(&self.path, format!("is not empty; choose another --output-dir, or empty it{or_resume}")))
+    }
+
+    /// Comes before the result's files are written.
+    pub fn begin_result(&self) -> Result<()> {
+        if self.checkpoints()?.is_empty() { atomic::write_bytes(&self.path.join(UNFINISHED), b"") } else { Ok(()) }
+    }
+
+    /// Comes after the last of them.
+    pub fn end_result(&self) -> Result<()> {
+        let path = self.path.join(UNFINISHED);
+        if path.exists() { fs::remove_file(&path).map_err(Error::io("remove", &path)) } else { Ok(()) }
     }
 
     pub fn checkpoint(&self, step: usize) -> PathBuf {

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 
 const FILE: &str = "trainer_state.json";
 const VERSION: u64 = 1;
+/// Counts the changes to how rows become tokens and labels.
+const LABELLING: u32 = 1;
 
 /// A line of the log: a training loss with its step's norm and rate, or an evaluation loss.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -52,8 +54,14 @@ pub struct Own {
     pub settings: Settings,
     /// Of the tokens and labels that are trained on.
     pub data_digest: String,
+    /// The rules by which those were made. The first release did not store them, and they count as 0.
+    #[serde(default)]
+    labelling: u32,
     /// Of the model that the run started from.
     pub model_digest: String,
+    /// That model, as it was named, if it is a GGUF file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gguf_file: Option<String>,
     /// Another number would round differently.
     pub pass_tokens: usize,
     /// The losses of the steps since the last entry of the log.
@@ -70,7 +78,9 @@ impl State {
             version: VERSION,
             settings,
             data_digest,
+            labelling: LABELLING,
             model_digest,
+            gguf_file: None,
             pass_tokens: 0,
             unlogged_losses: vec![],
             optimizer: vec![],
@@ -119,8 +129,22 @@ impl State {
         Ok(())
     }
 
-    /// Refuses to go on as another run than the one that was saved.
-    pub fn check_same_run(&self, folder: &Path, asked: &Own) -> Result<()> {
+    /// Takes over what the run that is `asked` for may change, and refuses it if it is another run than the one that was
+    /// saved. With `rows_have_changed`, the first release would have made other rows of its files.
+    pub fn adopt(&mut self, folder: &Path, asked: &Own, rows_have_changed: bool) -> Result<()> {
+        let own = &mut self.own;
+        if own.settings.rows_per_step() == asked.settings.rows_per_step() {
+            own.settings.per_device_train_batch_size = asked.settings.per_device_train_batch_size;
+            own.settings.gradient_accumulation_steps = asked.settings.gradient_accumulation_steps;
+        }
+        if own.data_digest != asked.data_digest && own.labelling < LABELLING && rows_have_changed {
+            tracing::warn!(
+                "the release that wrote this checkpoint tokenised or labelled these rows differently. The run goes on \
+                 with today's, and cannot check that the data is the same as it was"
+            );
+            own.data_digest.clone_from(&asked.data_digest);
+        }
+        own.labelling = LABELLING;
         let (saved, given) = (json!(self.own.settings), json!(asked.settings));
         let differences = saved.as_object().into_iter().flatten().filter(|&(name, value)| *value != given[name]);
         let mut differences: Vec<_> = differences

@@ -4,7 +4,7 @@ use lanefuse_engine::reply::CallFormat::{Elements, Gemma};
 use lanefuse_engine::reply::*;
 use serde_json::{Value, json};
 
-use crate::fixtures::{assert_refused, with};
+use crate::fixtures::with;
 use crate::replies::{is_allowed, parse, parts_of};
 
 fn parameters() -> Value {
@@ -138,6 +138,34 @@ fn thoughts_and_text_come_before_any_number_of_calls() {
 }
 
 #[test]
+fn a_call_ends_thoughts_that_are_still_open() {
+    let expected = [Part::Reasoning("Hm".into()), Part::Call("f2".into()), Part::Arguments("{}".into())];
+    for (format, marks, opening) in
+        [(Elements, ThoughtFormat::Tags, "<think>"), (Gemma, ThoughtFormat::Channel, "<|channel>thought")]
+    {
+        let (shape, call) = (shape_of(format, parameters()), call(format, "f2", &[]));
+        assert_eq!(parts_of(&shape, &format!("{opening}\nHm\n{call}")), expected);
+        assert_eq!(parts_of(&Shape { thinking: Thinking::Open(marks), ..shape }, &format!("Hm\n{call}")), expected);
+    }
+}
+
+#[test]
+fn a_call_in_elements_may_lack_its_marks() {
+    let (shape, bare) = (shape_of(Elements, parameters()), "<function=f2>\n</function>");
+    let [text, name, none] = [Part::Content("So.".into()), Part::Call("f2".into()), Part::Arguments("{}".into())];
+    for ending in ["", "\n", "\n</tool_call>"] {
+        assert_eq!(parts_of(&shape, &format!("So.\n{bare}{ending}")), [text.clone(), name.clone(), none.clone()]);
+    }
+    let twice = format!("{bare}\n{}", call(Elements, "f2", &[]));
+    assert_eq!(parts_of(&shape, &twice), [name.clone(), none.clone(), name, none]);
+    assert_eq!(
+        parts_of(&shape, "Write <function=g> or <function="),
+        [Part::Content("Write <function=g> or <function=".into())]
+    );
+    assert!(!is_allowed(&shape, "<function=f>\n</function>"));
+}
+
+#[test]
 fn a_string_is_streamed_before_it_ends() {
     for (format, start) in
         [(Elements, "<tool_call>\n<function=f>\n<parameter=text>\nOnce"), (Gemma, "<|tool_call>call:f{text:<|\"|>Once")]
@@ -150,7 +178,7 @@ fn a_string_is_streamed_before_it_ends() {
 }
 
 #[test]
-fn unusual_schemas_work_or_are_refused() {
+fn unusual_schemas_work() {
     let keys = Vec::from_iter((0..70).map(|number| format!("k{number}")));
     let many =
         json!({"properties": Value::from_iter(keys.iter().map(|key| (key, json!({"const": 1})))), "required": keys});
@@ -167,6 +195,5 @@ fn unusual_schemas_work_or_are_refused() {
                 json!({"k1": 1})
             );
         }
-        assert_refused(shape_of(format, json!([])).grammar(), &["must be an object"]);
     }
 }

@@ -138,7 +138,7 @@ fn of_a_multimodal_checkpoint_the_text_model_is_loaded_and_saved() {
     assert_eq!(weights.get("model.layers.0.input_layernorm.weight", &[16]).unwrap().to_f32(), [1.0; 16]);
     assert_eq!((model.config().tied, model.eos_tokens().unwrap()), (true, vec![7]));
 
-    model.write_side_files(saved.path(), Dtype::F32, None).unwrap();
+    model.side_files(Dtype::F32, None).unwrap().write(saved.path()).unwrap();
     assert_eq!(ModelFolder::open(saved.path()).unwrap().config(), model.config());
     let written: Value = fs::read_to_string(saved.path().join("config.json")).unwrap().parse().unwrap();
     let found = json!(["model_type", "architectures", "mtp_num_hidden_layers"].map(|key| &written[key]));

@@ -121,7 +121,7 @@ pub fn chat(turns: &[(&str, &str)]) -> Value {
 pub fn load_bytes(tokenizer: &Tokenizer, bytes: impl AsRef<[u8]>, max_length: usize) -> Result<Dataset> {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("rows"), bytes).unwrap();
-    Dataset::load(&folder.path().join("rows"), tokenizer, max_length)
+    Dataset::load(&[folder.path().join("rows")], tokenizer, max_length)
 }
 
 pub fn load(tokenizer: &Tokenizer, rows: &[Value]) -> Result<Dataset> {

@@ -86,7 +86,7 @@ fn data_without_reasoning_gets_no_think_block_and_a_matching_template() {
         assert!(dataset.report.think_block_removed && !tokenizer.decode(tokens).unwrap().contains("think>"));
 
         let output = folder.path().join("output");
-        model.write_side_files(&output, Dtype::Bf16, dataset.template.as_ref()).unwrap();
+        model.side_files(Dtype::Bf16, dataset.template.as_ref()).unwrap().write(&output).unwrap();
         let saved = ModelFolder::open(&output).unwrap().tokenizer().unwrap();
         let turns = [(Role::System, "Be brief"), (Role::User, "One?"), (Role::Assistant, "Red"), (Role::User, "Two?")];
         for (length, rest) in [(2, "Red"), (4, "Blue")] {
@@ -109,10 +109,27 @@ fn reasoning_is_learnt_where_the_template_writes_it() {
     assert_eq!(learnt(&tokenizer, &dataset), ["Red<|im_end|>", "<think>\nCool\n</think>\n\nBlue<|im_end|>"]);
     assert_eq!(dataset.report.reasoning_left_out, 1);
     assert_eq!(dataset.template.unwrap().source(), THINKING);
+}
 
-    let forgetful = crate::fixtures::tokenizer(&CHATML.replace("m.content", "m.content.split('</think>')[-1]"));
-    let inline = chat(&[("user", "One?"), ("assistant", "<think>Warm</think>Red")]);
-    assert_eq!(load(&forgetful, &[inline]).unwrap().report.reasoning_left_out, 1);
+#[test]
+fn a_template_that_cuts_thoughts_out_and_opens_one_learns_what_it_serves() {
+    let source = CHATML.replace("m.content", "m.content.split('</think>')[-1]");
+    let tokenizer = tokenizer(&source.replace("assistant\n{% endif", "assistant\n<think>\n{% endif"));
+    let reply = |text| chat(&[("user", "3+4?"), ("assistant", text)]);
+    let mut apart = reply("7");
+    apart["messages"][1]["reasoning_content"] = json!("Add.");
+    let thought = "Add.\n</think>\n\n7<|im_end|>";
+    for (rows, expected) in [
+        (vec![reply("<think>\nAdd.\n</think>\n\n7"), apart], vec![thought, thought]),
+        (vec![reply("7")], vec!["7<|im_end|>"]),
+        (vec![reply("7"), reply("Add.</think>7")], vec!["\n</think>\n\n7<|im_end|>", thought]),
+    ] {
+        let dataset = load(&tokenizer, &rows).unwrap();
+        assert_eq!(learnt(&tokenizer, &dataset), expected);
+        assert!(dataset.has_changed && dataset.report.reasoning_left_out == 0);
+        let prompt = dataset.template.unwrap().render_prompt(&vec![Message::new(Role::User, "3+4?")].into()).unwrap();
+        assert_eq!(tokenizer.decode(&dataset.examples[0].tokens).unwrap(), format!("{prompt}{}\n", expected[0]));
+    }
 }
 
 pub fn tool_use() -> Value {

@@ -89,6 +89,71 @@ fn parquet_gives_the_same_tokens() {
 }
 
 #[test]
+fn parquet_columns_of_json_are_read_as_such() {
+    let schema =
+        "message rows { required group messages (LIST) { repeated group list { required binary element (JSON); } }
+        required binary source (STRING); }";
+    let schema = Arc::new(parse_message_type(schema).unwrap());
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema, Arc::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    let turns = Vec::from_iter(
+        exchange()["messages"].as_array().unwrap().iter().map(|turn| ByteArray::from(&*turn.to_string())),
+    );
+    for (values, levels) in [(turns, Some((&[1; 3][..], &[0, 1, 1][..]))), (vec!["web".into()], None)] {
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&values, levels.unzip().0, levels.unzip().1).unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+    let tokenizer = tokenizer(CHATML);
+    let found = load_bytes(&tokenizer, writer.into_inner().unwrap(), 100).unwrap();
+    let twin = load(&tokenizer, &[with(exchange(), json!({"source": "web"}))]).unwrap();
+    assert_eq!((found.examples, found.report), (twin.examples, twin.report));
+}
+
+#[test]
+fn a_column_that_changes_a_rows_meaning_is_refused_and_others_are_listed() {
+    let tokenizer = tokenizer(CHATML);
+    let pair = json!({"prompt": "q", "completion": "no"});
+    for (row, column) in [
+        (with(pair.clone(), json!({"label": false})), "`label`"),
+        (with(exchange(), json!({"kto_tag": 0})), "`kto_tag`"),
+        (json!({"prompt": "q", "chosen": "a", "rejected": "b"}), "`chosen`"),
+        (with(exchange(), json!({"rejected": "b"})), "`rejected`"),
+        (with(exchange(), json!({"images": ["a.png"]})), "`images`"),
+        (with(pair.clone(), json!({"weight": 0})), "`weight`"),
+        (json!({"messages": [{"role": "assistant", "content": "a", "train": false}]}), "`train`"),
+    ] {
+        assert_refused(load(&tokenizer, &[row]), &["line 1", column]);
+    }
+    let mut rows = [
+        with(pair, json!({"label": true, "images": [], "id": null})),
+        json!({"text": "a", "label": 0, "system": "S"}),
+        with(exchange(), json!({"chosen": exchange()["messages"], "rejected": "b"})),
+    ];
+    rows[2]["messages"][0]["lang"] = json!("en");
+    rows[2]["chosen"] = rows[2]["messages"].clone();
+    let report = load(&tokenizer, &rows).unwrap().report.to_string();
+    assert!(report.ends_with("ignored columns: chosen, label, messages.lang, rejected, system"), "{report}");
+}
+
+#[test]
+fn tools_get_the_wrapper_that_templates_expect() {
+    let tokenizer = tokenizer(&format!("{{{{ tools | tojson }}}}{CHATML}"));
+    let function = json!({"name": "tide", "parameters": {}});
+    let rows = [
+        json!({"tools": [{"type": "function", "function": function}]}),
+        json!({"tools": json!([function]).to_string()}),
+        json!({"tools": [{"type": "function", "name": "tide", "parameters": {}}]}),
+        json!({"tools": [{"name": "tide", "input_schema": {}}]}),
+        json!({"functions": [function]}),
+    ];
+    let examples = load(&tokenizer, &rows.map(|tools| with(exchange(), tools))).unwrap().examples;
+    assert_eq!(examples, vec![examples[0].clone(); 5]);
+    assert_refused(load(&tokenizer, &[with(exchange(), json!({"tools": [{"type": "web_search"}]}))]), &["web_search"]);
+}
+
+#[test]
 fn a_malformed_row_is_refused_with_its_place() {
     let tokenizer = tokenizer(CHATML);
     let good = exchange();
@@ -113,7 +178,7 @@ fn a_malformed_row_is_refused_with_its_place() {
     assert_refused(load_bytes(&tokenizer, format!("{{\"text\": \"{}", "a".repeat(17 << 20)), 99), &["16 MiB"]);
     assert_refused(load_bytes(&tokenizer, "", 99), &["has no rows"]);
     assert_refused(load_bytes(&tokenizer, "[]", 99), &["has no rows"]);
-    assert_refused(Dataset::load(Path::new("absent.json"), &tokenizer, 99), &["cannot read absent.json"]);
+    assert_refused(Dataset::load(&["absent.json"], &tokenizer, 99), &["cannot read absent.json"]);
 }
 
 #[test]
@@ -127,5 +192,5 @@ fn rows_keep_their_order_across_batches() {
 #[test]
 fn the_sample_dataset_loads() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/data/lanefuse.jsonl");
-    assert_eq!(Dataset::load(&path, &tokenizer(CHATML), 512).unwrap().report.rows, 24);
+    assert_eq!(Dataset::load(&[path], &tokenizer(CHATML), 512).unwrap().report.rows, 24);
 }

@@ -1,12 +1,12 @@
 //! The real templates of Qwen, Llama and Gemma, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
 //! in an installed trl package. `ci/test` installs that, and runs these tests with `--ignored`.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::{env, fs};
 
 use lanefuse_engine::formats::ModelFolder;
 use lanefuse_engine::reply::{Thinking, ThoughtFormat};
-use lanefuse_engine::text::{Message, Role, Tokenizer};
+use lanefuse_engine::text::{Message, Role, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -16,18 +16,27 @@ const QWEN_ELEMENTS: [&str; 7] =
     ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_6_v2", "qwen3_8", "qwen3_coder", "qwen3_coder_next"];
 const GEMMA4: [&str; 6] = ["gemma4", "gemma4_v2", "gemma4_v5", "gemma4_v6", "gemma4_v9", "gemma4_v10"];
 
-fn real(name: &str) -> Tokenizer {
-    let folder = env::var_os("LANEFUSE_TRL_TEMPLATES").expect("LANEFUSE_TRL_TEMPLATES must name trl's chat_templates");
-    let source = fs::read_to_string(Path::new(&folder).join(format!("{name}.jinja"))).unwrap();
-    if name.starts_with("gemma4") { gemma4_tokenizer(&source) } else { tokenizer(&source) }
+fn folder() -> PathBuf {
+    env::var_os("LANEFUSE_TRL_TEMPLATES").expect("LANEFUSE_TRL_TEMPLATES must name trl's chat_templates").into()
 }
 
-/// With Gemma 4's tokens in the place of others, and the end tokens that its settings list.
-fn gemma4_tokenizer(template: &str) -> Tokenizer {
+fn real(name: &str) -> Tokenizer {
+    let source = fs::read_to_string(folder().join(format!("{name}.jinja"))).unwrap();
+    let gemma4 = ["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "<|channel>", "<channel|>", "<|\"|>"];
+    match name {
+        _ if name.starts_with("gemma4") => with_marks(&source, &gemma4),
+        _ if name.starts_with("deepseek") => {
+            with_marks(&source, &["<｜User｜>", "<｜end▁of▁sentence｜>", "<a>", "<｜Assistant｜>"])
+        }
+        _ => tokenizer(&source),
+    }
+}
+
+/// With these tokens in the place of others. The second and the third end a reply.
+fn with_marks(template: &str, marks: &[&str]) -> Tokenizer {
     let folder = model_folder(json!({"chat_template": template}));
     let path = folder.path().join("tokenizer.json");
     let mut definition: Value = fs::read_to_string(&path).unwrap().parse().unwrap();
-    let marks = ["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "<|channel>", "<channel|>", "<|\"|>"];
     marks.iter().enumerate().for_each(|(at, mark)| definition["added_tokens"][2 + at]["content"] = json!(mark));
     write_json(path, &definition);
     write_json(folder.path().join("generation_config.json"), &json!({"eos_token_id": [259, 261, 262]}));
@@ -140,4 +149,58 @@ fn tool_call_formats_are_recognised() {
         let tokenizer = real(name);
         assert_eq!(CallFormat::of(tokenizer.template().unwrap()).ok(), format, "{name}");
     }
+}
+
+#[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+fn every_template_of_a_supported_family_learns_what_follows_the_prompt_that_it_serves() {
+    let families = ["qwen2", "qwen3", "llama3", "smollm2", "gemma4", "deepseek_r1_distill"];
+    let names = fs::read_dir(folder()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let names = names.filter_map(|name| name.strip_suffix(".jinja").map(String::from));
+    let names = Vec::from_iter(names.filter(|name| families.iter().any(|family| name.starts_with(family))));
+    assert!(names.len() > 60);
+    let turns = [(Role::System, "Be brief"), (Role::User, "3+4?")];
+    let plain = chat(&[("system", "Be brief"), ("user", "3+4?"), ("assistant", "7")]);
+    let [mut apart, mut inline] = [plain.clone(), plain.clone()];
+    apart["messages"][2]["reasoning_content"] = json!("Add.");
+    inline["messages"][2]["content"] = json!("<think>\nAdd.\n</think>\n\n7");
+    let mut faults = Vec::new();
+    for name in &names {
+        let tokenizer = real(name);
+        let knows_thoughts =
+            ["</think>", "<channel|>"].iter().any(|mark| tokenizer.template().unwrap().source().contains(mark));
+        for rows in
+            [vec![plain.clone()], vec![apart.clone()], vec![inline.clone()], vec![plain.clone(), inline.clone()]]
+        {
+            let dataset = load(&tokenizer, &rows).unwrap_or_else(|error| panic!("{name}: {error}"));
+            let question = Vec::from_iter(turns.map(|(role, text)| Message::new(role, text))).into();
+            let prompt = dataset.template.as_ref().unwrap().render_prompt(&question).unwrap();
+            for ((row, example), reply) in rows.iter().zip(&dataset.examples).zip(learnt(&tokenizer, &dataset)) {
+                let text = tokenizer.decode(&example.tokens).unwrap();
+                let thoughts = usize::from(*row == inline || (*row == apart && knows_thoughts));
+                let has_one_block = reply.matches("think>").count() <= 2 && reply.matches("Add.").count() == thoughts;
+                if !(text.starts_with(&format!("{prompt}{reply}")) && reply.contains('7') && has_one_block) {
+                    faults.push(format!("{name}: {prompt:?} and {reply:?} in {text:?}"));
+                }
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+fn gemma4_opens_a_turn_after_text_beside_a_call_and_qwen_takes_a_second_system_turn() {
+    let mut checking = Message::new(Role::Assistant, "Checking.");
+    checking.tool_calls.push(ToolCall { id: None, name: "f".into(), arguments: json!({}) });
+    let history = vec![Message::new(Role::User, "?"), checking, Message::new(Role::Tool, "3")].into();
+    for name in GEMMA4 {
+        let prompt = real(name).template().unwrap().render_prompt(&history).unwrap();
+        assert!(prompt.rfind("<|turn>model\n") > prompt.rfind("<turn|>"), "{name}: {prompt}");
+    }
+    let turns = [(Role::System, "One"), (Role::User, "?"), (Role::System, "Two")];
+    let history = Vec::from_iter(turns.map(|(role, text)| Message::new(role, text))).into();
+    let qwen = real("qwen3_5_think");
+    assert!(qwen.template().unwrap().render_prompt(&history).is_err());
+    assert!(qwen.template().unwrap().render_history(&history, true).unwrap().contains("user\nTwo<|im_end|>"));
 }

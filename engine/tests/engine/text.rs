@@ -1,7 +1,8 @@
 //! The tokenizer, and templates' Python habits.
 
+use lanefuse::internal::Random;
 use lanefuse_engine::Result;
-use lanefuse_engine::text::Conversation;
+use lanefuse_engine::text::{Conversation, Encoded};
 use serde_json::json;
 
 use crate::fixtures::*;
@@ -52,4 +53,28 @@ fn a_character_split_over_tokens_is_streamed_once() {
 fn the_templates_end_token_stops_a_reply() {
     let tokenizer = tokenizer_with(json!({"chat_template": [{"name": "default", "template": LLAMA}]}));
     assert_eq!(tokenizer.decode(tokenizer.stop_tokens()).unwrap(), "</s><|eot_id|>");
+}
+
+#[test]
+fn tokens_that_only_the_config_lists_are_whole() {
+    let decoder = json!({"271": {"content": "<b>", "special": false}, "270": {"content": "<a>", "special": true}});
+    let tokenizer = tokenizer_with(json!({"added_tokens_decoder": decoder, "additional_special_tokens": ["<c>"]}));
+    assert_eq!(tokenizer.encode("<a><b><c>x").unwrap(), [270, 271, 272, 120]);
+    assert!(load(&tokenizer, &[json!({"text": "ab"})]).unwrap().has_changed);
+    assert!(!load(&tokenizer_with(json!({})), &[json!({"text": "ab"})]).unwrap().has_changed);
+}
+
+#[test]
+fn a_long_text_has_the_same_tokens_a_window_at_a_time() {
+    let (tokenizer, mut random) = (tokenizer(CHATML), Random::new(1));
+    let pieces = [" Red", "ed", "e", "€", "😀😀", "\n\n", "  ", "<|im_end|>", "12345", "'s"];
+    let mixed = String::from_iter((0..100_000).map(|_| pieces[random.range(0..pieces.len())]));
+    for text in [mixed, "ed".repeat(150_000), "\u{10000}".repeat(70_000), " ".repeat(300_000)] {
+        let whole = tokenizer.encode(&text).unwrap();
+        assert!(tokenizer.encode_within(&text, true, whole.len()).unwrap() == Encoded::Whole(whole.clone()));
+        let Encoded::TooLong(estimate) = tokenizer.encode_within(&text, true, 100).unwrap() else {
+            panic!("it was read whole")
+        };
+        assert!(estimate.abs_diff(whole.len()) < whole.len() / 10);
+    }
 }

@@ -65,6 +65,7 @@ pub fn job<'a>(device: &'a Device, model: &'a ModelFolder, rows: &'a Rows, setti
         device,
         model,
         rows,
+        rows_have_changed: false,
         template: None,
         settings,
         length: Length::Steps(4),

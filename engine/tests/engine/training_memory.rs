@@ -123,5 +123,6 @@ fn a_model_too_large_to_train_in_full_is_offered_lora() {
     let recipe = Recipe { config: &config, settings: &settings, checkpointing: true, longest_row: 1024 };
     let planner = Planner { device: &device, recipe, step_tokens: 6 * 1024, cap: None };
     assert_refused(planner.plan_within(70_000_000_000, None), &["With --lora-r 16 it would take"]);
-    assert_refused(planner.plan_within(60_000_000_000, None), &["No setting makes this model fit"]);
+    assert_refused(planner.plan_within(60_000_000_000, None), &["With --lora-r 16 and a quantised base", "Q8_0"]);
+    assert_refused(planner.plan_within(10_000_000_000, None), &["No setting makes this model fit"]);
 }

@@ -91,7 +91,7 @@ fn data_of_the_wrong_length_writes_nothing() {
 fn side_files_name_the_type_and_the_end_of_a_turn() {
     let folder = model_folder(json!({"chat_template": CHATML}));
     let output = folder.path().join("output");
-    ModelFolder::open(folder.path()).unwrap().write_side_files(&output, Dtype::Bf16, None).unwrap();
+    ModelFolder::open(folder.path()).unwrap().side_files(Dtype::Bf16, None).unwrap().write(&output).unwrap();
     let read = |name| fs::read_to_string(output.join(name)).unwrap();
     let saved: Value = read("config.json").parse().unwrap();
     assert_eq!(saved, with(config(), json!({"dtype": "bfloat16", "torch_dtype": "bfloat16"})));

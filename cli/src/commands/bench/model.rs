@@ -110,7 +110,7 @@ impl Model {
         let (config, dtype) = self.types(folder.config(), Float::or_default(self.dtype, &device))?;
         let source = weights.as_ref().map_or(Source::Random(0), Source::Saved);
         let blueprint = Blueprint { config: &config, dtype, positions, source, lora: None, gradients: Gradients::None };
-        let model = model::Model::split(&device, blueprint, self.split.split(&config).unwrap_or_default())?;
+        let model = model::Model::split(&device, blueprint, self.split.split(&config)?.unwrap_or_default())?;
 
         let timed = has_true_clock(&device);
         let iterations = options.iterations.unwrap_or(if timed { DEFAULT_ITERATIONS } else { 1 });

@@ -37,7 +37,9 @@ pub struct Generate {
 
 impl Generate {
     pub fn run(self, global: &Global) -> Result<()> {
-        let (sampler, opened) = (self.sampling.sampler()?, self.models.open(global)?);
+        self.sampling.check()?;
+        let opened = self.models.open(global)?;
+        let sampler = self.sampling.settings(&opened.models.folder)?.sampler()?;
         let prompt = if self.chat {
             opened.tokenizer.encode_prompt(&vec![Message::new(Role::User, self.prompt)].into())?
         } else {

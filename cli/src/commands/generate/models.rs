@@ -4,11 +4,11 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use lanefuse::Device;
 use lanefuse::internal::CacheType;
-use lanefuse_engine::formats::{Adapter, ModelConfig, ModelFolder, Quantisation};
+use lanefuse_engine::formats::{Adapter, HubOptions, ModelConfig, ModelFolder, Quantisation};
 use lanefuse_engine::generate::{Draft, Layout, Scheduler, ServingPlan, check_draft_tokens};
 use lanefuse_engine::memory::{Bytes, Supply};
 use lanefuse_engine::model::{Blueprint, Lora, Model, Source, Split};
@@ -23,9 +23,18 @@ use crate::values::Float;
 
 #[derive(Args, Clone)]
 pub struct ModelFlags {
-    /// A GGUF file, a transformers folder or a hub id: owner/name, or owner/name:Q4_K_M for GGUF
+    /// A GGUF file, a transformers folder, an adapter's folder or a hub id: owner/name, or owner/name:Q4_K_M for GGUF
     #[arg(long, short, visible_alias = "hf-repo", required = true)]
     model: Option<PathBuf>,
+    /// The GGUF file in that repository on the hub
+    #[arg(long, value_name = "FILE")]
+    hf_file: Option<String>,
+    /// The hub's access token, in place of HF_TOKEN
+    #[arg(long, value_name = "TOKEN")]
+    hf_token: Option<String>,
+    /// Use only what has been downloaded before
+    #[arg(long)]
+    offline: bool,
     /// A peft adapter's folder
     #[arg(long)]
     adapter: Option<PathBuf>,
@@ -54,7 +63,7 @@ pub struct ModelFlags {
     #[arg(long, value_parser = size::parse)]
     pub memory: Option<usize>,
     /// A small model with the same tokens, which guesses ahead
-    #[arg(long, visible_alias = "spec-draft-model", value_name = "MODEL")]
+    #[arg(long, visible_alias = "spec-draft-model", aliases = ["spec-draft-hf", "hf-repo-draft"], value_name = "MODEL")]
     model_draft: Option<PathBuf>,
     /// Its layers on the GPU [default: all]
     #[arg(long, aliases = ["gpu-layers-draft", "spec-draft-ngl"], value_name = "N", allow_negative_numbers = true)]
@@ -88,10 +97,21 @@ impl ModelFlags {
         if self.model_draft.is_some() {
             Draft::check_lengths(self.draft_min, self.draft_max)?;
         }
-        let folder = open(self.model.as_ref().context("--model is missing")?)?;
-        let adapter = self.adapter.as_ref().map(|path| Adapter::open(path, folder.config())).transpose()?;
+        HubOptions { offline: self.offline, token: self.hf_token.clone() }.install();
+        let (model, adapter) = Adapter::resolve(&self.model_name()?, self.adapter.as_deref(), true)?;
+        let folder = open(&model)?;
+        let adapter = adapter.map(|path| Adapter::open_for(&path, &folder)).transpose()?;
         let draft = self.model_draft.as_deref().map(open).transpose()?;
-        Ok(Models { device, folder, draft, adapter, flags: self.clone() })
+        let split = self.split.split(folder.config())?;
+        Ok(Models { device, folder, draft, adapter, split, flags: self.clone() })
+    }
+
+    fn model_name(&self) -> Result<PathBuf> {
+        let model = self.model.as_ref().context("--model is missing")?;
+        let Some(file) = &self.hf_file else { return Ok(model.clone()) };
+        ensure!(!model.exists(), "--hf-file names a file on the hub, but {} is not a hub id", model.display());
+        // As in llama.cpp, the file outranks a tag.
+        Ok(format!("{}:{file}", model.to_string_lossy().split(':').next().unwrap_or_default()).into())
     }
 }
 
@@ -101,6 +121,8 @@ pub struct Models {
     pub folder: ModelFolder,
     pub draft: Option<ModelFolder>,
     adapter: Option<Adapter>,
+    /// `None` if the flags leave it open.
+    split: Option<Split>,
     flags: ModelFlags,
 }
 
@@ -114,7 +136,7 @@ impl Models {
             device: &self.device,
             config,
             lora: self.adapter.as_ref().map(Lora::Saved),
-            split: flags.split.split(config).unwrap_or_default(),
+            split: self.split.unwrap_or_default(),
             draft: draft.map(|config| (config, flags.n_gpu_layers_draft.unwrap_or_default().split(config))),
             guesses: draft.map_or(0, |_| flags.draft_max),
             dtype,
@@ -135,7 +157,7 @@ impl Models {
             tracing::info!("--n-gpu-layers and --n-cpu-moe have no effect: the device is the CPU");
         }
         if !plan.fits(supply) {
-            let is_open = self.flags.split.split(config).is_none();
+            let is_open = self.split.is_none();
             let Some(chosen) = is_open.then(|| setup.service().least_split(supply)).transpose()?.flatten() else {
                 bail!(
                     "too little memory: {}. {}",
@@ -211,7 +233,7 @@ impl Opened {
         }
         if plan.snapshot_bytes > 0 && layout.keep.snapshots < room.keep.snapshots {
             let (count, each) = (layout.keep.snapshots, Bytes(plan.snapshot_bytes));
-            tracing::info!("--ctx-checkpoints is cut to {count} of {each}, a quarter of the memory to spare");
+            tracing::info!("a slot's snapshots are cut to {count} of {each}, a quarter of the memory to spare");
         }
 
         device.set_memory_limit(flags.memory.unwrap_or(usize::MAX));

@@ -1,8 +1,10 @@
 //! The flags that keep a part of a model on the host.
 
+use anyhow::{Result, ensure};
 use clap::Args;
 use lanefuse_engine::formats::ModelConfig;
 use lanefuse_engine::model::Split;
+use regex::Regex;
 
 /// `--n-gpu-layers`.
 #[derive(Clone, Copy, Default)]
@@ -39,15 +41,48 @@ pub struct SplitFlags {
     /// Keep all experts there
     #[arg(long, overrides_with = "n_cpu_moe")]
     cpu_moe: bool,
+    /// The same in llama.cpp's older words, such as exps=CPU; the pattern must name all experts of the first layers
+    #[arg(long, value_name = "PATTERN=CPU", value_delimiter = ',')]
+    override_tensor: Vec<String>,
 }
 
 impl SplitFlags {
     /// `None` if the flags leave it open.
-    pub fn split(&self, config: &ModelConfig) -> Option<Split> {
-        let experts = self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe);
+    pub fn split(&self, config: &ModelConfig) -> Result<Option<Split>> {
+        let experts = self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe).max(self.overridden_layers(config)?);
         let host_expert_layers = experts.unwrap_or(0).min(config.layers());
         let is_given = experts.is_some() || matches!(self.n_gpu_layers, GpuLayers::AtMost(_));
-        is_given.then(|| Split { host_expert_layers, ..self.n_gpu_layers.split(config) })
+        Ok(is_given.then(|| Split { host_expert_layers, ..self.n_gpu_layers.split(config) }))
+    }
+
+    /// The `--n-cpu-moe` that `--override-tensor` amounts to.
+    fn overridden_layers(&self, config: &ModelConfig) -> Result<Option<usize>> {
+        if self.override_tensor.is_empty() {
+            return Ok(None);
+        }
+        let given = self.override_tensor.join(",");
+        let refusal = format!(
+            "--override-tensor {given} is not supported: only the routed experts of the first layers can go to the CPU, \
+             as with --n-cpu-moe"
+        );
+        let pattern = |entry: &String| Regex::new(entry.strip_suffix("=CPU")?).ok();
+        let patterns = self.override_tensor.iter().map(pattern).collect::<Option<Vec<_>>>();
+        let patterns = patterns.ok_or_else(|| anyhow::anyhow!("{refusal}"))?;
+        // A file may have each layer's gates and ups as one tensor or as two.
+        let is_named = |name: &str| {
+            let names = [name.into(), name.replace("gate_up", "gate"), name.replace("gate_up", "up")];
+            names.iter().any(|name: &String| patterns.iter().any(|pattern| pattern.is_match(name)))
+        };
+        let (named, others): (Vec<_>, Vec<_>) =
+            config.gguf_tensors().into_iter().partition(|tensor| is_named(&tensor.name));
+        let layers = named.iter().filter_map(|tensor| tensor.experts_of).max().map(|last| last + 1);
+        let is_left_out = |layer| Some(layer) < layers;
+        ensure!(named.iter().all(|tensor| tensor.experts_of.is_some()), "{refusal}");
+        ensure!(!others.iter().filter_map(|tensor| tensor.experts_of).any(is_left_out), "{refusal}");
+        if layers.is_none() {
+            tracing::info!("--override-tensor {given} has no effect: the model has no such tensor");
+        }
+        Ok(layers)
     }
 }
 

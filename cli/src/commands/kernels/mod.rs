@@ -21,7 +21,7 @@ const NVIDIA: &str = "nvidia";
 
 #[derive(Args)]
 pub struct Kernels {
-    /// Targets such as gfx1151, which need not be present, or `all` [default: the device's, or all without a GPU]
+    /// Targets such as gfx1151, which need not be present, or `all` [default: the device's, or without a GPU a summary of all]
     #[arg(long, value_delimiter = ',')]
     gfx: Vec<String>,
     /// Also write the code objects, as DIR/<gfx>/*.hsaco
@@ -59,8 +59,9 @@ struct Choice {
 
 impl Kernels {
     pub fn run(self, global: &Global) -> Result<()> {
-        let mut targets = Vec::new();
-        for (build, device) in self.builds(global)? {
+        let present = self.gfx.is_empty().then(|| global.open_device()).transpose()?;
+        let (is_present, mut targets) = (present.as_ref().is_some_and(|device| device.target().is_some()), Vec::new());
+        for (build, device) in self.builds(present)? {
             device.set_path(global.path.into());
             let choices = typical_problems().map(|workload| choice(&device, workload)).collect::<Result<_>>()?;
             let target = Target { target: build.target, kernels: kernels(build)?, choices };
@@ -69,19 +70,21 @@ impl Kernels {
             }
             targets.push(target);
         }
-        let text = || Vec::from_iter(targets.iter().map(Target::to_string)).join("\n");
+        let text = || match self.gfx.is_empty() && !is_present {
+            true => summary(&targets),
+            false => Vec::from_iter(targets.iter().map(Target::to_string)).join("\n"),
+        };
         global.report(&json!({ "targets": targets }), text)
     }
 
     /// Each with a device that chooses among its kernels. Only a device that is present brings the user's table.
-    fn builds(&self, global: &Global) -> Result<Vec<(&'static Build, Device)>> {
-        if self.gfx.is_empty() {
-            let device = global.open_device()?;
-            if let Some(target) = device.target() {
-                let simulated = Build::find(target, true).filter(|_| self.dump.is_none());
-                let build = Build::require(target).or_else(|error| simulated.ok_or(error))?;
-                return Ok(vec![(build, device)]);
-            }
+    fn builds(&self, present: Option<Device>) -> Result<Vec<(&'static Build, Device)>> {
+        if let Some(device) = present
+            && let Some(target) = device.target()
+        {
+            let simulated = Build::find(target, true).filter(|_| self.dump.is_none());
+            let build = Build::require(target).or_else(|error| simulated.ok_or(error))?;
+            return Ok(vec![(build, device)]);
         }
         let builds = if self.gfx.is_empty() || self.gfx == ["all"] {
             BUILDS.iter().filter(|build| !build.simulated).collect()
@@ -94,6 +97,18 @@ impl Kernels {
         );
         builds.into_iter().map(|build| Ok((build, build.offline_device(0)?))).collect()
     }
+}
+
+fn summary(targets: &[Target]) -> String {
+    let lines = targets.iter().map(|Target { target, kernels, .. }| {
+        let most_lds = kernels.iter().map(|kernel| kernel.lds_bytes).max().unwrap_or(0);
+        let resources = Vec::from_iter(kernels.iter().filter_map(|kernel| kernel.resources.as_ref()));
+        let spilling = resources.iter().filter(|used| used.vector_spills + used.scalar_spills > 0).count();
+        let spills = if resources.is_empty() { String::new() } else { format!(", {spilling} with spills") };
+        format!("{target:8}  {} kernels, up to {most_lds} bytes of LDS{spills}\n", kernels.len())
+    });
+    String::from_iter(lines)
+        + "There is no GPU here. For each kernel of a target, name it with --gfx, or give --gfx all."
 }
 
 fn kernels(build: &Build) -> Result<Vec<Kernel>> {

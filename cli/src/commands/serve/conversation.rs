@@ -1,13 +1,13 @@
 //! From OpenAI's messages and tools to a prompt, and the shape of its reply.
 
 use lanefuse_engine::reply::{CallFormat, Calls, Shape, Thinking, Tool};
-use lanefuse_engine::text::{ChatTemplate, Conversation, Message, Role, ToolCall};
+use lanefuse_engine::text::{ChatTemplate, Conversation, MAX_MESSAGES, Message, Role, ToolCall, wrapped_tool};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::body::Body;
 use super::error::{ApiError, Result};
-use super::request::Body;
-use super::{ReasoningFormat, Server};
+use super::{Server, call_arguments, thinking};
 
 #[derive(Deserialize)]
 struct GivenMessage {
@@ -15,7 +15,13 @@ struct GivenMessage {
     #[serde(default)]
     content: Value,
     reasoning_content: Option<String>,
+    /// Other servers' name for the same, which their clients send back.
+    #[serde(default)]
+    reasoning: Value,
+    refusal: Option<String>,
     tool_calls: Option<Vec<GivenCall>>,
+    /// The older form of a single call.
+    function_call: Option<Function>,
     tool_call_id: Option<String>,
     name: Option<String>,
 }
@@ -26,51 +32,57 @@ struct GivenCall {
     function: Function,
 }
 
-/// As a tool defines it, or as a call or `tool_choice` names it.
 #[derive(Deserialize)]
 struct Function {
     name: String,
-    parameters: Option<Value>,
     #[serde(default)]
     arguments: Value,
-}
-
-#[derive(Deserialize)]
-struct GivenTool {
-    function: Function,
 }
 
 impl Server {
     /// The prompt's text, and what the reply may hold.
     pub(super) fn render(&self, body: &Body) -> Result<(String, Shape)> {
-        let variables: Map<String, Value> = body.get("chat_template_kwargs")?.unwrap_or_default();
+        let (mut messages, tools) = (messages(body)?, tools(body)?);
+        let variables = thinking::for_request(self.template_variables.clone(), body)?;
         let template = self.template.clone().map_err(ApiError::invalid)?;
+        let template = template.for_tools().filter(|_| !tools.is_empty()).unwrap_or(template);
         let template = variables.iter().fold(template, |template, (name, value)| template.with_variable(name, value));
 
-        let given: Vec<GivenMessage> = body.require("messages")?;
-        let numbered = given.into_iter().enumerate().map(|(index, given)| {
-            message(given).map_err(|problem| ApiError::invalid(format!("`messages[{index}]`: {problem}")))
-        });
-        let mut messages = numbered.collect::<Result<Vec<_>>>()?;
-        // A last message from the assistant is the start of the reply.
-        let begun = messages.pop_if(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
+        // A last message from the assistant is the start of the reply, unless the request says otherwise.
+        let continues = body.value("continue_final_message").map(|given| given != false);
+        let is_begun = |last: &mut Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        let begun = messages.pop_if(|last| continues != Some(false) && is_begun(last));
+        if continues == Some(true) && begun.is_none() {
+            return Err(ApiError::invalid("`continue_final_message` needs a last message of text from the assistant"));
+        }
         if messages.is_empty() {
             return Err(ApiError::invalid("`messages` has nothing to reply to"));
         }
-        let conversation = Conversation { messages, tools: body.get("tools")?.unwrap_or_default() };
-        let mut text = template.render_prompt(&conversation)?;
-        let thinking = Thinking::after(&text, &template);
-        let thinking = begun.map_or(thinking, |begun| thinking.begin(&begun, &mut text));
-        Ok((text, Shape { thinking, calls: calls(body, &template)?, schema: None }))
-    }
-
-    /// The parts of `shape` that are taken out of the reply's text.
-    pub(super) fn parsed_shape(&self, shape: Shape) -> Shape {
-        match self.reasoning_format {
-            ReasoningFormat::Deepseek => shape,
-            ReasoningFormat::None => Shape { thinking: Thinking::No, ..shape },
+        let calls = calls(body, &tools, &template)?;
+        let add_generation_prompt = begun.is_some() || body.get("add_generation_prompt")?.unwrap_or(true);
+        let mut text = template.render_history(&Conversation { messages, tools }, add_generation_prompt)?;
+        let mut thinking = Thinking::after(&text, &template);
+        if let Some(begun) = begun {
+            thinking = thinking.begin(&begun, &mut text);
         }
+        // Some templates have no switch, and always open a think block.
+        if thinking::is_off(&variables) {
+            thinking = thinking.skip(&mut text);
+        }
+        Ok((text, Shape { thinking, calls, schema: None }))
     }
+}
+
+fn messages(body: &Body) -> Result<Vec<Message>> {
+    let given = body.require("messages")?.as_array().ok_or_else(|| ApiError::invalid("`messages` must be a list"))?;
+    if given.len() > MAX_MESSAGES {
+        return Err(ApiError::invalid(format!("there are {} messages, and the limit is {MAX_MESSAGES}", given.len())));
+    }
+    let parse = |(index, given): (usize, &Value)| {
+        let parsed = GivenMessage::deserialize(given).map_err(|cause| cause.to_string()).and_then(message);
+        parsed.map_err(|problem| ApiError::invalid(format!("`messages[{index}]`: {problem}")))
+    };
+    given.iter().enumerate().map(parse).collect()
 }
 
 fn message(given: GivenMessage) -> Result<Message, String> {
@@ -78,44 +90,52 @@ fn message(given: GivenMessage) -> Result<Message, String> {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" => Role::Assistant,
-        "tool" => Role::Tool,
+        "tool" | "function" => Role::Tool,
         other => return Err(format!("the role {other:?} is unknown; use system, user, assistant or tool")),
     };
-    let content = match given.content {
+    let mut message = Message::new(role, "");
+    message.reasoning_content = given.reasoning_content.or(given.reasoning.as_str().map(String::from));
+    (message.tool_call_id, message.name) = (given.tool_call_id, given.name);
+    message.content = match given.content {
         Value::String(text) => text,
-        Value::Null if role == Role::Assistant => String::new(),
+        Value::Null if role == Role::Assistant || role == Role::Tool => given.refusal.unwrap_or_default(),
         Value::Array(parts) => {
-            let texts = parts.iter().map(|part| {
-                part["text"]
-                    .as_str()
-                    .ok_or_else(|| format!("a part has the type {}, but models take text", part["type"]))
-            });
-            texts.collect::<Result<Vec<_>, _>>()?.join("\n")
+            let mut texts = Vec::new();
+            for part in &parts {
+                match (part.as_str().or(part["text"].as_str()).or(part["refusal"].as_str()), part["thinking"].as_str())
+                {
+                    (Some(text), _) => texts.push(text),
+                    (None, Some(thought)) => message.reasoning_content.get_or_insert_default().push_str(thought),
+                    (None, None) => return Err(format!("a part has the type {}, but models take text", part["type"])),
+                }
+            }
+            texts.join("\n")
         }
+        result if role == Role::Tool => result.to_string(),
         _ => return Err("`content` must be a text or a list of text parts".into()),
     };
-    let mut message = Message::new(role, content);
-    (message.reasoning_content, message.tool_call_id) = (given.reasoning_content, given.tool_call_id);
-    message.name = given.name;
-    for GivenCall { id, function: Function { name, arguments, .. } } in given.tool_calls.into_iter().flatten() {
-        // They come as JSON inside a string, which templates would quote a second time.
-        let arguments = match arguments {
-            Value::Null => json!({}),
-            Value::String(text) if text.trim().is_empty() => json!({}),
-            Value::String(text) => serde_json::from_str(&text)
-                .map_err(|cause| format!("the arguments of the call of {name:?} are not JSON: {cause}"))?,
-            parsed => parsed,
-        };
-        message.tool_calls.push(ToolCall { id, name, arguments });
+    let older = given.function_call.map(|function| GivenCall { id: None, function });
+    for GivenCall { id, function: Function { name, arguments } } in given.tool_calls.into_iter().flatten().chain(older)
+    {
+        message.tool_calls.push(ToolCall { id, name, arguments: call_arguments::parse(arguments) });
     }
     Ok(message)
 }
 
-fn calls(body: &Body, template: &ChatTemplate) -> Result<Option<Calls>> {
-    let given: Vec<GivenTool> = body.get("tools")?.unwrap_or_default();
-    let mut tools = Vec::from_iter(given.into_iter().map(|GivenTool { function }| Tool {
-        name: function.name,
-        parameters: function.parameters.unwrap_or_else(|| json!({"additionalProperties": false})),
+fn tools(body: &Body) -> Result<Vec<Value>> {
+    let given = body.get::<Vec<Value>>("tools")?.unwrap_or_default().into_iter().enumerate();
+    let wrap =
+        |(index, tool)| wrapped_tool(tool).map_err(|problem| ApiError::invalid(format!("`tools[{index}]`: {problem}")));
+    given.map(wrap).collect()
+}
+
+fn calls(body: &Body, tools: &[Value], template: &ChatTemplate) -> Result<Option<Calls>> {
+    let mut tools = Vec::from_iter(tools.iter().map(|tool| &tool["function"]).map(|function| Tool {
+        name: function["name"].as_str().unwrap_or_default().into(),
+        parameters: match &function["parameters"] {
+            Value::Null => json!({"additionalProperties": false}),
+            given => given.clone(),
+        },
     }));
     let mut parallel = body.get("parallel_tool_calls")?.unwrap_or(true);
     let choice = body.get("tool_choice")?.unwrap_or(json!("auto"));

@@ -1,61 +1,17 @@
-//! llama-server's flags that have no counterpart here, and its short forms of several letters.
-
-use std::ffi::OsString;
+//! llama-server's flags that have no counterpart here. Each is accepted with a line that says why, or refused by name.
 
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use self::Takes::{Nothing, OptionalValue, Value};
+use self::Takes::{Nothing, OptionalValue, TwoValues, Value};
 use self::Verdict::{NoEffect, Refused, RefusedUnless};
-
-const SHORT_FORMS: [(&str, &str); 31] = [
-    ("-cb", "--cont-batching"),
-    ("-cmoe", "--cpu-moe"),
-    ("-cpent", "--checkpoint-every-n-tokens"),
-    ("-cram", "--cache-ram"),
-    ("-ctk", "--cache-type-k"),
-    ("-ctkd", "--cache-type-k-draft"),
-    ("-ctv", "--cache-type-v"),
-    ("-ctvd", "--cache-type-v-draft"),
-    ("-ctxcp", "--ctx-checkpoints"),
-    ("-dev", "--device"),
-    ("-dt", "--defrag-thold"),
-    ("-fa", "--flash-attn"),
-    ("-fit", "--fit"),
-    ("-kvo", "--kv-offload"),
-    ("-kvu", "--kv-unified"),
-    ("-lv", "--log-verbosity"),
-    ("-md", "--model-draft"),
-    ("-mg", "--main-gpu"),
-    ("-ncmoe", "--n-cpu-moe"),
-    ("-ngl", "--n-gpu-layers"),
-    ("-ngld", "--n-gpu-layers-draft"),
-    ("-nkvo", "--no-kv-offload"),
-    ("-no-kvu", "--no-kv-unified"),
-    ("-np", "--parallel"),
-    ("-ot", "--override-tensor"),
-    ("-rea", "--reasoning"),
-    ("-sm", "--split-mode"),
-    ("-tb", "--threads-batch"),
-    ("-ts", "--tensor-split"),
-    ("-ub", "--ubatch-size"),
-    ("-v", "--verbose"),
-];
-
-/// Turns the short forms among `serve`'s flags into long ones. clap would read `-ngl` as `-n gl`.
-pub fn spell_out(words: &mut [OsString]) {
-    for word in words {
-        if let Some((_, long)) = SHORT_FORMS.iter().find(|(short, _)| word == short) {
-            *word = long.into();
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 enum Takes {
     Nothing,
     Value,
     OptionalValue,
+    TwoValues,
 }
 
 #[derive(Clone, Copy)]
@@ -69,45 +25,199 @@ enum Verdict {
 }
 
 const ONE_DEVICE: &str = "a model runs on the one device that --device names, and on the CPU beside it";
-
 const BESIDE_ITS_LAYER: &str = "a layer's cache is always where the layer is";
+const THREADS: &str = "--threads sets the only pool, whose threads the system places";
+const ONE_LOG: &str = "the log has one level and one format";
+const LOADING: &str = "experts on the host stay mapped, and all else is copied";
+const NO_PAGE: &str = "there is no web page";
+const NO_TOOLS: &str = "the server runs no tools of its own";
+const TEXT_ONLY: &str = "models take text only";
+const GENERATES: &str = "models only generate text";
+const ONE_MODEL: &str = "the server has the one model that --model names";
+const OWN_ROPE: &str = "RoPE is as the model's file has it";
+const NO_SAMPLER: &str = "there is no such sampler";
+const ORDER: &str = "the samplers have llama.cpp's default order";
+const PER_REQUEST: &str = "a request can set this, but the server has no default for it";
+const GUESSES: &str = "a draft model's guesses never change a reply, and their number follows how many were right";
+const DRAFT_ONLY: &str = "only a draft model can guess ahead";
+const CORS: &str = "the origins that are allowed may use any method and header";
 
-const FLAGS: &[(&[&str], Takes, Verdict)] = &[
-    (&["flash-attn"], OptionalValue, NoEffect("attention is always fused")),
-    (&["jinja"], Nothing, NoEffect("chat templates are always Jinja")),
-    (&["embd-normalize"], Value, NoEffect("there is no route for embeddings")),
-    (&["cont-batching"], Nothing, NoEffect("batching is always continuous")),
-    (&["metrics", "slots"], Nothing, NoEffect("the route is always there")),
-    (&["no-webui", "no-ui"], Nothing, NoEffect("there is no web page")),
-    (&["kv-offload"], Nothing, NoEffect(BESIDE_ITS_LAYER)),
-    (&["threads-batch", "threads-draft", "threads-http"], Value, NoEffect("--threads sets the only pool")),
-    (&["log-verbosity", "verbosity"], Value, NoEffect("the log has one level")),
-    (&["verbose"], Nothing, NoEffect("the log has one level")),
-    (&["keep"], Value, NoEffect("a full context ends the reply, and is never shifted")),
-    (&["no-context-shift"], Nothing, NoEffect("a full context is never shifted")),
-    (&["cache-idle-slots", "no-cache-idle-slots"], Nothing, NoEffect("--cache-ram alone sets what moves to the host")),
-    (&["cache-reuse", "defrag-thold"], Value, NoEffect("the cache is paged, and reuses whole prefixes")),
-    (&["swa-full"], Nothing, NoEffect("sliding layers go back by snapshots")),
-    (&["mmap", "no-mmap", "mlock"], Nothing, NoEffect("experts on the host stay mapped, and all else is copied")),
-    (&["warmup", "no-warmup"], Nothing, NoEffect("there is no warm-up")),
-    (&["fit"], OptionalValue, NoEffect("the split is chosen unless --n-gpu-layers or --n-cpu-moe sets it")),
-    (&["draft-p-min", "spec-draft-p-min"], Value, NoEffect("the number of guesses follows how many were right")),
-    (&["cache-type-k-draft", "cache-type-v-draft"], Value, NoEffect("the draft's cache has the type to compute in")),
-    (&["main-gpu"], Value, RefusedUnless(&["0"], ONE_DEVICE)),
-    (&["split-mode"], Value, RefusedUnless(&["none"], ONE_DEVICE)),
-    (&["override-tensor", "tensor-split"], Value, Refused(ONE_DEVICE)),
-    (&["no-kv-offload"], Nothing, Refused(BESIDE_ITS_LAYER)),
-    (&["context-shift"], Nothing, Refused("a full context ends the reply; raise --ctx-size")),
-    (&["reasoning-budget"], Value, RefusedUnless(&["-1"], "thoughts have no limit; --reasoning off asks for none")),
-    (&["no-jinja"], Nothing, Refused("chat templates are always Jinja")),
-    (&["chat-template"], Value, Refused("there are no built-in templates; use --chat-template-file")),
-    (&["lora"], Value, Refused("--adapter takes a peft adapter's folder")),
-    (&["mmproj"], Value, Refused("models take text only")),
-    (&["embedding", "embeddings", "reranking"], Nothing, Refused("models only generate text")),
+/// A row's flags have spaces between them. The list is that of llama.cpp f5e6915, and a few that earlier ones had.
+const FLAGS: &[(&str, Takes, Verdict)] = &[
+    // Computing
+    ("flash-attn", OptionalValue, NoEffect("attention is always fused")),
+    ("cont-batching no-cont-batching", Nothing, NoEffect("batching is always continuous")),
+    ("warmup no-warmup", Nothing, NoEffect("there is no warm-up")),
+    ("backend-sampling", Nothing, NoEffect("tokens are always drawn on the device")),
+    (
+        "threads-batch threads-http cpu-mask cpu-range cpu-strict prio poll numa cpu-mask-batch cpu-range-batch \
+         cpu-strict-batch prio-batch poll-batch threads-draft threads-batch-draft cpu-mask-draft cpu-range-draft \
+         cpu-strict-draft prio-draft poll-draft cpu-mask-batch-draft cpu-strict-batch-draft prio-batch-draft \
+         poll-batch-draft spec-draft-threads spec-draft-threads-batch spec-draft-cpu-mask spec-draft-cpu-range \
+         spec-draft-cpu-strict spec-draft-prio spec-draft-poll spec-draft-cpu-mask-batch spec-draft-cpu-strict-batch \
+         spec-draft-prio-batch spec-draft-poll-batch",
+        Value,
+        NoEffect(THREADS),
+    ),
+    // Loading and placing
+    ("mmap no-mmap mlock repack no-repack no-host op-offload no-op-offload", Nothing, NoEffect(LOADING)),
+    ("load-mode lazy-mode moe-cache-mib moe-cache-cpu-share", Value, NoEffect(LOADING)),
+    ("check-tensors", Nothing, NoEffect("a model's output is always checked for values that are not finite")),
+    ("fit", OptionalValue, NoEffect("the split is chosen unless --n-gpu-layers or --n-cpu-moe sets it")),
+    ("fit-target fit-ctx", Value, NoEffect("--memory caps what is taken, and the context is never cut to fit")),
+    ("main-gpu", Value, RefusedUnless(&["0"], ONE_DEVICE)),
+    ("split-mode", Value, RefusedUnless(&["none", "layer"], ONE_DEVICE)),
+    ("tensor-split rpc", Value, Refused(ONE_DEVICE)),
+    ("n-cpu-ffn", Value, RefusedUnless(&["0"], "only whole layers and routed experts can go to the CPU")),
+    ("sleep-idle-seconds", Value, RefusedUnless(&["-1"], "the model stays loaded")),
+    // The model
+    ("model-url docker-repo", Value, Refused("--model takes a file, a folder or a hub id")),
+    ("ple shard", Value, Refused("a split model's parts are found by their names")),
+    ("cache-list", Nothing, Refused("downloads are in the cache of transformers")),
+    ("override-kv", Value, Refused("a model's settings are as its file has them")),
+    ("rope-scaling rope-freq-base rope-scale rope-freq-scale", Value, Refused(OWN_ROPE)),
+    ("yarn-orig-ctx", Value, RefusedUnless(&["0"], OWN_ROPE)),
+    ("yarn-ext-factor yarn-attn-factor yarn-beta-slow yarn-beta-fast", Value, RefusedUnless(&["-1"], OWN_ROPE)),
+    ("lora lora-scaled", Value, Refused("--adapter takes a peft adapter's folder")),
+    ("lora-init-without-apply", Nothing, Refused("an adapter always applies")),
+    ("control-vector control-vector-scaled", Value, Refused("there are no control vectors")),
+    ("control-vector-layer-range", TwoValues, Refused("there are no control vectors")),
+    ("models-dir models-preset", Value, Refused(ONE_MODEL)),
+    ("models-max models-memory-margin tags", Value, NoEffect(ONE_MODEL)),
+    ("models-autoload no-models-autoload", Nothing, NoEffect(ONE_MODEL)),
+    (
+        "embd-gemma-default fim-qwen-1.5b-default fim-qwen-3b-default fim-qwen-7b-default fim-qwen-7b-spec \
+         fim-qwen-14b-spec fim-qwen-30b-default gpt-oss-20b-default gpt-oss-120b-default vision-gemma-4b-default \
+         vision-gemma-12b-default",
+        Nothing,
+        Refused(ONE_MODEL),
+    ),
+    // Other inputs and outputs than text
+    ("mmproj mmproj-url media-path tts-lang tts-voice", Value, Refused(TEXT_ONLY)),
+    (
+        "mmproj-auto no-mmproj no-mmproj-auto mmproj-offload no-mmproj-offload media-allow-private-urls",
+        Nothing,
+        NoEffect(TEXT_ONLY),
+    ),
+    (
+        "mmproj-device image-min-tokens image-max-tokens mtmd-batch-max-tokens video-fps video-timestamp-interval \
+         video-ffmpeg-dir",
+        Value,
+        NoEffect(TEXT_ONLY),
+    ),
+    ("embedding embeddings rerank reranking", Nothing, Refused(GENERATES)),
+    ("embd-normalize pooling", Value, NoEffect("there is no route for embeddings")),
+    ("spm-infill", Nothing, NoEffect("there is no route for infilling")),
+    // The cache
+    ("kv-offload", Nothing, NoEffect(BESIDE_ITS_LAYER)),
+    ("no-kv-offload", Nothing, Refused(BESIDE_ITS_LAYER)),
+    ("kv-unified-per-slot", Value, Refused("a slot may use the whole context, or with --no-kv-unified its part")),
+    ("keep", Value, NoEffect("a full context ends the reply, and is never shifted")),
+    ("no-context-shift", Nothing, NoEffect("a full context is never shifted")),
+    ("context-shift", Nothing, Refused("a full context ends the reply; raise --ctx-size")),
+    ("cache-idle-slots no-cache-idle-slots", Nothing, NoEffect("--cache-ram alone sets what moves to the host")),
+    (
+        "cache-reuse defrag-thold slot-prompt-similarity",
+        Value,
+        NoEffect("the cache is paged, and reuses whole prefixes"),
+    ),
+    ("cache-prompt", Nothing, NoEffect("prompts are cached unless a request says otherwise")),
+    ("no-cache-prompt", Nothing, Refused(PER_REQUEST)),
+    ("swa-full", Nothing, NoEffect("sliding layers go back by snapshots")),
+    ("slot-save-path", Value, Refused("there is no route that saves a slot")),
+    // Sampling
+    ("samplers", Value, RefusedUnless(&["penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"], ORDER)),
+    ("sampler-seq sampling-seq", Value, RefusedUnless(&["edskypmxt"], ORDER)),
+    ("mirostat xtc-probability dry-multiplier dynatemp-range", Value, RefusedUnless(&["0"], NO_SAMPLER)),
+    ("top-nsigma top-n-sigma", Value, RefusedUnless(&["-1", "0"], NO_SAMPLER)),
+    ("adaptive-target", Value, RefusedUnless(&["-1"], NO_SAMPLER)),
+    ("typical typical-p", Value, RefusedUnless(&["1"], NO_SAMPLER)),
+    (
+        "mirostat-lr mirostat-ent xtc-threshold dry-base dry-allowed-length dry-penalty-last-n dry-sequence-breaker \
+         adaptive-decay dynatemp-exp",
+        Value,
+        NoEffect("the sampler that it belongs to is off"),
+    ),
+    ("ignore-eos", Nothing, Refused(PER_REQUEST)),
+    ("logit-bias json-schema json-schema-file reverse-prompt", Value, Refused(PER_REQUEST)),
+    ("grammar grammar-file", Value, Refused("there are no GBNF grammars; a request can give a JSON schema")),
+    ("special", Nothing, Refused("control tokens are never shown")),
+    ("escape no-escape", Nothing, NoEffect("no flag's value has escapes")),
+    // Guessing ahead
+    (
+        "draft-p-min spec-draft-p-min draft-p-split spec-draft-p-split spec-draft-sampling spec-draft-n-ubatch \
+         ctx-size-draft",
+        Value,
+        NoEffect(GUESSES),
+    ),
+    ("spec-draft-backend-sampling no-spec-draft-backend-sampling", Nothing, NoEffect(GUESSES)),
+    (
+        "cache-type-k-draft cache-type-v-draft spec-draft-type-k spec-draft-type-v",
+        Value,
+        NoEffect("the draft's cache has the type to compute in"),
+    ),
+    (
+        "override-tensor-draft spec-draft-override-tensor n-cpu-moe-draft spec-draft-n-cpu-moe spec-draft-ncmoe \
+         device-draft spec-draft-device",
+        Value,
+        Refused("only --n-gpu-layers-draft places the draft model"),
+    ),
+    ("cpu-moe-draft spec-draft-cpu-moe", Nothing, Refused("only --n-gpu-layers-draft places the draft model")),
+    ("spec-type", Value, RefusedUnless(&["none", "draft-simple"], DRAFT_ONLY)),
+    ("spec-default", Nothing, NoEffect(DRAFT_ONLY)),
+    (
+        "lookup-cache-static lookup-cache-dynamic spec-ngram-mod-n-min spec-ngram-mod-n-max spec-ngram-mod-n-match \
+         spec-ngram-simple-size-n spec-ngram-simple-size-m spec-ngram-simple-min-hits spec-ngram-map-k-size-n \
+         spec-ngram-map-k-size-m spec-ngram-map-k-min-hits spec-ngram-map-k4v-size-n spec-ngram-map-k4v-size-m \
+         spec-ngram-map-k4v-min-hits spec-ngram-size-n spec-ngram-size-m spec-ngram-min-hits",
+        Value,
+        NoEffect(DRAFT_ONLY),
+    ),
+    ("spec-synth-len spec-synth-rates", Value, Refused("a guess stands only if it is right")),
+    // Chat
+    ("jinja", Nothing, NoEffect("chat templates are always Jinja")),
+    ("no-jinja", Nothing, Refused("chat templates are always Jinja")),
+    ("chat-template", Value, Refused("there are no built-in templates; use --chat-template-file")),
+    ("reasoning-budget-message", Value, Refused("thoughts are either off or without a limit")),
+    ("no-skip-chat-parsing prefill-assistant", Nothing, NoEffect("that is the default")),
+    ("skip-chat-parsing", Nothing, Refused("calls are always parsed; --reasoning-format none leaves thoughts in")),
+    ("no-prefill-assistant", Nothing, Refused(PER_REQUEST)),
+    // HTTP
+    ("metrics slots no-slots", Nothing, NoEffect("the route is always there, and holds no text of any request")),
+    ("props", Nothing, Refused("no route changes the server's settings")),
+    ("ssl-key-file ssl-cert-file", Value, Refused("there is no TLS; put a proxy in front")),
+    ("api-prefix", Value, RefusedUnless(&["", "/"], "the routes have no prefix")),
+    ("reuse-port", Nothing, Refused("a port has one server")),
+    ("cors-methods cors-headers", Value, NoEffect(CORS)),
+    ("cors-credentials no-cors-credentials", Nothing, NoEffect("the server uses no cookies")),
+    ("ui webui no-ui no-webui no-ui-mcp-proxy no-webui-mcp-proxy", Nothing, NoEffect(NO_PAGE)),
+    ("ui-config webui-config ui-config-file webui-config-file", Value, NoEffect(NO_PAGE)),
+    ("ui-mcp-proxy webui-mcp-proxy ui-mcp-proxy-allow-private-urls connect", Nothing, Refused(NO_PAGE)),
+    ("connect-code", Value, Refused(NO_PAGE)),
+    ("tools tools-runtime mcp-servers-config mcp-servers-json", Value, Refused(NO_TOOLS)),
+    ("agent", Nothing, Refused(NO_TOOLS)),
+    ("no-agent allow-unauthenticated-tools", Nothing, NoEffect(NO_TOOLS)),
+    // The log
+    ("log-verbosity verbosity", Value, NoEffect(ONE_LOG)),
+    ("log-colors", OptionalValue, NoEffect(ONE_LOG)),
+    (
+        "verbose log-verbose log-disable log-prefix no-log-prefix log-timestamps no-log-timestamps no-log-jsonl perf \
+         no-perf",
+        Nothing,
+        NoEffect(ONE_LOG),
+    ),
+    ("log-jsonl", Nothing, Refused(ONE_LOG)),
+    ("log-prompts-dir", Value, Refused("prompts are never logged")),
+    ("completion-bash", Nothing, Refused("`lanefuse completions bash` prints the script")),
 ];
 
 fn flags() -> impl Iterator<Item = (&'static str, Takes, Verdict)> {
-    FLAGS.iter().flat_map(|&(names, takes, verdict)| names.iter().map(move |&name| (name, takes, verdict)))
+    FLAGS.iter().flat_map(|&(names, takes, verdict)| names.split(' ').map(move |name| (name, takes, verdict)))
+}
+
+/// As text, or as numbers, so that `0.0` is `0`.
+fn is_same(first: &str, second: &str) -> bool {
+    first == second || first.parse::<f64>().is_ok_and(|number| second.parse() == Ok(number))
 }
 
 /// Those that were given, with their values.
@@ -118,7 +228,7 @@ impl ForeignFlags {
     pub fn refuse_unsupported(&self) -> Result<()> {
         for (name, value, verdict) in &self.0 {
             match verdict {
-                RefusedUnless(harmless, _) if harmless.contains(&value.as_str()) => {}
+                RefusedUnless(harmless, _) if harmless.iter().any(|harmless| is_same(harmless, value)) => {}
                 Refused(why) => bail!("--{name} is not supported: {why}"),
                 RefusedUnless(_, why) => bail!("--{name} {value} is not supported: {why}"),
                 NoEffect(_) => {}
@@ -154,6 +264,7 @@ impl Args for ForeignFlags {
                 Nothing => flag.num_args(0),
                 Value => flag.allow_negative_numbers(true),
                 OptionalValue => flag.num_args(0..=1),
+                TwoValues => flag.num_args(2),
             }
         }))
     }

@@ -3,43 +3,53 @@
 //! The main thread owns the device and steps the scheduler. Another thread speaks HTTP, and its pool turns bodies into
 //! the scheduler's requests, so that neither a long prompt nor a large schema holds up anybody's tokens.
 
+mod access;
+mod body;
+mod call_arguments;
+mod completion;
+mod connections;
 mod conversation;
 mod error;
+mod fields;
 mod foreign_flags;
 mod request;
 mod response;
 mod routes;
+mod spellings;
 mod status;
+mod thinking;
+mod tokens;
 mod worker;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use axum::serve::ListenerExt;
 use clap::{Args, ValueEnum};
 use lanefuse::Device;
 use lanefuse_engine::formats::{ModelConfig, read_text};
 use lanefuse_engine::generate::{Load, Vocabulary};
 use lanefuse_engine::text::{ChatTemplate, Tokenizer};
-use serde_json::{Map, Value, json};
+use serde::Deserialize;
+use serde_json::json;
 use tokio::sync::Semaphore;
 
+use self::access::AccessFlags;
+use self::body::BodyQueues;
+use self::connections::Timeouts;
 use self::foreign_flags::ForeignFlags;
-pub use self::foreign_flags::spell_out;
+pub use self::spellings::{from_environment, spell_out};
+use self::thinking::{ThinkingFlags, Variables};
 use super::generate::models::ModelFlags;
 use super::generate::room::{Room, RoomFlags};
-use super::generate::sampling::SamplingFlags;
+use super::generate::sampling::{SamplingFlags, SamplingSettings};
 use crate::global::Global;
 use crate::interrupt::Interrupt;
-
-/// How many bodies are tokenised at a time.
-const PREPARING_THREADS: usize = 4;
+use crate::log;
 
 #[derive(Args)]
-#[command(args_override_self = true)]
+#[command(args_override_self = true, version, display_name = "lanefuse")]
 pub struct Serve {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -47,12 +57,17 @@ pub struct Serve {
     /// The port; 0 for any that is free
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// Keys, with commas between them, of which a request must have one [env: LLAMA_API_KEY]
-    #[arg(long, value_name = "KEY", value_delimiter = ',')]
-    api_key: Vec<String>,
-    /// A file with such a key on each line
+    #[command(flatten)]
+    access: AccessFlags,
+    /// The seconds that a client may be silent within a request, or between two [default: 10]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: Option<u32>,
+    /// The seconds of silence after which a stream gets a ping; -1 for none
+    #[arg(long, value_name = "N", default_value_t = 30, allow_negative_numbers = true)]
+    sse_ping_interval: i32,
+    /// Add the log to this file too
     #[arg(long, value_name = "FILE")]
-    api_key_file: Option<PathBuf>,
+    log_file: Option<PathBuf>,
     /// The model's name in replies [default: its file's name]
     #[arg(long, short, value_name = "NAME")]
     alias: Option<String>,
@@ -67,18 +82,11 @@ pub struct Serve {
     /// A Jinja template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
-    /// A JSON object of variables for the template
-    #[arg(long, value_name = "JSON")]
-    chat_template_kwargs: Option<String>,
-    /// Whether to ask the template for thoughts
-    #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto")]
-    reasoning: String,
+    #[command(flatten)]
+    thinking: ThinkingFlags,
     /// Where thoughts go
     #[arg(long, value_enum, default_value_t = ReasoningFormat::Deepseek)]
     reasoning_format: ReasoningFormat,
-    /// Ask the template to keep earlier turns' thoughts in the prompt
-    #[arg(long)]
-    reasoning_preserve: bool,
     /// List the devices, and exit
     #[arg(long, exclusive = true)]
     list_devices: bool,
@@ -90,10 +98,12 @@ pub struct Serve {
     pub foreign: ForeignFlags,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
 enum ReasoningFormat {
     /// Into `reasoning_content`
     #[value(alias = "auto")]
+    #[serde(alias = "auto")]
     Deepseek,
     /// They stay in `content`
     None,
@@ -107,13 +117,16 @@ struct Server {
     room: Room,
     has_draft: bool,
     started: u64,
-    keys: Vec<String>,
+    timeouts: Timeouts,
+    ping_seconds: i32,
+    body_queues: BodyQueues,
     tokenizer: Arc<Tokenizer>,
     vocabulary: Vocabulary,
     /// Or why there is none.
     template: Result<ChatTemplate, String>,
+    template_variables: Variables,
     reasoning_format: ReasoningFormat,
-    sampling: SamplingFlags,
+    sampling: SamplingSettings,
     n_predict: i64,
     /// One for each slot, and each place in the queue.
     places: Arc<Semaphore>,
@@ -126,14 +139,15 @@ impl Serve {
         if self.list_devices {
             return list_devices(global);
         }
+        self.log_file.as_deref().map(log::copy_to).transpose()?;
         self.foreign.refuse_unsupported()?;
         self.foreign.explain();
-        self.sampling.sampler()?;
-        let keys = self.keys()?;
+        self.sampling.check()?;
+        let (access, template_variables) = (self.access.access()?, self.thinking.variables()?);
         let listener = TcpListener::bind((self.host.as_str(), self.port))
             .with_context(|| format!("cannot listen on {} at port {}; choose another --port", self.host, self.port))?;
         let address = listener.local_addr()?;
-        if keys.is_empty() && !address.ip().is_loopback() {
+        if !access.has_keys() && !address.ip().is_loopback() {
             tracing::warn!("anyone who can reach {address} can use the model; give an --api-key");
         }
 
@@ -147,11 +161,14 @@ impl Serve {
             room,
             has_draft: opened.models.draft.is_some(),
             started: response::now(),
-            keys,
+            timeouts: Timeouts::new(self.timeout),
+            ping_seconds: self.sse_ping_interval,
+            body_queues: BodyQueues::default(),
             tokenizer: opened.tokenizer.clone(),
             vocabulary: Vocabulary::new(opened.tokenizer.clone()),
+            template_variables,
             reasoning_format: self.reasoning_format,
-            sampling: self.sampling,
+            sampling: self.sampling.settings(&opened.models.folder)?,
             n_predict: self.n_predict,
             places: Arc::new(Semaphore::new(room.slots + usize::from(self.max_queue))),
             jobs,
@@ -160,7 +177,8 @@ impl Serve {
         opened.run(room, |scheduler| {
             server.publish(scheduler);
             let interrupt = Interrupt::catch("stopping after this step")?;
-            let http = listen(listener, server.clone())?;
+            let http =
+                connections::listen(listener, routes::router(server.clone(), Arc::new(access)), server.timeouts)?;
             tracing::info!("listening on http://{address} ({} slots of up to {} tokens)", room.slots, room.context());
             worker::work(scheduler, &server, &inbox, || interrupt.asked() || http.is_finished());
             ensure!(interrupt.asked(), "the HTTP server has stopped");
@@ -168,52 +186,15 @@ impl Serve {
         })
     }
 
-    fn keys(&self) -> Result<Vec<String>> {
-        let mut keys = self.api_key.clone();
-        if let Some(path) = &self.api_key_file {
-            let text = read_text(path)?;
-            ensure!(!text.trim().is_empty(), "{} holds no key", path.display());
-            keys.extend(text.lines().filter(|line| !line.trim().is_empty()).map(String::from));
-        }
-        if let (true, Ok(listed)) = (keys.is_empty(), env::var("LLAMA_API_KEY")) {
-            keys.extend(listed.split(',').map(String::from));
-        }
-        ensure!(keys.iter().all(|key| !key.trim().is_empty()), "an API key is empty; give one, or leave it out");
-        Ok(keys.iter().map(|key| key.trim().into()).collect())
-    }
-
     fn template(&self, tokenizer: &Tokenizer) -> Result<Result<ChatTemplate, String>> {
-        let mut variables: Map<String, Value> =
-            serde_json::from_str(self.chat_template_kwargs.as_deref().unwrap_or("{}"))
-                .context("--chat-template-kwargs must be a JSON object")?;
-        if self.reasoning != "auto" {
-            variables.insert("enable_thinking".into(), json!(self.reasoning == "on"));
-        }
         let template = match (&self.chat_template_file, tokenizer.template()) {
             (Some(path), _) => tokenizer.template_from(&read_text(path)?),
             (None, Ok(template)) => template.clone(),
             (None, Err(error)) => return Ok(Err(error.to_string())),
         };
-        if self.reasoning_preserve {
-            if !template.source().contains("preserve_thinking") {
-                tracing::info!("--reasoning-preserve has no effect: the chat template has no such switch");
-            }
-            variables.insert("preserve_thinking".into(), json!(true));
-        }
-        Ok(Ok(variables.iter().fold(template, |template, (name, value)| template.with_variable(name, value))))
+        self.thinking.explain(template.source());
+        Ok(Ok(template))
     }
-}
-
-fn listen(listener: TcpListener, server: Arc<Server>) -> Result<thread::JoinHandle<std::io::Result<()>>> {
-    listener.set_nonblocking(true)?;
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(PREPARING_THREADS).build()?;
-    let serve = async {
-        // A token's event is small, and must not wait for the next.
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
-        axum::serve(listener, routes::router(server)).await
-    };
-    Ok(thread::Builder::new().name("http".into()).spawn(move || runtime.block_on(serve))?)
 }
 
 fn list_devices(global: &Global) -> Result<()> {

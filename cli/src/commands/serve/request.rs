@@ -1,77 +1,72 @@
 //! From a request's body to the scheduler's request.
 
-use lanefuse_engine::generate::{Request, StopStrings};
-use lanefuse_engine::reply::{Parser, Shape};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use std::time::Duration;
 
-use super::Server;
+use lanefuse_engine::Error;
+use lanefuse_engine::generate::{Request, StopStrings};
+use lanefuse_engine::reply::{Parser, Shape, Thinking};
+use lanefuse_engine::text::Encoded;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::body::Body;
 use super::error::{ApiError, Result};
 use super::response::{Api, Options};
-use crate::commands::generate::sampling::SamplingFlags;
+use super::{ReasoningFormat, Server, fields};
+use crate::commands::generate::sampling::SamplingSettings;
 
 /// The most entries of `logit_bias`.
 const MAX_BIASES: usize = 4096;
-/// Longer than any vocabulary's tokens.
-const MAX_TOKEN_BYTES: usize = 256;
-
-/// A request's JSON object. Members that nothing asks for are ignored, and so is null.
-pub struct Body(Map<String, Value>);
+/// The samplers in the order in which they apply, each by llama-server's names and its letter.
+const SAMPLERS: [&[&str]; 5] = [
+    &["penalties", "e"],
+    &["top_k", "top-k", "k"],
+    &["top_p", "top-p", "nucleus", "p"],
+    &["min_p", "min-p", "m"],
+    &["temperature", "temp", "t"],
+];
 
 impl Body {
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let members = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
-        members.map(Self).map_err(|cause| ApiError::invalid(format!("the body is not a JSON object: {cause}")))
-    }
-
-    pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<Option<T>> {
-        let value = self.0.get(name).filter(|value| !value.is_null());
-        value.map(T::deserialize).transpose().map_err(|cause| ApiError::invalid(format!("`{name}`: {cause}")))
-    }
-
-    pub fn require<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<T> {
-        self.get(name)?.ok_or_else(|| ApiError::invalid(format!("`{name}` is required")))
-    }
-
-    pub fn flag(&self, name: &str) -> Result<bool> {
-        Ok(self.get(name)?.unwrap_or(false))
-    }
-
-    /// Refuses what would change the reply but is not built. Clients send many of these with a value that is off.
-    fn refuse_unsupported(&self) -> Result<()> {
-        let off = json!({
-            "n": 1, "n_cmpl": 1, "best_of": 1, "echo": false, "suffix": "", "grammar": "", "lora": [], "functions": [],
-            "mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0,
-            "top_n_sigma": -1, "post_sampling_probs": false,
-        });
-        for (name, off) in off.as_object().into_iter().flatten() {
-            let is_off = |value: Value| match value.as_f64() {
-                Some(number) => Some(number) == off.as_f64() || (name == "top_n_sigma" && number <= 0.0),
-                None => value == *off,
-            };
-            if !self.get(name)?.is_none_or(is_off) {
-                return Err(ApiError::invalid(format!("`{name}` is not supported; leave it out, or set it to {off}")));
-            }
-        }
-        Ok(())
-    }
-
-    fn sampling(&self, defaults: &SamplingFlags) -> Result<SamplingFlags> {
-        Ok(SamplingFlags {
+    fn sampling(&self, defaults: &SamplingSettings) -> Result<SamplingSettings> {
+        let repeat_penalty = self.get("repeat_penalty")?.or(self.get("repetition_penalty")?);
+        let mut settings = SamplingSettings {
             repeat_last_n: self.get("repeat_last_n")?.unwrap_or(defaults.repeat_last_n),
-            repeat_penalty: self.get("repeat_penalty")?.unwrap_or(defaults.repeat_penalty),
+            repeat_penalty: repeat_penalty.unwrap_or(defaults.repeat_penalty),
             frequency_penalty: self.get("frequency_penalty")?.unwrap_or(defaults.frequency_penalty),
             presence_penalty: self.get("presence_penalty")?.unwrap_or(defaults.presence_penalty),
             top_k: self.get::<i64>("top_k")?.map_or(defaults.top_k, |top_k| top_k.max(0) as usize),
             top_p: self.get("top_p")?.unwrap_or(defaults.top_p),
             min_p: self.get("min_p")?.unwrap_or(defaults.min_p),
-            temp: self.get("temperature")?.unwrap_or(defaults.temp),
+            temperature: self.get("temperature")?.unwrap_or(defaults.temperature),
             seed: self.get("seed")?.unwrap_or(defaults.seed),
-        })
+        };
+        let [penalties, top_k, top_p, min_p, temperature] = self.samplers()?;
+        settings.repeat_last_n = if penalties { settings.repeat_last_n } else { 0 };
+        settings.top_k = if top_k { settings.top_k } else { 0 };
+        settings.top_p = if top_p { settings.top_p } else { 1.0 };
+        settings.min_p = if min_p { settings.min_p } else { 0.0 };
+        settings.temperature = if temperature { settings.temperature } else { 1.0 };
+        Ok(settings)
+    }
+
+    /// Which of [`SAMPLERS`] are on. Any others that `samplers` names are off by their own settings.
+    fn samplers(&self) -> Result<[bool; 5]> {
+        let names: Vec<String> = match self.value("samplers") {
+            Some(Value::String(letters)) => letters.chars().take(64).map(String::from).collect(),
+            _ => self.get("samplers")?.unwrap_or_default(),
+        };
+        let places = names.iter().filter_map(|name| SAMPLERS.iter().position(|known| known.contains(&name.as_str())));
+        let places = Vec::from_iter(places);
+        if !places.is_sorted() {
+            return Err(ApiError::invalid(
+                "`samplers` must keep the order penalties, top_k, top_p, min_p, temperature",
+            ));
+        }
+        Ok(std::array::from_fn(|place| names.is_empty() || places.contains(&place)))
     }
 
     fn schema(&self) -> Result<Option<Value>> {
-        let format: Value = self.get("response_format")?.unwrap_or_else(|| json!({"type": "text"}));
+        let Some(format) = self.value("response_format") else { return self.get("json_schema") };
         let given = [&format["json_schema"]["schema"], &format["schema"]].into_iter().find(|schema| !schema.is_null());
         match format["type"].as_str() {
             Some("text") => self.get("json_schema"),
@@ -105,12 +100,12 @@ pub struct Prepared {
 
 impl Server {
     pub(super) fn prepare(&self, api: Api, body: &Body) -> Result<Prepared> {
-        body.refuse_unsupported()?;
+        fields::refuse_unsupported(body)?;
         let (prompt, mut shape) = if api == Api::Chat {
             let (text, shape) = self.render(body)?;
-            (self.tokenizer.encode_rendered(self.if_it_may_fit(&text)?)?, shape)
+            (self.encode(&text, false, 0)?, shape)
         } else {
-            (self.prompt(&body.require("prompt")?)?, Shape::default())
+            (self.prompt(body.require("prompt")?)?, Shape::default())
         };
         shape.schema = body.schema()?;
         let sampling = body.sampling(&self.sampling)?;
@@ -120,37 +115,44 @@ impl Server {
             Some(Value::String(stop)) => vec![stop],
             _ => body.get("stop")?.unwrap_or_default(),
         };
-        let request = Request {
+        let mut request = Request {
             stops: StopStrings::new(stops)?,
             ignore_end: body.flag("ignore_eos")?,
-            logit_bias: self.logit_bias(body.get("logit_bias")?.unwrap_or(json!([])))?,
+            logit_bias: body.value("logit_bias").map_or(Ok(Vec::new()), |given| self.logit_bias(given))?,
             logprobs: body.logprobs(api)?,
-            constraint: shape.grammar()?.map(|grammar| self.vocabulary.constraint(grammar)).transpose()?,
             reuse_cache: body.get("cache_prompt")?.unwrap_or(true),
             ..Request::new(prompt, usize::try_from(limit).unwrap_or(usize::MAX), sampling.sampler()?)
         };
+        request.check(self.room.context(), self.config.vocabulary)?;
+        request.constraint = self.vocabulary.constraint_for(&shape)?;
         if request.logprobs.is_some() {
             // The first use lists the tokens, which must not happen on the thread that serves all connections.
             self.vocabulary.bytes(0)?;
         }
+        let ping_seconds = body.get("sse_ping_interval")?.unwrap_or(self.ping_seconds);
         let options = Options {
             api,
             stream: body.flag("stream")?,
-            include_usage: body.get::<Value>("stream_options")?.is_some_and(|given| given["include_usage"] == true),
+            include_usage: body.value("stream_options").is_some_and(|given| given["include_usage"] == true),
             return_tokens: body.flag("return_tokens")?,
+            ping_interval: u64::try_from(ping_seconds).ok().filter(|&seconds| seconds > 0).map(Duration::from_secs),
             sampling,
         };
-        Ok(Prepared { request, parser: Parser::new(&self.parsed_shape(shape)), options })
+        if body.get("reasoning_format")?.unwrap_or(self.reasoning_format) == ReasoningFormat::None {
+            shape.thinking = Thinking::No;
+        }
+        Ok(Prepared { request, parser: Parser::new(&shape), options })
     }
 
-    /// Refuses a text that is far too long before it is tokenised, which takes many times its size in memory.
-    fn if_it_may_fit<'a>(&self, text: &'a str) -> Result<&'a str> {
-        let (bytes, context) = (text.len(), self.room.context());
-        if bytes / MAX_TOKEN_BYTES < context {
-            return Ok(text);
-        }
-        let message = format!("the prompt has {bytes} bytes, far more than the context's {context} tokens can hold");
-        Err(ApiError::too_long(message, bytes / MAX_TOKEN_BYTES, context))
+    /// The tokens of a text that follows `before` others in a prompt. One that is far too long is not read to its end.
+    fn encode(&self, text: &str, is_plain: bool, before: usize) -> Result<Vec<u32>> {
+        let context = self.room.context();
+        let tokens = match self.tokenizer.encode_within(text, is_plain, 2 * context)? {
+            Encoded::Whole(tokens) if before + tokens.len() < context => return Ok(tokens),
+            Encoded::Whole(tokens) => tokens.len(),
+            Encoded::TooLong(estimate) => estimate,
+        };
+        Err(Error::PromptTooLong { tokens: before + tokens, context }.into())
     }
 
     /// Text, or a list of token ids and texts.
@@ -167,8 +169,7 @@ impl Server {
         let mut tokens = Vec::new();
         for (index, part) in parts.iter().enumerate() {
             match part {
-                Value::String(text) if index == 0 => tokens = self.tokenizer.encode(self.if_it_may_fit(text)?)?,
-                Value::String(text) => tokens.extend(self.tokenizer.encode_rendered(self.if_it_may_fit(text)?)?),
+                Value::String(text) => tokens.extend(self.encode(text, index == 0, tokens.len())?),
                 id => tokens.push(u32::deserialize(id).map_err(|_| wrong())?),
             }
         }
@@ -176,24 +177,28 @@ impl Server {
     }
 
     /// OpenAI's object, or llama-server's list of pairs. A token is an id or a text, and `false` rules it out.
-    fn logit_bias(&self, given: Value) -> Result<Vec<(u32, f32)>> {
+    fn logit_bias(&self, given: &Value) -> Result<Vec<(u32, f32)>> {
         let wrong = || {
             ApiError::invalid(format!(
                 "`logit_bias` must map up to {MAX_BIASES} token ids or texts to numbers or false"
             ))
         };
         let pairs: Vec<(Value, Value)> = match given {
-            Value::Object(members) => {
-                let token = |key: String| key.parse::<u32>().map_or_else(|_| json!(key), Value::from);
-                members.into_iter().map(|(key, bias)| (token(key), bias)).collect()
+            Value::Object(members) if members.len() <= MAX_BIASES => {
+                let token = |key: &String| key.parse::<u32>().map_or_else(|_| json!(key), Value::from);
+                members.iter().map(|(key, bias)| (token(key), bias.clone())).collect()
             }
-            list => serde_json::from_value(list).map_err(|_| wrong())?,
+            Value::Array(pairs) if pairs.len() <= MAX_BIASES => Vec::deserialize(given).map_err(|_| wrong())?,
+            _ => return Err(wrong()),
         };
         let mut biases = Vec::new();
         for (token, bias) in pairs {
             let bias = if bias == false { f32::NEG_INFINITY } else { bias.as_f64().ok_or_else(wrong)? as f32 };
             let tokens = match token {
-                Value::String(text) => self.tokenizer.encode_rendered(&text)?,
+                Value::String(text) => match self.tokenizer.encode_within(&text, false, MAX_BIASES)? {
+                    Encoded::Whole(tokens) => tokens,
+                    Encoded::TooLong(_) => return Err(wrong()),
+                },
                 id => vec![u32::deserialize(id).map_err(|_| wrong())?],
             };
             biases.extend(tokens.into_iter().map(|token| (token, bias)));

@@ -1,7 +1,7 @@
 //! From the scheduler's events to the JSON of each route, whole or as a stream.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use lanefuse_engine::generate::{Finish, Logprobs, Outcome, Token};
 use lanefuse_engine::reply::{Parser, Part};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::Server;
 use super::error::Result;
-use crate::commands::generate::sampling::{SamplingFlags, random};
+use crate::commands::generate::sampling::{SamplingSettings, random};
 
 pub const BUILD: &str = concat!("lanefuse-", env!("CARGO_PKG_VERSION"));
 
@@ -29,7 +29,9 @@ pub struct Options {
     pub stream: bool,
     pub include_usage: bool,
     pub return_tokens: bool,
-    pub sampling: SamplingFlags,
+    /// How long a stream may be silent.
+    pub ping_interval: Option<Duration>,
+    pub sampling: SamplingSettings,
 }
 
 /// What a reply has gained since it was last sent.

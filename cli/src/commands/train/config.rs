@@ -4,15 +4,16 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Command;
 use clap::error::ContextKind;
+use clap::{Arg, ArgAction, Command};
 use lanefuse_engine::formats::read_text;
 use toml::{Table, Value};
 
 const VERSION: i64 = 1;
 
-/// The file's settings as arguments of `train`, which is given with its global flags.
-pub fn arguments(path: &Path, train: &Command) -> Result<Vec<OsString>> {
+/// The file's settings as arguments of `train`, which is given with its global flags. `is_given` says which of them,
+/// by their ids, the command line has.
+pub fn arguments(path: &Path, train: &Command, is_given: &dyn Fn(&str) -> bool) -> Result<Vec<OsString>> {
     let text = read_text(path)?;
     let read = || {
         let mut table: Table = text.parse()?;
@@ -25,16 +26,22 @@ pub fn arguments(path: &Path, train: &Command) -> Result<Vec<OsString>> {
         if let Some([flag, _]) = flags.array_windows().find(|[first, second]| first == second) {
             bail!("`{flag}` is there twice, with dashes and with underscores");
         }
-        // Steps outrank epochs, but not the command line's.
-        if std::env::args_os().any(|word| word.to_string_lossy().split('=').next() == Some("--num-train-epochs")) {
-            table.retain(|key, _| key.replace('_', "-") != "max-steps");
+        let mut words = Vec::new();
+        for (key, value) in &table {
+            let (flag, arguments) = argument(key, value, train)?;
+            // Steps outrank epochs, but not the command line's.
+            let is_outranked = flag.get_id() == "max_steps" && is_given("num_train_epochs");
+            if !is_given(flag.get_id().as_str()) && !is_outranked {
+                words.extend(arguments.into_iter().map(OsString::from));
+            }
         }
-        table.iter().filter_map(|(key, value)| argument(key, value, train).transpose()).collect::<Result<_>>()
+        Ok(words)
     };
     read().with_context(|| path.display().to_string())
 }
 
-fn argument(key: &str, value: &Value, train: &Command) -> Result<Option<OsString>> {
+/// The flag that `key` names, and the words that give it `value`.
+fn argument<'a>(key: &str, value: &Value, train: &'a Command) -> Result<(&'a Arg, Vec<String>)> {
     let flag = key.replace('_', "-");
     let find = |flag: &str| train.get_arguments().find(|argument| argument.get_long() == Some(flag));
     let Some(known) = find(&flag).filter(|_| !["config", "help"].contains(&&*flag)) else {
@@ -50,17 +57,23 @@ fn argument(key: &str, value: &Value, train: &Command) -> Result<Option<OsString
         _ => bail!("`{key}` cannot be {value}"),
     };
     let needs_value = known.get_num_args().is_some_and(|count| count.min_values() > 0);
-    let text = match value {
-        Value::Boolean(true) if !needs_value => format!("--{flag}"),
+    let texts = |items: &[Value]| items.iter().map(scalar).collect::<Result<Vec<_>>>();
+    let words = match value {
+        Value::Boolean(true) if !needs_value => vec![format!("--{flag}")],
         Value::Boolean(false) if !needs_value => {
-            return Ok(find(&format!("no-{flag}")).map(|_| format!("--no-{flag}").into()));
+            Vec::from_iter(find(&format!("no-{flag}")).map(|_| format!("--no-{flag}")))
         }
-        Value::Array(items) => format!("--{flag}={}", items.iter().map(scalar).collect::<Result<Vec<_>>>()?.join(",")),
-        _ => format!("--{flag}={}", scalar(value)?),
+        Value::Array(items) if matches!(known.get_action(), ArgAction::Append) && !items.is_empty() => {
+            texts(items)?.iter().map(|text| format!("--{flag}={text}")).collect()
+        }
+        Value::Array(items) => vec![format!("--{flag}={}", texts(items)?.join(","))],
+        _ => vec![format!("--{flag}={}", scalar(value)?)],
     };
     // Parsed alone, so that a wrong value's message names this file.
-    if let Err(error) = train.clone().try_get_matches_from(["train", &text]) {
+    if let Err(error) =
+        train.clone().try_get_matches_from(["train"].into_iter().chain(words.iter().map(String::as_str)))
+    {
         bail!("{}", error.to_string().trim_start_matches("error: ").split("\n\n").next().unwrap_or_default());
     }
-    Ok(Some(text.into()))
+    Ok((known, words))
 }

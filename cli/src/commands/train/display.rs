@@ -13,8 +13,12 @@ pub struct Display<'a> {
     device: &'a Device,
     bar: ProgressBar,
     started: Instant,
+    /// Since when the speed is measured, and the steps and tokens since then. The first step also loads the kernels,
+    /// which NVIDIA's driver may have to compile, so it counts only while it is the only one.
+    measured_from: Instant,
     steps: u32,
     tokens: usize,
+    first_step_ended: Option<Instant>,
 }
 
 impl<'a> Display<'a> {
@@ -23,7 +27,8 @@ impl<'a> Display<'a> {
         let bar = ProgressBar::new(total as u64).with_style(style).with_position(done as u64);
         // A step can take minutes, and the bar should not wait for the first.
         bar.tick();
-        Self { device, bar: bar.with_finish(ProgressFinish::AndClear), started: Instant::now(), steps: 0, tokens: 0 }
+        let (bar, started) = (bar.with_finish(ProgressFinish::AndClear), Instant::now());
+        Self { device, bar, started, measured_from: started, steps: 0, tokens: 0, first_step_ended: None }
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -32,14 +37,20 @@ impl<'a> Display<'a> {
 
     /// A simulator's time says nothing of a GPU's.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        (has_true_clock(self.device) && self.steps > 0).then(|| self.tokens as f64 / self.elapsed().as_secs_f64())
+        (has_true_clock(self.device) && self.steps > 0)
+            .then(|| self.tokens as f64 / self.measured_from.elapsed().as_secs_f64())
     }
 
     pub fn show(&mut self, progress: &Progress) {
+        match self.first_step_ended {
+            None => self.first_step_ended = Some(Instant::now()),
+            Some(ended) if ended != self.measured_from => (self.measured_from, self.steps, self.tokens) = (ended, 0, 0),
+            Some(_) => {}
+        }
         (self.steps, self.tokens) = (self.steps + 1, self.tokens + progress.tokens);
         self.bar.inc(1);
         let total = self.bar.length().unwrap_or(0);
-        let left = (self.elapsed() / self.steps)
+        let left = (self.measured_from.elapsed() / self.steps)
             .saturating_mul(u32::try_from(total - self.bar.position()).unwrap_or(u32::MAX));
         let speed = self.tokens_per_second().map(|rate| format!("{rate:.0} tokens/s, ")).unwrap_or_default();
         let status = format!("{speed}{} left, peak {}", HumanDuration(left), Bytes(self.device.memory_use().peak));

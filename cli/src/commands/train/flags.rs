@@ -74,7 +74,7 @@ pub struct StepFlags {
     #[arg(long, allow_negative_numbers = true, help_heading = "LoRA")]
     lora_dropout: Option<f64>,
     /// The projections to adapt, such as q_proj,v_proj [default: all-linear, which leaves out routed experts]
-    #[arg(long, value_delimiter = ',', num_args = 1.., action = clap::ArgAction::Set, help_heading = "LoRA")]
+    #[arg(long, value_delimiter = ',', num_args = 1.., help_heading = "LoRA")]
     lora_targets: Vec<String>,
 
     /// Keep only each layer's input, and compute the rest again [default]
@@ -139,9 +139,9 @@ pub struct Train {
     /// A TOML file of flags; those on the command line take precedence
     #[arg(long)]
     pub config: Option<PathBuf>,
-    /// The rows to learn from: JSON, JSON Lines or Parquet
+    /// The rows to learn from: JSON, JSON Lines or Parquet; repeat it for several files
     #[arg(long)]
-    pub data: Option<PathBuf>,
+    pub data: Vec<PathBuf>,
     /// A new or empty folder for the result and the checkpoints
     #[arg(long)]
     pub output_dir: Option<PathBuf>,
@@ -157,9 +157,9 @@ pub struct Train {
     #[command(flatten)]
     pub step: StepFlags,
 
-    /// Rows to measure the loss on after each epoch
+    /// Rows to measure the loss on after each epoch; repeat it for several files
     #[arg(long, overrides_with = "eval_split", help_heading = "Log and checkpoints")]
-    pub eval_data: Option<PathBuf>,
+    pub eval_data: Vec<PathBuf>,
     /// Hold out this fraction of --data for that instead
     #[arg(long, help_heading = "Log and checkpoints")]
     pub eval_split: Option<f64>,

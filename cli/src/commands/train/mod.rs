@@ -7,7 +7,7 @@ mod flags;
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use display::Display;
 pub use flags::{StepFlags, Train};
 use lanefuse_engine::data::{Dataset, Report};
@@ -27,7 +27,7 @@ impl Train {
         // These may come from the config, so the parser cannot require them.
         let model =
             self.step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
-        let data = self.data.as_ref().context("--data is required: a file of JSON, JSON Lines or Parquet")?;
+        ensure!(!self.data.is_empty(), "--data is required: a file of JSON, JSON Lines or Parquet");
         let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
         let output = if self.dry_run { None } else { Some(output?) };
         let device = global.open_device()?;
@@ -35,25 +35,27 @@ impl Train {
 
         let model = ModelFolder::open(model)?;
         let (tokenizer, max_length) = (model.tokenizer()?, self.step.max_length as usize);
-        let Dataset { examples, report, template, .. } = Dataset::load(data, &tokenizer, max_length)?;
+        let Dataset { examples, report, template, has_changed, .. } =
+            Dataset::load(&self.data, &tokenizer, max_length)?;
         tracing::info!("data: {report}");
         let positions = model.config().max_positions;
         if report.longest_row.min(max_length) > positions {
             tracing::warn!("the model was made for {positions} tokens, and some rows are longer; see --max-length");
         }
-        let rows = match (&self.eval_data, self.eval_split) {
-            (Some(path), _) => {
-                let held_out = Dataset::load_with_template(path, &tokenizer, template.as_ref(), max_length)?;
+        let rows = match (&self.eval_data[..], self.eval_split) {
+            (paths @ [_, ..], _) => {
+                let held_out = Dataset::load_with_template(paths, &tokenizer, template.as_ref(), max_length)?;
                 tracing::info!("evaluation data: {}", held_out.report);
                 Rows { training: examples, evaluation: held_out.examples }
             }
-            (None, Some(fraction)) => Rows::split(examples, fraction, settings.seed)?,
-            (None, None) => Rows { training: examples, evaluation: Vec::new() },
+            ([], Some(fraction)) => Rows::split(examples, fraction, settings.seed)?,
+            ([], None) => Rows { training: examples, evaluation: Vec::new() },
         };
         let job = Job {
             device: &device,
             model: &model,
             rows: &rows,
+            rows_have_changed: has_changed,
             template: template.as_ref(),
             settings: &settings,
             length,
@@ -72,7 +74,7 @@ impl Train {
     fn train(&self, job: Job, output: &Path, report: &Report, global: &Global) -> Result<()> {
         let (device, has_adapters, resume) = (job.device, job.settings.lora_r > 0, self.resume());
         let written = match has_adapters {
-            true if job.model.is_gguf() => "the adapter (for --adapter; a GGUF base gets no merged/)",
+            true if job.model.is_gguf() => "the adapter (a GGUF base gets no merged/)",
             true => "the adapter, and the merged model in merged/,",
             false => "the model",
         };

@@ -64,3 +64,19 @@ fn a_mistake_is_refused_with_its_file_and_key() {
         workspace.refused(&format!("{TRAIN} --dry-run --config run.toml"), &["run.toml", cause]);
     }
 }
+
+#[test]
+fn repeated_inputs_add_up_or_are_refused_and_still_replace_a_recipes() {
+    let workspace = Workspace::new();
+    workspace.write_rows("more.jsonl", &FACTS[..1]);
+    fs::write(workspace.path("run.toml"), "model = 'absent'\ndata = ['rows.jsonl', 'more.jsonl', 'more.jsonl']")
+        .unwrap();
+    let rows = |flags: &str| workspace.json(&format!("train --model model --dry-run {flags}"))["data"]["rows"].clone();
+    assert_eq!(rows("--data rows.jsonl --data more.jsonl"), 5);
+    assert_eq!([rows("--config run.toml"), rows("--config run.toml --data more.jsonl")], [6, 1]);
+    let (found, _) = settings(&workspace, "lora-r = 2\nlora-targets = ['o']", "--lora-targets q --lora-targets v");
+    assert_eq!(found["lora_targets"], json!(["q_proj", "v_proj"]));
+    for (command, flag) in [("train", "model"), ("train", "config"), ("serve", "adapter"), ("fit", "model-draft")] {
+        workspace.refused(&format!("{command} --{flag} a --{flag}=b"), &[&format!("--{flag} is given twice")]);
+    }
+}

@@ -4,10 +4,9 @@ mod config;
 mod fitting;
 mod learning;
 mod refusals;
+mod results;
 #[cfg(unix)]
 mod resuming;
-#[path = "../../../../engine/tests/engine/tiny_model.rs"]
-mod tiny_model;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,7 +16,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::refused;
+use crate::{refused, tiny_model};
 
 const FACTS: [(&str, &str); 4] = [("sky", "blue"), ("grass", "green"), ("1+1", "2"), ("snow", "white")];
 const TRAIN: &str = "train --model model --data rows.jsonl";
@@ -62,6 +61,15 @@ impl Workspace {
         let output = self.command(arguments).arg("--json").output().unwrap();
         assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
         serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    /// What a command that succeeds writes to standard error.
+    #[track_caller]
+    fn log(&self, arguments: &str) -> String {
+        let output = self.command(arguments).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{arguments}: {log}");
+        log
     }
 
     #[track_caller]

@@ -17,7 +17,7 @@ fn a_bad_model_or_row_is_refused_before_anything_is_written() {
     model("wider", json!({"intermediate_size": 72}), Some(&weights));
     model("odd", json!({"hidden_size": 36}), Some(&weights));
     model("balanced", json!({"model_type": "qwen3_moe", "output_router_logits": true}), None);
-    workspace.refused(&format!("{TRAIN} --output-dir out --model balanced"), &["load-balancing loss"]);
+    workspace.refused(&format!("train --data rows.jsonl --output-dir out --model balanced"), &["load-balancing loss"]);
     for (model, cause) in [
         ("nowhere", "no such folder"),
         ("bare", "neither model.safetensors"),
@@ -27,7 +27,7 @@ fn a_bad_model_or_row_is_refused_before_anything_is_written() {
         ("wider", "but the config implies"),
         ("odd", "36"),
     ] {
-        workspace.refused(&format!("{TRAIN} --output-dir out --model {model}"), &[cause]);
+        workspace.refused(&format!("train --data rows.jsonl --output-dir out --model {model}"), &[cause]);
         workspace.refused(&format!("generate --prompt sky --model {model}"), &[cause]);
     }
     fs::write(workspace.path("bad.jsonl"), "{\"text\": \"fine\"}\n{\"text\": 5}\n").unwrap();

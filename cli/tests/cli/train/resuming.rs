@@ -23,6 +23,14 @@ fn start(command: &mut Command, cue: &str) -> Child {
     child
 }
 
+/// `run` with `change`, which takes the place of the input that it names, if any.
+fn changed(run: &str, change: &str) -> String {
+    let input = ["--model model", "--data rows.jsonl"]
+        .into_iter()
+        .find(|input| input.split(' ').next() == change.split(' ').next());
+    input.map_or_else(|| format!("{run} {change}"), |input| run.replace(input, change))
+}
+
 fn send(child: &Child, signal: i32) {
     // SAFETY: the child has not been waited for, so the id is still its own.
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
@@ -150,7 +158,7 @@ fn another_run_or_a_damaged_checkpoint_is_refused_by_name() {
             ("--model stretched", "--model is not the model"),
             ("--max-steps 1", "past the 1"),
         ] {
-            workspace.refused(&format!("{run} {change}"), &["checkpoint-2", cause]);
+            workspace.refused(&changed(&run, change), &["checkpoint-2", cause]);
         }
         workspace.refused(&format!("{run} out --output-dir new"), &["is a run's result"]);
         workspace.refused(&format!("{run} out/checkpoint-9"), &["cannot open the checkpoint out/checkpoint-9"]);
@@ -170,11 +178,85 @@ fn another_run_or_a_damaged_checkpoint_is_refused_by_name() {
 
         // A model that has only moved is the same model.
         fs::rename(workspace.path("model"), workspace.path("moved")).unwrap();
-        workspace.json(&format!("{run} --model moved"));
+        workspace.json(&changed(&run, "--model moved"));
         let path = workspace.path("out/checkpoint-4/trainer_state.json");
         let mut state = read_json(&path);
         state["lanefuse"] = json!({"version": 2});
         fs::write(path, state.to_string()).unwrap();
-        workspace.refused(&format!("{run} --model moved"), &["format version 2", "update lanefuse"]);
+        workspace.refused(&changed(&run, "--model moved"), &["format version 2", "update lanefuse"]);
+    }
+}
+
+#[test]
+fn a_run_does_not_need_its_base_models_folder_once_it_has_started() {
+    for flags in ["", "--lora-r 2"] {
+        let workspace = Workspace::new();
+        let run = format!("{RUN} {flags} --max-steps 40 --logging-steps 1 --save-steps 1 --save-total-limit 1");
+        workspace.json(&format!("{run} --output-dir unmoved"));
+        let mut child = start(&mut workspace.command(&format!("{run} --output-dir moved")), "step 1/");
+        send(&child, libc::SIGSTOP);
+        assert!(!workspace.path("moved/trainer_state.json").exists());
+        fs::rename(workspace.path("model"), workspace.path("elsewhere")).unwrap();
+        send(&child, libc::SIGCONT);
+        assert!(child.wait().unwrap().success());
+        assert_same_files(&workspace, "moved", "unmoved");
+    }
+}
+
+#[test]
+fn only_the_product_of_batch_size_and_accumulation_must_stay() {
+    let workspace = Workspace::new();
+    let run = |size: usize, flags: &str| {
+        let batch = format!("--per-device-train-batch-size {size} --gradient-accumulation-steps {}", 4 / size);
+        workspace.json(&format!("{TRAIN} {batch} --lr-scheduler-type constant --resume-from-checkpoint {flags}"));
+    };
+    run(1, "--max-steps 1 --output-dir resumed");
+    run(4, "--max-steps 2 --output-dir resumed");
+    run(4, "--max-steps 2 --output-dir unbroken");
+    let [resumed, unbroken] =
+        ["resumed", "unbroken"].map(|name| fs::read(workspace.path(name).join("model.safetensors")).unwrap());
+    assert!(resumed == unbroken);
+}
+
+#[test]
+fn a_run_without_checkpoints_that_ended_in_its_last_write_starts_again() {
+    let workspace = Workspace::new();
+    let run = format!("{RUN} --lora-r 1 --max-steps 2 --save-strategy no --resume-from-checkpoint --output-dir");
+    // The adapter is written, and the merged model is too large.
+    let killed = workspace
+        .command_under(&["sh", "-c", "ulimit -c 0; ulimit -f 64; exec \"$0\" \"$@\""], &format!("{run} out"))
+        .output();
+    assert!(killed.unwrap().status.signal().is_some() && workspace.path("out/adapter_config.json").exists());
+    workspace.json(&format!("{run} out"));
+    workspace.json(&format!("{run} unbroken"));
+    assert_same_files(&workspace, "out", "unbroken");
+    workspace.refused(&format!("{run} model"), &["is not empty"]);
+}
+
+#[test]
+fn a_checkpoint_of_the_first_release_goes_on_with_rows_that_are_now_labelled_differently() {
+    let workspace = Workspace::new();
+    let template = "{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}\
+                    {% if add_generation_prompt %}<assistant>{% endif %}";
+    fs::write(workspace.path("model/chat_template.jinja"), template).unwrap();
+    fs::write(workspace.path("tools.jsonl"), r#"{"prompt": "a", "completion": "b", "tools": [{"name": "tide"}]}"#)
+        .unwrap();
+    for (data, is_affected) in [("rows", false), ("tools", true)] {
+        let run =
+            format!("train --model model --data {data}.jsonl --output-dir {data} --resume-from-checkpoint --max-steps");
+        workspace.json(&format!("{run} 1"));
+        let path = workspace.path(&format!("{data}/checkpoint-1/trainer_state.json"));
+        let mut state = read_json(&path);
+        state["lanefuse"]["data_digest"] = json!("0123456789abcdef");
+        fs::write(&path, state.to_string()).unwrap();
+        workspace.refused(&format!("{run} 2"), &["the rows differ"]);
+        state["lanefuse"].as_object_mut().unwrap().remove("labelling").unwrap();
+        fs::write(&path, state.to_string()).unwrap();
+        if is_affected {
+            assert!(workspace.log(&format!("{run} 2")).contains("warning: the release that wrote this checkpoint"));
+            assert!(!workspace.log(&format!("{run} 3")).contains("the release that wrote"));
+        } else {
+            workspace.refused(&format!("{run} 2"), &["the rows differ"]);
+        }
     }
 }

@@ -128,7 +128,8 @@ fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
         let slides = gguf.layer_flag(pattern, layer)?.ok_or_else(|| gguf.missing(pattern))?;
         let mut attention = AttentionShape {
             window: slides.then_some(window),
-            keys_are_values: !slides && !gguf.has_tensor(&format!("blk.{layer}.attn_v.weight")),
+            keys_are_values: !slides
+                && !["v", "qkv"].iter().any(|part| gguf.has_tensor(&format!("blk.{layer}.attn_{part}.weight"))),
             ..normed(gguf.attention(layer, if slides { "_swa" } else { "" })?)
         };
         if slides {

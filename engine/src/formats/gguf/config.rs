@@ -30,12 +30,34 @@ impl<'a> GgufConfig<'a> {
     }
 
     pub(super) fn config(&self) -> Result<ModelConfig> {
+        self.check_namespaces()?;
         self.only("rope.scaling.attn_factor", &[1.0])?;
+        self.only("rope.scaling.alpha", &[0.0])?;
+        self.only("expert_group_count", &[0.0, 1.0])?;
+        self.only("embedding_length_out", &[self.hidden()? as f32, 0.0])?;
         let causal = self.key("attention.causal");
         if self.settings.get(&causal)? == Some(false) {
             return Err(format!("`{causal}` is false, but only causal language models are supported"));
         }
         (self.family.definition().from_gguf)(self)
+    }
+
+    /// Keys outside the usual namespaces come from other converters, which may have changed what the weights mean.
+    fn check_namespaces(&self) -> Result<()> {
+        let known = [self.family.name(), "general", "tokenizer", "split", "quantize"];
+        let foreign =
+            Vec::from_iter(self.settings.keys().filter(|key| !known.contains(&key.split('.').next().unwrap_or(key))));
+        // With these, llama.cpp rotates the input of each product.
+        if let Some(key) = foreign.iter().find(|key| key.starts_with("prism.")) {
+            return Err(format!("its key {key:?} changes how the weights are applied, which is not supported"));
+        }
+        if let Some(key) = foreign.first() {
+            tracing::warn!(
+                "the file has {} keys that lanefuse does not know and ignores, such as {key:?}",
+                foreign.len()
+            );
+        }
+        Ok(())
     }
 
     /// The decoder's layers, and those after them that predict further tokens.
@@ -89,7 +111,7 @@ impl<'a> GgufConfig<'a> {
         let theta = self.positive(&format!("rope.freq_base{suffix}"), Some(10_000.0))?;
         let rope = Rope { width, theta, scaling: self.rope_scaling()?, divisors: None };
         Ok(AttentionShape {
-            qkv_bias: self.has_tensor(&format!("blk.{layer}.attn_q.bias")),
+            qkv_bias: ["q", "qkv"].iter().any(|part| self.has_tensor(&format!("blk.{layer}.attn_{part}.bias"))),
             output_bias: self.has_tensor(&format!("blk.{layer}.attn_output.bias")),
             ..AttentionShape::plain(heads, kv_heads, head_dim, rope)
         })

@@ -90,7 +90,7 @@ fn damaged(problem: String) -> String {
 }
 
 /// The metadata.
-pub(super) struct Settings<'a>(BTreeMap<&'a str, Setting<'a>>);
+pub(in crate::formats) struct Settings<'a>(BTreeMap<&'a str, Setting<'a>>);
 
 struct Setting<'a> {
     kind: u32,
@@ -101,13 +101,17 @@ struct Setting<'a> {
 
 impl<'a> Settings<'a> {
     /// The value of `key`. An array of equal values, one for each layer, counts as that value.
-    pub(super) fn get<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<Option<T>> {
+    pub(in crate::formats) fn get<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<Option<T>> {
         let Some(mut values) = self.values(key) else { return Ok(None) };
         let first = values.next().transpose()?;
         match values.all(|value| value.ok() == first) {
             true => Ok(first),
             false => Err(format!("`{key}` has several values, and only one is supported")),
         }
+    }
+
+    pub(in crate::formats) fn keys(&self) -> impl Iterator<Item = &'a str> {
+        self.0.keys().copied()
     }
 
     pub(super) fn required<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<T> {
@@ -127,7 +131,7 @@ impl<'a> Settings<'a> {
     }
 }
 
-pub(super) enum Scalar<'a> {
+pub(in crate::formats) enum Scalar<'a> {
     Integer(i128),
     Float(f64),
     Flag(bool),
@@ -135,7 +139,7 @@ pub(super) enum Scalar<'a> {
 }
 
 /// What a value can be read as. Writers differ in the widths of their numbers, so any that fits will do.
-pub(super) trait Item<'a>: Sized {
+pub(in crate::formats) trait Item<'a>: Sized {
     const NAME: &'static str;
     fn from_scalar(scalar: Scalar<'a>) -> Option<Self>;
 }

@@ -48,6 +48,25 @@ const OTHERS: [(&str, &str); 16] = [
     ("mlp.experts.down_proj", "ffn_down_exps.weight"),
 ];
 
+/// One of a model's tensors, as llama.cpp's flags name it.
+pub struct GgufTensor {
+    /// Such as `blk.0.attn_q.weight`.
+    pub name: String,
+    /// If it holds routed experts, their layer.
+    pub experts_of: Option<usize>,
+}
+
+impl ModelConfig {
+    /// All of its tensors.
+    pub fn gguf_tensors(&self) -> Vec<GgufTensor> {
+        let describe = |(name, _): (String, _)| GgufTensor {
+            name: Place::of(self, &name).gguf_name(),
+            experts_of: in_layer(&name).filter(|(_, name)| name.starts_with(EXPERTS)).map(|(layer, _)| layer),
+        };
+        self.tensors().into_iter().map(describe).collect()
+    }
+}
+
 /// A tensor's place in the model.
 pub(crate) struct Place {
     pub(crate) layer: Option<usize>,

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::header::{Header, Listed, Settings};
-use super::{GgufConfig, Place, ROPE_DIVISORS, TensorType, tokenizer};
+use super::{GgufConfig, Place, ROPE_DIVISORS, TensorType, fused, origin, tokenizer};
 use crate::formats::weights::{Entry, Shard, Storage};
 use crate::formats::{AttentionShape, Mixer, ModelConfig, Weights};
-use crate::text::Tokenizer;
+use crate::text::{TemplateSources, Tokenizer};
 use crate::{Error, Result};
 
 /// ggml's other types, which are refused by these names.
@@ -33,12 +33,32 @@ pub(crate) struct GgufModel {
     parts: Vec<Shard>,
     /// By their names in transformers.
     tensors: BTreeMap<String, Entry>,
+    source_id: Option<String>,
 }
 
 impl GgufModel {
     /// Reads every part's header, and checks the tensors against the metadata. With `whole`, their data must be there.
     pub(crate) fn open(path: &Path, whole: bool) -> Result<(Self, ModelConfig)> {
         let first = Shard::map(path)?;
+        Self::read(path, &first, whole).map_err(|error| match (Header::parse(&first.map), &error) {
+            (Ok(header), Error::File { problem, .. } | Error::Tensor { problem, .. })
+                if origin::is_ollamas(path, &header) =>
+            {
+                let subject =
+                    if let Error::Tensor { name, .. } = &error { format!("tensor {name:?} ") } else { String::new() };
+                let cause = problem.split("; download").next().unwrap_or_default();
+                let remedy =
+                    "Many of those have a layout that only Ollama reads; use a GGUF file of the model from the hub";
+                Error::file(
+                    path,
+                    format!("is one of Ollama's files, and cannot be loaded ({subject}{cause}). {remedy}"),
+                )
+            }
+            _ => error,
+        })
+    }
+
+    fn read(path: &Path, first: &Shard, whole: bool) -> Result<(Self, ModelConfig)> {
         let in_first = |problem| Error::file(path, problem);
         let Header { settings, tensors: listed } = Header::parse(&first.map).map_err(in_first)?;
         let mut stored = BTreeMap::new();
@@ -66,12 +86,14 @@ impl GgufModel {
             let divide = divide_frequencies(&mut config, &entry, &parts[entry.shard]);
             divide.map_err(|problem| Error::tensor(path, ROPE_DIVISORS, problem))?;
         }
+        fused::split(&config, &mut stored).map_err(|(name, problem)| Error::tensor(path, &name, problem))?;
         let mut tensors = BTreeMap::new();
         for (name, shape) in config.tensors() {
             let place = Place::of(&config, &name);
             let (own_name, own_shape) = (place.gguf_name(), place.shape(&shape));
             let refuse = |problem: String| Error::tensor(path, &own_name, problem);
-            let entry = stored.remove(&own_name).ok_or_else(|| refuse("is missing; download it again".into()))?;
+            let missing = "is missing, or is stored in a way that this release does not know";
+            let entry = stored.remove(&own_name).ok_or_else(|| refuse(missing.into()))?;
             if entry.shape != own_shape && entry.shape != shape {
                 return Err(refuse(format!("has the shape {:?}, but the metadata implies {own_shape:?}", entry.shape)));
             }
@@ -96,7 +118,7 @@ impl GgufModel {
             let problem = format!("has no place in a model of the architecture {}", config.family.name());
             return Err(Error::tensor(path, name, problem));
         }
-        Ok((Self { parts, tensors }, config))
+        Ok((Self { parts, tensors, source_id: origin::source_id(&settings) }, config))
     }
 
     /// Its tensors, as transformers has them.
@@ -111,12 +133,17 @@ impl GgufModel {
         self.with_settings(tokenizer::is_present)
     }
 
-    /// A `template` takes the place of the file's own.
-    pub(crate) fn tokenizer(&self, config: &ModelConfig, template: Option<&str>) -> Result<Tokenizer> {
-        self.with_settings(|settings| tokenizer::read(settings, config.vocabulary, template))
+    /// `templates` take the place of the file's own.
+    pub(crate) fn tokenizer(&self, config: &ModelConfig, templates: Option<TemplateSources>) -> Result<Tokenizer> {
+        self.with_settings(|settings| tokenizer::read(settings, config.vocabulary, templates))
     }
 
-    fn with_settings<T>(&self, read: impl FnOnce(&Settings) -> Result<T, String>) -> Result<T> {
+    /// The hub's id of the model that it was made from.
+    pub(crate) fn source_id(&self) -> Option<&str> {
+        self.source_id.as_deref()
+    }
+
+    pub(in crate::formats) fn with_settings<T>(&self, read: impl FnOnce(&Settings) -> Result<T, String>) -> Result<T> {
         let Shard { path, map } = &self.parts[0];
         Header::parse(map).and_then(|header| read(&header.settings)).map_err(|problem| Error::file(path, problem))
     }

@@ -9,7 +9,7 @@ use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 
 use super::header::{Item, Settings};
 use super::vocabulary::{SPLITTING_RULES, TokenKind};
-use crate::text::Tokenizer;
+use crate::text::{TemplateSources, Tokenizer};
 
 /// Other names of the splitting rules.
 const ALIASES: [(&str, &str); 5] = [
@@ -62,8 +62,8 @@ pub(super) fn is_present(settings: &Settings) -> Result<bool> {
     Ok(!matches!(settings.get("tokenizer.ggml.model")?, None | Some("none" | "no_vocab")))
 }
 
-/// `rows` are the embedding's. A `template` takes the place of the file's own.
-pub(super) fn read(settings: &Settings, rows: usize, template: Option<&str>) -> Result<Tokenizer> {
+/// `rows` are the embedding's. `templates` take the place of the file's own.
+pub(super) fn read(settings: &Settings, rows: usize, templates: Option<TemplateSources>) -> Result<Tokenizer> {
     if !is_present(settings)? {
         return Err("has no tokenizer, so it is good only for `lanefuse bench model`".into());
     }
@@ -97,6 +97,15 @@ pub(super) fn read(settings: &Settings, rows: usize, template: Option<&str>) -> 
         other => return Err(format!("the tokenizer {other:?} is not supported, only gpt2, llama and gemma4")),
     };
 
+    let prepending = "tokenizer.ggml.metaspace.prepend_scheme";
+    if let Some(scheme) = settings.get::<&str>(prepending)?.filter(|&scheme| scheme != "never") {
+        return Err(format!("`{prepending}` is {scheme:?}, but only \"never\" is supported"));
+    }
+    let composes = settings.get("tokenizer.ggml.normalizer.nfc")? == Some(true) && stages["normalizer"].is_null();
+    if composes {
+        stages["normalizer"] = json!({"type": "NFC"});
+    }
+
     // llama.cpp ignores an id that names no token.
     let token = |name: &str, default: Option<u32>| -> Result<Option<(u32, &str)>> {
         let id = settings.get(&format!("tokenizer.ggml.{name}_token_id"))?.or(default);
@@ -119,10 +128,21 @@ pub(super) fn read(settings: &Settings, rows: usize, template: Option<&str>) -> 
     stops.extend(end_tokens.iter().filter_map(|text| inner.token_to_id(text)));
     let named = [("bos", bos), ("eos", eos), ("unk", token("unknown", None)?), ("pad", token("padding", None)?)];
     let named = named.into_iter().filter_map(|(name, token)| Some((format!("{name}_token"), token?.1.into())));
-    let template = template.or(settings.get("tokenizer.chat_template")?);
+    let templates = templates.map_or_else(|| own_templates(settings), Ok)?;
     // llama.cpp opens a conversation with BOS even if the template does not write it.
     let opening = bos.filter(|_| opens).map_or("", |(_, text)| text);
-    Ok(Tokenizer::new(inner, BTreeMap::from_iter(named), template, opening, stops))
+    let mut tokenizer = Tokenizer::new(inner, BTreeMap::from_iter(named), templates, opening, stops);
+    tokenizer.suppressed = settings.list("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
+    tokenizer.is_amended = composes;
+    Ok(tokenizer)
+}
+
+fn own_templates(settings: &Settings) -> Result<TemplateSources> {
+    let named = settings.keys().filter_map(|key| match key.strip_prefix("tokenizer.chat_template")? {
+        "" => Some((TemplateSources::DEFAULT, key)),
+        ending => Some((ending.strip_prefix('.')?, key)),
+    });
+    named.map(|(name, key)| Ok((name, settings.required(key)?))).collect()
 }
 
 fn per_token<'a, T: Item<'a> + Clone>(settings: &Settings<'a>, key: &str, tokens: usize, default: T) -> Result<Vec<T>> {

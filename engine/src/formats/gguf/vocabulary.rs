@@ -100,9 +100,21 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
     settings.push(("add_bos_token", Value::Bool(bos.is_some() && framed.first() == bos.as_ref())));
     settings.push(("add_eos_token", Value::Bool(eos.is_some() && framed.last() == eos.as_ref())));
 
-    let settings = settings.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
-    let template = tokenizer.template().map(|template| ("tokenizer.chat_template".into(), text(template.source())));
-    Ok(Some(settings.chain(template).collect()))
+    if !tokenizer.suppressed.is_empty() {
+        let ids = tokenizer.suppressed.iter().map(|&id| Value::I32(id as i32));
+        settings.push(("suppress_tokens", Value::Array(ids.collect())));
+    }
+
+    let mut metadata =
+        Vec::from_iter(settings.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)));
+    if let Ok(template) = tokenizer.template() {
+        metadata.push(("tokenizer.chat_template".into(), text(template.source())));
+        let others = || template.sources().others();
+        metadata.extend(others().map(|(name, source)| (format!("tokenizer.chat_template.{name}"), text(source))));
+        let names = Vec::from_iter(others().map(|(name, _)| text(name)));
+        metadata.extend((!names.is_empty()).then(|| ("tokenizer.chat_templates".into(), Value::Array(names))));
+    }
+    Ok(Some(metadata))
 }
 
 fn tokens(definition: &Json, rows: usize) -> impl Iterator<Item = (String, TokenKind)> {

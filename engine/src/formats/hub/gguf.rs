@@ -6,11 +6,11 @@ use std::{fs, io};
 use serde::Deserialize;
 
 use super::client::Fault;
-use super::quantisation::{self, DEFAULT, Listed, Quantisation};
+use super::quantisation::{self, DEFAULTS, Listed, Quantisation};
 use super::{CONFIG, HubModel, SNAPSHOTS, failed, stays_inside};
 use crate::Error;
 use crate::formats::atomic;
-use crate::formats::gguf::header_is_cut_short;
+use crate::formats::gguf::{GgufModel, header_is_cut_short};
 
 /// Beside `snapshots` and laid out alike: the start of each file, up to the end of its header at least.
 const HEADERS: &str = "headers";
@@ -48,7 +48,7 @@ impl HubModel {
         if has_config && self.has_safetensors().unwrap_or(true) {
             return Ok(None);
         }
-        let tag = self.tag.as_deref().filter(|&tag| tag != "latest").unwrap_or(DEFAULT);
+        let given = self.tag.as_deref().filter(|&tag| tag != "latest");
         let parts = if whole { &[SNAPSHOTS][..] } else { &[SNAPSHOTS, HEADERS] };
         let in_cache = |is_wanted: &dyn Fn(&Quantisation) -> bool| {
             parts.iter().find_map(|part| {
@@ -56,11 +56,13 @@ impl HubModel {
                 Some(self.path(part, &found.commit, &found.files[0].name))
             })
         };
-        if let Some(path) = in_cache(&|cached| cached.is_called(tag)) {
+        if let Some(path) = in_cache(&|cached| cached.is_called(given.unwrap_or(DEFAULTS[0]))) {
             return Ok(Some(path));
         }
         // Only the hub can tell that nothing is called so, but without it a near name is all there is.
-        let nearest = || in_cache(&|cached| cached.is_of_type(tag));
+        let cached = Vec::from_iter(parts.iter().flat_map(|part| self.cached(part)));
+        let near_tag = given.unwrap_or_else(|| quantisation::default_tag(&cached));
+        let nearest = || in_cache(&|cached| cached.is_of_type(near_tag) || cached.is_called(near_tag));
         let choices = match if self.offline { Ok(self.cached(SNAPSHOTS)) } else { self.listed() } {
             Ok(choices) => choices,
             Err(problem) => return nearest().map(Some).or(has_config.then_some(None)).ok_or(problem),
@@ -78,15 +80,32 @@ impl HubModel {
             };
         }
         let place = if self.offline { "the cache, which is all that HF_HUB_OFFLINE allows," } else { "the repository" };
+        let tag = given.unwrap_or_else(|| quantisation::default_tag(&choices));
         let chosen = quantisation::choose(&choices, tag).map_err(|problem| format!("{place} {problem}"))?;
         let is_there = |file: &Listed| self.path(SNAPSHOTS, &chosen.commit, &file.name).exists();
-        let whole = whole || chosen.files.iter().all(is_there);
-        let paths = chosen.files.iter().map(|Listed { name, bytes }| {
-            let commit = &chosen.commit;
-            let fetched = if whole { self.download(commit, name, *bytes) } else { self.download_header(commit, name) };
-            fetched.map_err(|fault| failed(name, fault))
-        });
-        Ok(paths.collect::<Result<Vec<_>, _>>()?.into_iter().next())
+        if !chosen.files.iter().all(is_there) && (!whole || chosen.bytes > FIRST_HEADER_BYTES as u64) {
+            // A model that is not supported is refused before gigabytes of it have come.
+            let header = self.checked_headers(chosen)?;
+            if !whole {
+                return Ok(Some(header));
+            }
+        }
+        let download = |file: &Listed| {
+            self.download(&chosen.commit, &file.name, file.checksum()).map_err(|fault| failed(&file.name, fault))
+        };
+        Ok(chosen.files.iter().map(download).collect::<Result<Vec<_>, _>>()?.into_iter().next())
+    }
+
+    /// The first part's header, once all parts' have been read. No hash vouches for them, so refused ones are not kept.
+    fn checked_headers(&self, model: &Quantisation) -> Result<PathBuf, String> {
+        let fetch =
+            |file: &Listed| self.download_header(&model.commit, &file.name).map_err(|fault| failed(&file.name, fault));
+        let mut paths = model.files.iter().map(fetch).collect::<Result<Vec<_>, _>>()?;
+        if let Err(error) = GgufModel::open(&paths[0], false) {
+            paths.iter().for_each(|path| drop(fs::remove_file(path)));
+            return Err(error.to_string().replace(&paths[0].display().to_string(), &model.files[0].name));
+        }
+        Ok(paths.swap_remove(0))
     }
 
     /// Of the newest revision, since quantisations are often added after the first.
@@ -101,7 +120,7 @@ impl HubModel {
             Ok(quantisation::group(&self.repository, &revision.sha, files))
         };
         ask().map_err(|fault| match fault {
-            Fault::Missing => self.not_found(),
+            Fault::Missing { .. } => self.not_found(),
             fault => failed("its list of files", fault),
         })
     }
@@ -151,7 +170,7 @@ fn files_below(folder: &Path, prefix: &str, depth: usize) -> Vec<Listed> {
     let files = entries(folder).into_iter().flat_map(|entry| {
         let (path, name) = (folder.join(&entry), format!("{prefix}{entry}"));
         match fs::metadata(&path) {
-            Ok(found) if found.is_file() => vec![Listed { name, bytes: Some(found.len()) }],
+            Ok(found) if found.is_file() => vec![Listed { name, bytes: Some(found.len()), ..Listed::default() }],
             Ok(_) if depth > 0 => files_below(&path, &format!("{name}/"), depth - 1),
             _ => Vec::new(),
         }

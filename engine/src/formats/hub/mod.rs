@@ -2,18 +2,21 @@
 //!
 //! Files go straight into the cache's `snapshots`, as the Python client's do where it may not make links.
 
+mod checksum;
 mod client;
 mod gguf;
 mod quantisation;
 
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::{env, io};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub use quantisation::Quantisation;
 
-use self::client::{Client, Fault, header};
+use self::checksum::Checksum;
+use self::client::{Client, Fault, header, missing};
 use super::atomic;
 use super::folder::CONFIG;
 use super::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
@@ -24,6 +27,23 @@ const SNAPSHOTS: &str = "snapshots";
 const ABSENT: &str = ".no_exist";
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
+
+static OPTIONS: OnceLock<HubOptions> = OnceLock::new();
+
+/// What outranks the environment's `HF_HUB_OFFLINE` and `HF_TOKEN`.
+pub struct HubOptions {
+    /// Use only the cache.
+    pub offline: bool,
+    /// For gated and private models.
+    pub token: Option<String>,
+}
+
+impl HubOptions {
+    /// Makes these hold for the whole process. Only the first call counts.
+    pub fn install(self) {
+        OPTIONS.get_or_init(|| self);
+    }
+}
 
 pub(super) struct HubModel {
     /// `owner/name`
@@ -52,7 +72,8 @@ impl HubModel {
             tag: tag.map(String::from),
             cache: caches.join(format!("models--{owner}--{name}")),
             client: Client::new(),
-            offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            offline: OPTIONS.get().is_some_and(|options| options.offline)
+                || variable("HF_HUB_OFFLINE").is_some_and(is_on),
         })
     }
 
@@ -65,10 +86,7 @@ impl HubModel {
         if !stays_inside(name) {
             return Err(format!("it names the file {name:?}, which cannot be kept in the cache"));
         }
-        let download = |commit: &str| match self.download(commit, name, None) {
-            Err(Fault::Missing) => Ok(false),
-            downloaded => downloaded.map(|_| true),
-        };
+        let download = |commit: &str| self.download(commit, name, Checksum::default()).map(drop);
         self.find(name, download).map_err(|fault| failed(name, fault))
     }
 
@@ -89,7 +107,11 @@ impl HubModel {
     /// Whether it has weights in transformers' layout. This downloads none.
     fn has_safetensors(&self) -> Result<bool, Fault> {
         for name in [WEIGHTS_FILE, INDEX_FILE] {
-            if self.find(name, |commit| Ok(self.client.head(&self.route(commit, name))?.status() != 404))?.is_some() {
+            let ask = |commit: &str| match self.client.head(&self.route(commit, name))? {
+                response if response.status() == 404 => Err(missing(&response)),
+                _ => Ok(()),
+            };
+            if self.find(name, ask)?.is_some() {
                 return Ok(true);
             }
         }
@@ -97,7 +119,7 @@ impl HubModel {
     }
 
     /// The place of `name` in the cache, if the model has it. Where the cache cannot tell, `ask` does, for a commit.
-    fn find(&self, name: &str, ask: impl FnOnce(&str) -> Result<bool, Fault>) -> Result<Option<PathBuf>, Fault> {
+    fn find(&self, name: &str, ask: impl FnOnce(&str) -> Result<(), Fault>) -> Result<Option<PathBuf>, Fault> {
         let Some(commit) = self.commit()? else { return Ok(None) };
         let [path, absent] = [SNAPSHOTS, ABSENT].map(|part| self.path(part, &commit, name));
         if path.exists() {
@@ -106,12 +128,16 @@ impl HubModel {
         if self.offline || absent.exists() {
             return Ok(None);
         }
-        let exists = ask(&commit)?;
-        if !exists {
-            // Without this note, later runs only ask again.
-            let _ = atomic::write_bytes(&absent, b"");
+        match ask(&commit) {
+            Err(Fault::Missing { is_certain }) => {
+                if is_certain {
+                    // Without this note, later runs only ask again.
+                    let _ = atomic::write_bytes(&absent, b"");
+                }
+                Ok(None)
+            }
+            asked => asked.map(|()| Some(path)),
         }
-        Ok(exists.then_some(path))
     }
 
     /// The revision that all files come from. Once cached it stays, so that a resumed run gets the same model.
@@ -143,18 +169,22 @@ impl HubModel {
         Ok(())
     }
 
-    /// Goes on from where an earlier download of the same file stopped. `bytes` is its size, if that is known.
-    fn download(&self, commit: &str, name: &str, bytes: Option<u64>) -> Result<PathBuf, Fault> {
+    /// Goes on from where an earlier download of the same file stopped. Only a file with the hub's size and hash, of
+    /// which `listed` has what is known so far, enters the cache.
+    fn download(&self, commit: &str, name: &str, listed: Checksum) -> Result<PathBuf, Fault> {
         let path = self.path(SNAPSHOTS, commit, name);
         if path.exists() {
             return Ok(path);
         }
+        let route = self.route(commit, name);
+        let expected = if listed.has_hash() { listed } else { listed.or(self.client.checksum(&route)?) };
         let partial = self.cache.join("blobs").join(format!("{commit}-{}.incomplete", name.replace('/', "--")));
         let in_cache = |cause| io::Error::other(format!("cannot write to {}: {cause}", self.cache.display()));
         for folder in [&partial, &path].into_iter().filter_map(|path| path.parent()) {
             fs::create_dir_all(folder).map_err(in_cache)?;
         }
-        let mut file = File::options().create(true).write(true).truncate(false).open(&partial).map_err(in_cache)?;
+        let mut file =
+            File::options().create(true).read(true).write(true).truncate(false).open(&partial).map_err(in_cache)?;
         if file.try_lock().is_err() {
             tracing::info!("waiting for another process that downloads {name}");
             file.lock().map_err(in_cache)?;
@@ -163,15 +193,23 @@ impl HubModel {
             // The other process has finished.
             return Ok(path);
         }
-        let downloaded = self.client.download(&self.route(commit, name), name, &mut file);
-        let length = file.metadata()?.len();
-        if (downloaded.is_err() && length == 0) || bytes.is_some_and(|bytes| length > bytes) {
+        let mut attempt = || {
+            self.client.download(&route, name, expected.bytes, &mut file)?;
+            let mismatch = expected.mismatch(&mut file)?;
+            if mismatch.is_some() {
+                file.set_len(0)?;
+            }
+            Ok::<_, Fault>(mismatch)
+        };
+        let checked = attempt().and_then(|mismatch| {
+            let Some(problem) = mismatch else { return Ok(()) };
+            tracing::warn!("downloading {name} again: {problem}");
+            attempt()?.map_or(Ok(()), |problem| Err(io::Error::other(problem).into()))
+        });
+        if checked.is_err() && file.metadata()?.len() == 0 {
             let _ = fs::remove_file(&partial);
         }
-        downloaded?;
-        if let Some(bytes) = bytes.filter(|&bytes| bytes != length) {
-            return Err(io::Error::other(format!("{length} bytes came, but the hub lists {bytes}")).into());
-        }
+        checked?;
         rename(&partial, &path).map_err(in_cache)?;
         Ok(path)
     }

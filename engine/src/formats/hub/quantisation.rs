@@ -7,8 +7,10 @@ use fancy_regex::Regex;
 use indicatif::HumanBytes;
 use serde::Deserialize;
 
-/// For an id without a tag, as in llama.cpp.
-pub(super) const DEFAULT: &str = "Q4_K_M";
+use super::checksum::Checksum;
+
+/// For an id without a tag, as in llama.cpp. The second is for a repository that lacks the first.
+pub(super) const DEFAULTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
 /// Marks a variant of a type that gives some tensors more bits.
 const DYNAMIC: &str = "UD-";
@@ -39,12 +41,20 @@ pub struct Quantisation {
 }
 
 /// A file of a repository.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub(super) struct Listed {
     #[serde(rename = "rfilename")]
     pub(super) name: String,
     #[serde(rename = "size")]
     pub(super) bytes: Option<u64>,
+    #[serde(default)]
+    pub(super) lfs: serde_json::Value,
+}
+
+impl Listed {
+    pub(super) fn checksum(&self) -> Checksum {
+        Checksum::new(self.bytes, self.lfs["sha256"].as_str())
+    }
 }
 
 impl Quantisation {
@@ -95,7 +105,13 @@ fn is_model(stem: &str, has_type: bool) -> bool {
     let name = stem.rsplit('/').next().unwrap_or(stem).to_lowercase();
     !name.contains("mmproj")
         && (has_type || !name.contains("imatrix"))
-        && !["mtp-", "eagle3-", "dflash-"].iter().any(|prefix| name.starts_with(prefix))
+        && !["mtp-", "eagle3-", "dflash-", "dspark-"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// The tag that an id without one stands for: a default, or that of the only model.
+pub(super) fn default_tag(choices: &[Quantisation]) -> &str {
+    let present = DEFAULTS.into_iter().find(|tag| choices.iter().any(|choice| choice.is_of_type(tag)));
+    present.unwrap_or(if let [only] = choices { only.tag() } else { DEFAULTS[0] })
 }
 
 /// The one of `choices` that `tag` names, or the end of a sentence that lists them.
@@ -116,7 +132,11 @@ mod tests {
     use super::*;
 
     fn chosen(names: &[&str], tag: &str) -> Result<Vec<String>, String> {
-        let choices = group("a/b", "", names.iter().map(|&name| Listed { name: name.into(), bytes: Some(1024) }));
+        let choices = group(
+            "a/b",
+            "",
+            names.iter().map(|&name| Listed { name: name.into(), bytes: Some(1024), ..Listed::default() }),
+        );
         choose(&choices, tag).map(|chosen| chosen.files.iter().map(|file| file.name.clone()).collect())
     }
 

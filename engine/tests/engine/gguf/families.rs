@@ -169,3 +169,37 @@ fn random_weights_come_in_every_type_that_is_read() {
         assert_eq!(weights.get(&format!("{layer}.input_layernorm.weight"), &[256]).unwrap().to_f32(), [0.0; 256]);
     }
 }
+
+#[test]
+fn tensors_that_the_converter_fuses_load_as_their_parts_do() {
+    let qwen2 = json!({"model_type": "qwen2"});
+    for (changes, fused) in [
+        (
+            qwen35(),
+            &[
+                ("blk.0.attn_qkv_gate.weight", "qkv_gate", &["qkv", "gate"][..]),
+                ("blk.0.ssm_beta_alpha.weight", "beta_alpha", &["beta", "alpha"]),
+            ],
+        ),
+        (
+            qwen2,
+            &[("blk.1.attn_qkv.weight", "qkv", &["q", "k", "v"]), ("blk.1.attn_qkv.bias", "qkv", &["q", "k", "v"])],
+        ),
+    ] {
+        let apart = file(changes);
+        let mut joined = apart.clone();
+        for (name, whole, parts) in fused {
+            let (mut values, mut shape, mut rows) = (Vec::new(), Vec::new(), 0);
+            for (sizes, _, offset) in
+                parts.iter().map(|part| joined.tensors.remove(&name.replace(whole, part)).unwrap())
+            {
+                values.extend(Dtype::F32.decode(&apart.data[offset..][..4 * sizes.iter().product::<usize>()]));
+                shape = sizes;
+                rows += shape.pop().unwrap();
+            }
+            joined.append(name, &[&shape[..], &[rows]].concat());
+            joined.overwrite(name, &values);
+        }
+        assert_same_weights(&joined.open().unwrap(), &apart.open().unwrap());
+    }
+}

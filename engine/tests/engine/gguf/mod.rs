@@ -175,6 +175,8 @@ fn what_is_not_implemented_is_refused_by_name() {
     for (key, value, part) in [
         ("general.architecture", json!("mamba"), "\"mamba\""),
         ("general.type", json!("adapter"), "\"adapter\""),
+        ("prism.hadamard.version", json!(1), "prism.hadamard.version"),
+        ("llama.rope.scaling.alpha", json!(1000), "llama.rope.scaling.alpha"),
         ("llama.expert_count", json!(8), "llama.expert_count"),
         ("llama.rope.scaling.type", json!("yarn"), "\"yarn\""),
         ("llama.rope.dimension_count", json!(2), "llama.rope.dimension_count"),
@@ -191,4 +193,31 @@ fn what_is_not_implemented_is_refused_by_name() {
     let again = export(&file.open().unwrap(), None, Path::new("unused.gguf"), "f16".parse().unwrap());
     assert_refused(again, &["GGUF file already"]);
     assert_refused(ModelFolder::open("models/absent.gguf"), &["no such file"]);
+}
+
+#[test]
+fn a_file_in_ollamas_layout_is_named_as_such() {
+    let mut file = Gguf::tiny();
+    let entry = file.tensors.remove("output.weight").unwrap();
+    file.tensors.insert("v.blk.0.attn_q.weight".into(), entry);
+    let message = file.open().err().unwrap().to_string();
+    assert!(message.contains("Ollama") && message.contains("v.blk.0") && !message.contains("again"), "{message}");
+}
+
+#[test]
+fn an_adapter_names_the_model_that_a_file_was_made_from() {
+    let url = |id: &str| format!("https://huggingface.co/{id}");
+    let name = |changes| Gguf::tiny().with(changes).open().unwrap().peft_name().to_string();
+    assert_eq!(name(json!({"general.base_model.0.repo_url": url("a/b")})), "a/b");
+    assert_eq!(
+        name(json!({"general.base_model.0.repo_url": url("a/b"), "general.source.repo_url": url("a/c")})),
+        "a/c"
+    );
+    // These name the model that was fine-tuned into the file's.
+    for changes in [
+        json!({"general.base_model.0.repo_url": url("a/B-Base"), "general.name": "B"}),
+        json!({"general.base_model.0.repo_url": url("a/B"), "general.finetune": "Instruct"}),
+    ] {
+        assert!(name(changes).ends_with("tiny.gguf"));
+    }
 }

@@ -1,0 +1,65 @@
+//! llama-server's flags and environment variables.
+
+use super::*;
+
+#[test]
+fn its_command_lines_start_the_server() {
+    let folder = model(CHATML);
+    let flags = "--no-mmproj --offline --timeout 60 --log-file log --reasoning-effort low --no-reasoning-preserve \
+                 --reasoning-budget 0 --mirostat 0 --typical 1.0 -sm layer -ot exps=CPU --ctx_size 512 -nocb -Cb ff --top-k -1";
+    let server = Server::new(&folder, flags);
+    assert!(
+        server.log.contains("--no-mmproj has no effect") && server.log.contains("up to 512 tokens"),
+        "{}",
+        server.log
+    );
+    assert!(std::fs::read_to_string(folder.path().join("log")).unwrap().contains("listening on"));
+
+    for (flags, part) in [
+        ("-m . --mirostat 2", "--mirostat 2 is not supported"),
+        ("-m . --reasoning-budget 99", "--reasoning-budget 99 is not supported"),
+        ("-m . --ssl-key-file key", "--ssl-key-file is not supported"),
+        ("-m . -ot attn=CPU", "--override-tensor attn=CPU is not supported"),
+        ("-m . -hfx a", "there is no flag -hfx"),
+        ("-hf a/b:Q8_0 -hff m.gguf", "model \"a/b:m.gguf\""),
+    ] {
+        refused(&mut command(folder.path(), "", &format!("serve --port 0 {flags}")), &[part]);
+    }
+}
+
+#[test]
+fn its_variables_stand_for_flags_that_the_command_line_lacks() {
+    let folder = model(CHATML);
+    let mut command = command(folder.path(), "", "serve --alias given");
+    let variables =
+        [("MODEL", "."), ("PORT", "0"), ("ALIAS", "set"), ("CTX_SIZE", "512"), ("N_PARALLEL", "2"), ("NO_MMAP", "1")];
+    command.envs(variables.map(|(name, value)| (format!("LLAMA_ARG_{name}"), value)));
+    let server = Server::start(command.env("LLAMA_ARG_EMBEDDINGS", "0").env("LLAMA_ARG_MISSPELT", "1"));
+    assert_eq!(server.call("GET /props", "", "").json()["model_alias"], "given");
+    assert!(
+        server.log.contains("2 slots of up to 256") && server.log.contains("LLAMA_ARG_MISSPELT is ignored"),
+        "{}",
+        server.log
+    );
+    refused(command.env("LLAMA_ARG_JINJA", "false"), &["--no-jinja is not supported"]);
+}
+
+#[test]
+#[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
+fn a_pattern_of_experts_for_the_cpu_is_n_cpu_moe() {
+    let folder = TempDir::new().unwrap();
+    let experts =
+        json!({"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32});
+    tiny_model::write_shape(folder.path(), experts);
+    let fit =
+        |flags: &str| command(folder.path(), "", &format!("fit --model . --device sim:gfx1031 -c 64 --json {flags}"));
+    let on_host = |flags| {
+        serde_json::from_slice::<Value>(&fit(flags).output().unwrap().stdout).unwrap()["host"]["weights_bytes"].clone()
+    };
+    assert_eq!(
+        [on_host("-ot exps=CPU"), on_host(r"-ot blk\.0\.ffn_(up|down|gate)_exps=CPU")],
+        [on_host("-cmoe"), on_host("-ncmoe 1")]
+    );
+    assert_ne!(on_host("-ncmoe 1"), on_host(""));
+    refused(&mut fit(r"-ot blk\.1\..*exps=CPU"), &["first layers"]);
+}

@@ -1,0 +1,77 @@
+//! Using what `train` wrote, and the advice that goes with it.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use lanefuse::internal::Random;
+
+use super::*;
+
+const LORA: &str = "--lora-r 2 --max-steps 2 --learning-rate 0.1";
+const ASK: &str = "--chat --prompt sky --temp 0 -n 6";
+
+#[test]
+fn an_adapters_folder_is_a_model_whose_base_its_config_names() {
+    let workspace = Workspace::new();
+    workspace.json(&format!("{TRAIN} {LORA} --output-dir out"));
+    let tokens = |model: &str| workspace.json(&format!("generate {ASK} --model {model}"))["tokens"].clone();
+    assert_eq!(tokens("out"), tokens("model --adapter out"));
+    assert_ne!(tokens("out"), tokens("model"));
+
+    let message =
+        workspace.refused("train --model out --data rows.jsonl --output-dir again", &["an adapter", "merged"]);
+    assert!(!message.contains("--adapter"));
+    fs::rename(workspace.path("model"), workspace.path("moved")).unwrap();
+    workspace.refused(&format!("generate {ASK} --model out"), &["\"model\", which is not there", "--adapter"]);
+}
+
+#[test]
+fn an_adapter_on_another_model_or_on_its_merged_one_gets_a_warning() {
+    let workspace = Workspace::new();
+    workspace.json(&format!("{TRAIN} {LORA} --output-dir out"));
+    tiny_model::write_model(&workspace.path("other"), json!({}), 2);
+    let log = |model: &str| workspace.log(&format!("generate {ASK} --adapter out --model {model}"));
+    assert!(!log("./model/").contains("warning"));
+    assert!(log("other").contains("warning: the adapter out was trained on \"model\""));
+    assert!(log("out/merged").contains("counts twice"));
+}
+
+#[test]
+fn lora_warns_of_a_token_that_it_cannot_learn() {
+    let workspace = Workspace::new();
+    assert!(!workspace.log(&format!("{TRAIN} {LORA} --output-dir seen")).contains("cannot teach"));
+    let mut random = Random::new(1);
+    // `<end>` is token 130, and the rows after it are spare.
+    let is_untrained = |name: &str, at: usize| name == "lm_head.weight" && at / 32 >= 130;
+    tiny_model::write_weights(&workspace.path("model"), |name, at| {
+        if is_untrained(name, at) { 0.1 } else { random.uniform() as f32 }
+    });
+    let log = workspace.log(&format!("{TRAIN} {LORA} --output-dir unseen"));
+    assert!(log.contains("cannot teach this model to write <end>") && log.contains("leaving out --lora-r"), "{log}");
+    assert!(!workspace.log(&format!("{TRAIN} --max-steps 1 --output-dir full")).contains("cannot teach"));
+}
+
+#[test]
+fn a_model_that_fits_only_quantised_is_told_so() {
+    let workspace = Workspace::new();
+    let shape = json!({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 32});
+    tiny_model::write_shape(&workspace.path("large"), shape);
+    let answer = workspace.json("fit --train --model large --dtype bf16 --max-length 128 --memory 1700MiB");
+    let change = answer["remedies"][0]["change"].as_str().unwrap();
+    assert!(
+        change.contains("--lora-r 16") && change.contains("quantised base, the model's Q4_K_M GGUF file"),
+        "{answer}"
+    );
+}
+
+#[test]
+fn chat_has_commands_for_help_and_for_leaving() {
+    let workspace = Workspace::new();
+    let mut command = workspace.command("chat --model model -n 1 --json");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"/help\nsky\n/bye\ngrass\n").unwrap();
+    let output = child.wait_with_output().unwrap();
+    let turns: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(Vec::from_iter(turns.iter().map(|turn| &turn["prompt"])), ["sky"]);
+    assert!(String::from_utf8(output.stderr).unwrap().contains("/clear starts again"));
+}

@@ -1,0 +1,78 @@
+//! The members of a row that no layout reads. Most are only listed, but some change what the row means.
+
+use serde_json::Value;
+
+use crate::formats::json::{Object, present};
+
+const PREFERENCE: &str = "is of preference data, which is not supported. Keep the replies to learn, in `messages`";
+const REJECTED_ROW: &str = "marks the reply as a bad one, which would be learnt all the same. Leave such rows out";
+const MEDIA: &str = "holds more than text, and only text can be learnt";
+const MASK: &str = "says which tokens to learn, which is not supported. Give a turn the `weight` 0 to leave it out";
+
+/// Each with the reason why a row that uses it is refused.
+pub(super) const MEANINGFUL: [(&str, &str); 18] = [
+    ("chosen", PREFERENCE),
+    ("rejected", PREFERENCE),
+    ("label", REJECTED_ROW),
+    ("kto_tag", REJECTED_ROW),
+    ("completions", "is of stepwise supervision, which is not supported"),
+    ("weight", "weighs a whole row, which is not supported. Give a turn the `weight` 0 to leave it out"),
+    ("chat_template_kwargs", "sets the template's variables for one row, which is not supported"),
+    ("documents", "is for the template, and is not supported. Put the documents into a turn"),
+    ("completion_mask", MASK),
+    ("assistant_masks", MASK),
+    ("loss_mask", MASK),
+    ("image", MEDIA),
+    ("images", MEDIA),
+    ("audio", MEDIA),
+    ("audios", MEDIA),
+    ("video", MEDIA),
+    ("videos", MEDIA),
+    ("tool_choice", "is not supported. The turns alone show which tools are called"),
+];
+
+/// Other trainers' ways to leave a turn, or a part of one, out of the loss.
+const TURN_SWITCHES: [&str; 6] = ["train", "training", "loss", "train_detail", "training_detail", "loss_scale"];
+
+/// Refuses a row that would teach something else without one of its members.
+pub(super) fn refuse_meaningful(row: &Object) -> Result<(), String> {
+    let is_text = ["messages", "conversations", "completion", "output"].iter().all(|key| present(row, key).is_none());
+    // Some sets of preferences hold the chosen conversation a second time, for fine-tuning.
+    let learns_chosen = present(row, "messages").is_some_and(|turns| Some(turns) == row.get("chosen"));
+    let matters = |name: &str, value: &Value| match name {
+        "chosen" | "rejected" => !learns_chosen,
+        // Beside a plain text, a label is its class.
+        "label" | "kto_tag" => !is_text && (value == false || value.as_f64() == Some(0.0)),
+        "weight" => value.as_f64().is_some_and(|weight| weight != 1.0),
+        "tool_choice" => value == "none",
+        _ => !is_empty(value),
+    };
+    match MEANINGFUL.iter().find(|(name, _)| present(row, name).is_some_and(|value| matters(name, value))) {
+        Some((name, why)) => Err(format!("the column `{name}` {why}; remove the column if it means something else")),
+        None => Ok(()),
+    }
+}
+
+/// The same for a turn.
+pub(super) fn refuse_turn_switches(turn: &Object) -> Result<(), String> {
+    let is_on = |value: &Value| value == true || value.as_f64() == Some(1.0) || is_empty(value);
+    match TURN_SWITCHES.iter().find(|name| present(turn, name).is_some_and(|value| !is_on(value))) {
+        Some(name) => Err(format!("`{name}` {MASK}")),
+        None => Ok(()),
+    }
+}
+
+/// The names of the members of `object` that hold something, and are none of `read`.
+pub(super) fn unread<'a>(object: &'a Object, read: &'a [&str]) -> impl Iterator<Item = &'a str> {
+    object.iter().filter(|(name, value)| !is_empty(value) && !read.contains(&name.as_str())).map(|(name, _)| &**name)
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => ["", "[]", "{}"].contains(&text.trim()),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(members) => members.values().all(Value::is_null),
+        Value::Bool(_) | Value::Number(_) => false,
+    }
+}

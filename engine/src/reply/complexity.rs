@@ -1,0 +1,177 @@
+//! Limits on a JSON schema. References and combinations let a small one take any amount of stack or memory to compile.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use super::schema::{self, NAMED_PARTS, PARTS};
+
+/// The most levels of objects and lists in a schema's own JSON.
+pub const MAX_SCHEMA_DEPTH: usize = 64;
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
+/// Of the levels of all definitions that refer to others, together. No chain of references can be deeper.
+const MAX_REFERENCED_LEVELS: usize = 2048;
+/// Of a schema's parts, once its combinations are multiplied out.
+const MAX_PARTS: f64 = 200_000.0;
+
+/// These say nothing about a value.
+const ANNOTATIONS: [&str; 9] =
+    ["title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"];
+
+pub(super) fn check_size(schema: &Value) -> Result<(), String> {
+    if !schema.is_object() {
+        return Err("a JSON schema must be an object".into());
+    }
+    let (levels, bytes) = (depth(schema), schema.to_string().len());
+    if levels > MAX_SCHEMA_DEPTH || bytes > MAX_SCHEMA_BYTES {
+        return Err(format!(
+            "a JSON schema is {levels} levels deep and has {bytes} bytes; the limits are {MAX_SCHEMA_DEPTH} and \
+             {MAX_SCHEMA_BYTES}"
+        ));
+    }
+    Ok(())
+}
+
+/// For a schema that has passed [`check_size`].
+pub(super) fn check_references(root: &Value) -> Result<(), String> {
+    let (mut seen, mut levels) = (HashSet::new(), 0);
+    for reference in references(root).into_iter().filter(|reference| seen.insert(reference["$ref"].as_str())) {
+        // One that refers to nothing ends a chain, and counts little so that the time to look at all has a bound too.
+        levels += match schema::target(reference, root) {
+            Some(target) if !references(target).is_empty() => 16 * depth(target),
+            _ => 1,
+        };
+        if levels > 16 * MAX_REFERENCED_LEVELS {
+            return Err(format!(
+                "the definitions that a JSON schema refers to have over {MAX_REFERENCED_LEVELS} levels together, which \
+                 is the limit"
+            ));
+        }
+    }
+    let mut expansion = Expansion { root, known: HashMap::new() };
+    let parts = expansion.of(root).parts;
+    if parts + expansion.known.values().map(|size| size.parts).sum::<f64>() > MAX_PARTS {
+        return Err(format!("a JSON schema's combinations multiply out to over {MAX_PARTS} parts, which is the limit"));
+    }
+    Ok(())
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+/// Every object in `value` that has a `$ref`.
+fn references(value: &Value) -> Vec<&Value> {
+    let (mut found, mut pending) = (Vec::new(), vec![value]);
+    while let Some(value) = pending.pop() {
+        found.extend(value["$ref"].is_string().then_some(value));
+        pending.extend(value.as_array().into_iter().flatten());
+        pending.extend(value.as_object().into_iter().flat_map(|members| members.values()));
+    }
+    found
+}
+
+/// A bound on what the compiler makes of a schema.
+#[derive(Clone, Copy)]
+struct Size {
+    /// Where a reference counts as one part.
+    parts: f64,
+    /// With the schema's own references written out, as they are when it is combined with another.
+    inlined_parts: f64,
+    /// With its members' written out too, as they may be when the other describes members as well.
+    all_parts: f64,
+    /// The alternatives for the value itself.
+    choices: f64,
+    /// The most for any of its members; 0 if it describes none.
+    member_choices: f64,
+}
+
+impl Size {
+    const ONE: Self = Self { parts: 1.0, inlined_parts: 1.0, all_parts: 1.0, choices: 1.0, member_choices: 0.0 };
+
+    /// Of a value that is either.
+    fn or(self, other: Self) -> Self {
+        Self {
+            parts: self.parts + other.parts,
+            inlined_parts: self.inlined_parts + other.inlined_parts,
+            all_parts: self.all_parts + other.all_parts,
+            choices: self.choices + other.choices,
+            member_choices: self.member_choices.max(other.member_choices),
+        }
+    }
+
+    /// Of a value that is both: each choice of one meets each of the other.
+    fn and(self, other: Self) -> Self {
+        let members_meet = self.member_choices > 0.0 && other.member_choices > 0.0;
+        let copies = |of: Self| of.choices * if members_meet { of.member_choices } else { 1.0 };
+        let total = |parts: fn(Self) -> f64| parts(self) * copies(other) + parts(other) * copies(self);
+        let all_parts = total(|size| size.all_parts);
+        let parts = if members_meet { all_parts } else { total(|size| size.inlined_parts) };
+        let member_choices = match members_meet {
+            true => self.member_choices * other.member_choices,
+            false => self.member_choices + other.member_choices,
+        };
+        Self { parts, inlined_parts: parts, all_parts, choices: self.choices * other.choices, member_choices }
+    }
+
+    fn with_member(self, member: Self) -> Self {
+        Self {
+            parts: self.parts + member.parts,
+            inlined_parts: self.inlined_parts + member.parts,
+            all_parts: self.all_parts + member.all_parts,
+            choices: self.choices,
+            member_choices: self.member_choices.max(member.choices).max(member.member_choices),
+        }
+    }
+}
+
+struct Expansion<'a> {
+    root: &'a Value,
+    /// By reference. One that is still being measured counts as a single part.
+    known: HashMap<&'a str, Size>,
+}
+
+impl<'a> Expansion<'a> {
+    fn of(&mut self, schema: &'a Value) -> Size {
+        let Some(members) = schema.as_object() else { return Size::ONE };
+        let list = |keyword: &str| members.get(keyword).and_then(Value::as_array);
+        let mut conditions = Vec::from_iter(list("allOf").into_iter().flatten().map(|schema| self.of(schema)));
+        for options in [list("anyOf"), list("oneOf")].into_iter().flatten() {
+            conditions.extend(options.iter().map(|option| self.of(option)).reduce(Size::or));
+        }
+        // Different constants rule each other out, so they hardly multiply.
+        conditions.extend(list("enum").map(|constants| constants.len().max(1) as f64).map(|count| Size {
+            parts: count,
+            inlined_parts: count,
+            all_parts: count,
+            choices: count.min(2.0),
+            member_choices: 0.0,
+        }));
+        if let Some((name, target)) = schema["$ref"].as_str().zip(schema::target(schema, self.root)) {
+            if !self.known.contains_key(name) {
+                self.known.insert(name, Size::ONE);
+                let size = self.of(target);
+                self.known.insert(name, size);
+            }
+            conditions.push(Size { parts: 1.0, ..self.known[name] });
+        }
+        let is_own = |key: &String| {
+            !ANNOTATIONS.contains(&key.as_str()) && !["$ref", "enum", "allOf", "anyOf", "oneOf"].contains(&key.as_str())
+        };
+        if members.keys().any(is_own) {
+            let unnamed = PARTS.iter().filter_map(|&keyword| members.get(keyword));
+            let unnamed = unnamed.flat_map(|part| part.as_array().map_or(std::slice::from_ref(part), Vec::as_slice));
+            let named = NAMED_PARTS
+                .iter()
+                .filter_map(|&keyword| members.get(keyword)?.as_object())
+                .flat_map(|all| all.values());
+            let parts = unnamed.chain(named).filter(|part| part.is_object());
+            conditions.push(parts.map(|part| self.of(part)).fold(Size::ONE, Size::with_member));
+        }
+        conditions.into_iter().reduce(Size::and).unwrap_or(Size::ONE)
+    }
+}

@@ -1,0 +1,170 @@
+//! Leaves out the parts of a tool's schema that cannot be enforced.
+//!
+//! Clients send tools that they did not write, and one odd keyword must not cost them the whole request. The model still
+//! sees the schema as it was sent; only the grammar gets the looser one.
+
+use serde_json::{Map, Value, json};
+
+use super::schema::{self, COMBINATIONS, NAMED_PARTS, PARTS};
+use super::{Calls, Shape, Tool, complexity};
+use crate::{Error, Result, cancel};
+
+const MAX_TOOLS: usize = 512;
+/// Of the keywords that are tried on their own in one request.
+const MAX_TRIALS: usize = 512;
+
+const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
+/// Keywords that may or may not compile, depending on their values. Those of a group are kept or left out together.
+const DOUBTFUL: [&[&str]; 7] = [
+    &["minLength", "maxLength"],
+    &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"],
+    &["minItems", "maxItems"],
+    &["minProperties", "maxProperties"],
+    &["pattern"],
+    &["format"],
+    &["multipleOf"],
+];
+
+type Members = Map<String, Value>;
+
+impl Shape {
+    /// This shape, with tools' schemas that are well formed and safe to compile. Only input past a limit is refused.
+    pub fn with_safe_schemas(&self) -> Result<Self> {
+        let mut shape = self.clone();
+        let tools = shape.tools_mut();
+        if tools.len() > MAX_TOOLS {
+            return Err(Error::Setting(format!("there are {} tools, and the limit is {MAX_TOOLS}", tools.len())));
+        }
+        for Tool { name, parameters } in tools {
+            cancel::check()?;
+            if !parameters.is_object() {
+                *parameters = json!({});
+            }
+            complexity::check_size(parameters)
+                .map_err(|problem| Error::Setting(format!("the tool {name:?}: {problem}")))?;
+            let root = parameters.clone();
+            for_each_schema(parameters, &mut |schema| remove_malformed(schema, &root));
+            if complexity::check_references(parameters).is_err() {
+                for_each_schema(parameters, &mut |schema| {
+                    schema.retain(|keyword, _| !["$ref", "allOf"].contains(&&**keyword))
+                });
+            }
+            if complexity::check_references(parameters).is_err() {
+                *parameters = json!({});
+            }
+        }
+        Ok(shape)
+    }
+
+    /// Loosens each tool that does not compile on its own until it does. `compiles` tries a shape.
+    pub(crate) fn loosen_faulty_tools(&mut self, compiles: impl Fn(&Shape) -> bool) -> Result<()> {
+        let Some(format) = self.calls.as_ref().map(|calls| calls.format) else { return Ok(()) };
+        let works = |parameters: &Value| {
+            let tools = vec![Tool { name: "f".into(), parameters: parameters.clone() }];
+            compiles(&Shape {
+                calls: Some(Calls { format, tools, required: true, parallel: false }),
+                ..Shape::default()
+            })
+        };
+        let mut trials = 0;
+        let mut keywords_work = |keywords: &Members| {
+            trials += 1;
+            trials <= MAX_TRIALS && works(&json!({"properties": {"a": keywords}, "required": ["a"]}))
+        };
+        for Tool { name, parameters } in self.tools_mut() {
+            cancel::check()?;
+            if works(parameters) {
+                continue;
+            }
+            tracing::info!("a part of the schema of the tool {name:?} cannot be enforced, and is left to the model");
+            for_each_schema(parameters, &mut |schema| keep_what_compiles(schema, &mut keywords_work));
+            if !works(parameters) {
+                for_each_schema(parameters, &mut keep_structure);
+            }
+            if !works(parameters) {
+                *parameters = json!({});
+            }
+        }
+        Ok(())
+    }
+
+    /// For tools that are too much together: keeps only the structure of their arguments, or with `wholly` nothing.
+    pub(crate) fn loosen_all_tools(&mut self, wholly: bool) {
+        for Tool { parameters, .. } in self.tools_mut() {
+            if wholly { *parameters = json!({}) } else { for_each_schema(parameters, &mut keep_structure) }
+        }
+    }
+
+    fn tools_mut(&mut self) -> &mut [Tool] {
+        self.calls.as_mut().map_or(&mut [], |calls| &mut calls.tools)
+    }
+}
+
+/// Calls `change` with the keywords of `schema`, and then with those of each schema in it.
+fn for_each_schema(schema: &mut Value, change: &mut impl FnMut(&mut Members)) {
+    let Value::Object(members) = schema else {
+        if !schema.is_boolean() {
+            *schema = json!({});
+        }
+        return;
+    };
+    change(members);
+    for (keyword, value) in members {
+        let is_named = NAMED_PARTS.contains(&&**keyword) || ["$defs", "definitions"].contains(&&**keyword);
+        let is_unnamed = PARTS.contains(&&**keyword) || COMBINATIONS.contains(&&**keyword);
+        match value {
+            Value::Object(named) if is_named => named.values_mut().for_each(|inner| for_each_schema(inner, change)),
+            Value::Array(listed) if is_unnamed => listed.iter_mut().for_each(|inner| for_each_schema(inner, change)),
+            inner if is_unnamed => for_each_schema(inner, change),
+            _ => {}
+        }
+    }
+}
+
+fn remove_malformed(schema: &mut Members, root: &Value) {
+    let is_type = |name: &Value| name.as_str().is_some_and(|name| TYPES.contains(&name));
+    let is_list_of = |value: &Value, is_item: &dyn Fn(&Value) -> bool| {
+        value.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_item))
+    };
+    schema.retain(|keyword, value| match keyword.as_str() {
+        "type" => is_type(value) || is_list_of(value, &is_type),
+        "required" => is_list_of(value, &Value::is_string),
+        "enum" | "anyOf" | "oneOf" | "allOf" | "prefixItems" => is_list_of(value, &|_| true),
+        "properties" | "patternProperties" | "$defs" | "definitions" => value.is_object(),
+        "$ref" => schema::target(&json!({"$ref": value}), root).is_some_and(|target| target.is_object()),
+        "const" => true,
+        // These choose another dialect, or another base for references.
+        "$schema" | "$id" | "x-guidance" => false,
+        _ => !value.is_null(),
+    });
+}
+
+/// Adds the doubtful keywords back a group at a time, as long as `works` says that they compile.
+fn keep_what_compiles(schema: &mut Members, works: &mut impl FnMut(&Members) -> bool) {
+    let groups = DOUBTFUL
+        .map(|group| Members::from_iter(group.iter().filter_map(|&keyword| schema.shift_remove_entry(keyword))));
+    let mut kept =
+        Members::from_iter(schema.get_key_value("type").map(|(keyword, kind)| (keyword.clone(), kind.clone())));
+    for group in groups.into_iter().filter(|group| !group.is_empty()) {
+        let mut together = kept.clone();
+        together.extend(group);
+        if works(&together) {
+            kept = together;
+        }
+    }
+    schema.extend(kept);
+}
+
+/// Keeps the types, the constants and the members.
+fn keep_structure(schema: &mut Members) {
+    schema
+        .retain(|keyword, _| ["type", "enum", "const", "items", "properties", "required"].contains(&keyword.as_str()));
+    schema.values_mut().filter_map(|value| value.as_object_mut()).flat_map(|named| named.values_mut()).for_each(
+        |inner| {
+            // A member that is both required and ruled out would leave nothing to write.
+            if *inner == false {
+                *inner = json!({});
+            }
+        },
+    );
+}

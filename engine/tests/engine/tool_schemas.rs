@@ -1,0 +1,73 @@
+//! Schemas that cannot be enforced, or that would take too much to compile.
+
+use std::sync::Arc;
+
+use lanefuse_engine::generate::Vocabulary;
+use lanefuse_engine::reply::CallFormat::{self, Bare, Elements, Gemma, Tagged};
+use lanefuse_engine::reply::{Calls, Shape, Tool};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+use crate::random_requests::{chain_of_definitions, doubling_combinations};
+
+fn shape(format: CallFormat, parameters: Value) -> Shape {
+    let tools = vec![Tool { name: "f".into(), parameters }];
+    Shape { calls: Some(Calls { format, tools, required: true, parallel: false }), ..Shape::default() }
+}
+
+fn allows(shape: &Shape, reply: &str) -> bool {
+    let tokenizer = Arc::new(tokenizer(CHATML));
+    let mut constraint = Vocabulary::new(tokenizer.clone()).constraint_for(shape).unwrap().unwrap();
+    tokenizer.encode_rendered(reply).unwrap().into_iter().all(|token| constraint.try_push(token).unwrap())
+        && constraint.may_end().unwrap()
+}
+
+/// A call whose only argument is `days`.
+fn call(format: CallFormat, days: u32) -> String {
+    match format {
+        Tagged => format!(r#"<tool_call>{{"name": "f", "arguments": {{"days": {days}}}}}</tool_call>"#),
+        Bare => format!(r#"{{"name": "f", "parameters": {{"days": {days}}}}}"#),
+        Elements => format!("<tool_call><function=f>\n<parameter=days>\n{days}\n</parameter>\n</function></tool_call>"),
+        _ => format!("<|tool_call>call:f{{days:{days}}}<tool_call|>"),
+    }
+}
+
+#[test]
+fn only_the_part_that_cannot_be_enforced_is_left_out() {
+    for odd in [
+        json!({"type": "string", "pattern": "^(?!-)[a-z-]+$"}),
+        json!({"type": "object", "required": null}),
+        json!({"$ref": "#/$defs/nowhere"}),
+        json!({"type": "number", "multipleOf": 0.07}),
+        json!({"type": "dict", "enum": [], "properties": []}),
+        json!("string"),
+        doubling_combinations(40),
+    ] {
+        let parameters =
+            json!({"properties": {"days": {"type": "integer", "maximum": 7}, "odd": odd}, "required": ["days"]});
+        for format in [Tagged, Bare, Elements, Gemma] {
+            let shape = shape(format, parameters.clone());
+            assert!(allows(&shape, &call(format, 7)) && !allows(&shape, &call(format, 8)), "{format:?} {odd}");
+        }
+    }
+}
+
+#[test]
+fn references_and_combinations_have_limits() {
+    let vocabulary = Vocabulary::new(Arc::new(tokenizer(CHATML)));
+    let of_reply = |schema| vocabulary.constraint_for(&Shape { schema: Some(schema), ..Shape::default() });
+    // The longest chains that the limit allows, of objects and of bare references.
+    let bare = Value::from_iter((0..2040).map(|at| (at.to_string(), json!({"$ref": format!("#/$defs/{}", at + 1)}))));
+    let bare = json!({"$ref": "#/$defs/0", "$defs": with(bare, json!({"2040": {"type": "object"}}))});
+    for schema in [chain_of_definitions(400), chain_of_definitions(680), bare] {
+        assert!(of_reply(schema.clone()).is_ok());
+        for format in [Tagged, Elements, Gemma] {
+            assert!(vocabulary.constraint_for(&shape(format, schema.clone())).is_ok());
+        }
+    }
+    assert_refused(of_reply(chain_of_definitions(5000)), &["2048 levels"]);
+    assert_refused(of_reply(doubling_combinations(40)), &["multiply out"]);
+    assert!(vocabulary.constraint_for(&shape(Gemma, chain_of_definitions(5000))).is_ok());
+    let huge = json!({"description": "a".repeat(1 << 20)});
+    assert_refused(vocabulary.constraint_for(&shape(Tagged, huge)), &["the tool \"f\"", "limits"]);
+}
