@@ -1,19 +1,20 @@
 //! What lanefuse's own engine and command need beyond the public API. Any release may change any of it.
 
 pub use crate::catalog::{BUILDS, Build, Image, Kernel, Module};
-pub use crate::device::{Conveyor, Download, Downloader};
-pub use crate::device::{HostMemory, KernelProfile, host_memory};
-pub use crate::dispatch::{Decision, Rule};
+pub use crate::device::{Cost, HostMemory, KernelProfile, host_memory};
+pub use crate::dispatch::{Decision, TableRow};
 pub use crate::ops::decode_attention::DecodeAttention;
 pub use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS, Rotation};
-pub use crate::ops::plan::Cost;
 pub use crate::ops::quant::experts::{Blocks, ExpertInput, ExpertLayer, GatedWeights, MappedExperts};
 pub use crate::ops::quant::{NormedInput, PostNorm, QuantMatrix, QuantType};
 pub use crate::ops::router::{Assignment, Router, Routing};
 pub use crate::ops::sample::{Sampling, sample};
 pub use crate::ops::spans::{Span, Spans};
 pub use crate::random::Random;
+pub use crate::runtime::{Download, Downloader, UploadRing};
+#[cfg(feature = "verify")]
 pub use crate::tools::*;
+#[cfg(feature = "verify")]
 pub use crate::verify::{Case, Outcome, Suite};
 use crate::{Device, Result};
 

@@ -9,6 +9,7 @@
 struct Readme;
 
 mod catalog;
+mod checker;
 mod device;
 mod dispatch;
 mod driver;
@@ -17,10 +18,13 @@ mod error;
 mod ops;
 mod params;
 mod random;
+mod runtime;
 #[cfg_attr(not(simulator), expect(dead_code, reason = "the build script uses the rest"))]
 mod targets;
 mod tensor;
+#[cfg(feature = "verify")]
 mod tools;
+#[cfg(feature = "verify")]
 mod verify;
 
 #[doc(hidden)]

@@ -2,12 +2,11 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use super::pool::Source;
-use super::workers::copy_in_parallel;
+use crate::Result;
 use crate::driver::Driver;
-use crate::{Result, Tensor};
 
 pub enum Executor {
     Cpu,
@@ -19,11 +18,6 @@ pub enum Executor {
 /// The right to give a device work. On the CPU its holder alone may touch the device's memory. On a GPU it keeps another
 /// thread's work from landing among an op's launches.
 pub type Turn<'a> = MutexGuard<'a, ()>;
-
-/// An op that panicked left numbers in tensors, and any numbers are valid.
-pub fn take_turn(turns: &Mutex<()>) -> Turn<'_> {
-    turns.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Host memory starts on a cache line, since a vector that straddles two takes twice as long to load.
 const LINE: usize = 64;
@@ -37,52 +31,6 @@ fn host_layout(bytes: usize) -> Option<Layout> {
 impl Executor {
     pub fn dry() -> Self {
         Self::Dry(AtomicUsize::new(1 << 20))
-    }
-
-    // The three transfers check that they stay within the tensor, which must be one of this executor's.
-
-    pub fn upload(&self, _: &Turn, to: &Tensor, bytes: &[u8]) -> Result<()> {
-        assert!(to.is_contiguous() && to.bytes() == bytes.len());
-        match self {
-            Self::Cpu => {
-                // SAFETY: the tensor covers the range, and it is this thread's turn.
-                unsafe { to.pointer::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
-                Ok(())
-            }
-            // SAFETY: the tensor covers the range.
-            Self::Gpu(driver) if !to.is_empty() => unsafe {
-                driver.upload(to.as_ptr().addr(), bytes, copy_in_parallel)
-            },
-            _ => Ok(()),
-        }
-    }
-
-    pub fn download(&self, _: &Turn, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        assert!(from.is_contiguous() && from.bytes() == bytes.len());
-        match self {
-            Self::Cpu => {
-                // SAFETY: the tensor covers the range, host memory is always initialised, and it is this thread's turn.
-                unsafe { from.pointer::<u8>().copy_to(bytes.as_mut_ptr(), bytes.len()) };
-                Ok(())
-            }
-            // SAFETY: the tensor covers the range.
-            Self::Gpu(driver) if !from.is_empty() => unsafe { driver.download(from.as_ptr().addr(), bytes) },
-            _ => Ok(()),
-        }
-    }
-
-    pub fn clear(&self, _: &Turn, tensor: &Tensor) -> Result<()> {
-        assert!(tensor.is_contiguous());
-        match self {
-            Self::Cpu => {
-                // SAFETY: the tensor covers the range, and it is this thread's turn.
-                unsafe { tensor.pointer::<u8>().write_bytes(0, tensor.bytes()) };
-                Ok(())
-            }
-            // SAFETY: the tensor covers the range.
-            Self::Gpu(driver) if !tensor.is_empty() => unsafe { driver.clear(tensor.as_ptr().addr(), tensor.bytes()) },
-            _ => Ok(()),
-        }
     }
 }
 

@@ -1,8 +1,6 @@
-//! A device: its memory, its one stream, and the runner that puts an op on it.
+//! A device: its memory and its one stream.
 
 mod arena;
-mod conveyor;
-mod downloader;
 mod executor;
 mod gpu;
 mod memory;
@@ -10,27 +8,22 @@ mod offline;
 mod open;
 mod pool;
 mod profile;
-mod workers;
+pub(crate) mod workers;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-pub use conveyor::Conveyor;
-pub use downloader::{Download, Downloader};
-use executor::{Executor, take_turn};
+pub(crate) use executor::{Executor, Turn};
 pub(crate) use gpu::Gpu;
 pub use memory::{HostMemory, host_memory};
 pub use pool::MemoryUse;
 use pool::Pool;
-pub use profile::KernelProfile;
 use profile::Profiler;
-use workers::{among_workers, apart_from_callers_tasks};
+pub use profile::{Cost, KernelProfile};
+use workers::among_workers;
 
-use crate::ops::host::Host;
-use crate::ops::plan::{Plan, Step};
-use crate::ops::{Op, check::Checker};
-use crate::{Error, KernelPath, Result, Tensor};
+use crate::{Error, KernelPath, Result};
 
 /// A GPU or the CPU, with one stream of work and a caching allocator. A clone is another handle to the same device.
 ///
@@ -147,53 +140,17 @@ impl Device {
         Ok(Buffer { device: self.clone(), address, owned: Some(owned) })
     }
 
-    pub(crate) fn upload(&self, to: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.0.executor.upload(&take_turn(&self.0.turns), to, bytes)
+    pub(crate) fn executor(&self) -> &Executor {
+        &self.0.executor
     }
 
-    pub(crate) fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.0.executor.download(&take_turn(&self.0.turns), from, bytes)
-    }
-
-    pub(crate) fn clear(&self, tensor: &Tensor) -> Result<()> {
-        self.0.executor.clear(&take_turn(&self.0.turns), tensor)
+    /// An op that panicked left numbers in tensors, and any numbers are valid.
+    pub(crate) fn take_turn(&self) -> Turn<'_> {
+        self.0.turns.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn run_pass<R: Send>(&self, pass: impl FnOnce() -> R + Send) -> R {
         if matches!(self.0.executor, Executor::Cpu) { among_workers(pass) } else { pass() }
-    }
-
-    /// Checks an op and runs it. Its whole plan is made first, so an op that fails has launched nothing.
-    pub(crate) fn run<O: Op>(&self, op: &O) -> Result<()> {
-        let checker = Checker(O::NAME);
-        checker.operands(self, &op.operands())?;
-        op.check(checker)?;
-        let Some(gpu) = self.gpu() else {
-            let Executor::Cpu = self.0.executor else { return Ok(()) };
-            let turn = take_turn(&self.0.turns);
-            let host = Host::new(&turn);
-            return apart_from_callers_tasks(|| op.cpu(&host));
-        };
-        let mut plan = Plan::new(self, gpu, checker);
-        op.plan(&mut plan)?;
-        let Executor::Gpu(driver) = &self.0.executor else { return Ok(()) };
-        let turn = take_turn(&self.0.turns);
-        plan.steps().iter().try_for_each(|step| match step {
-            Step::Clear(tensor) => self.0.executor.clear(&turn, tensor),
-            Step::Launch { module, kernel, grid, params, cost } => {
-                // From this `lanefuse selftest` learns which kernel took the process down.
-                tracing::trace!(target: "lanefuse::launch", "{}", kernel.name);
-                // SAFETY: the plan has checked the argument's size, and the op's checks keep the kernel within its
-                // tensors. Those and the plan's scratch are live now, and the stream orders any later use of their
-                // memory after this.
-                let launch =
-                    || unsafe { driver.launch(module, kernel, *grid, std::ptr::from_ref(params.as_ref()).cast()) };
-                match self.0.profiler.lock().unwrap().as_mut() {
-                    Some(profiler) => profiler.record(driver, kernel.name, *cost, launch),
-                    None => launch(),
-                }
-            }
-        })
     }
 }
 

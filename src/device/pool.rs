@@ -195,7 +195,7 @@ impl Pool {
 mod tests {
     use super::*;
     use crate::device::executor::Executor;
-    use crate::verify::Random;
+    use crate::random::Random;
 
     #[test]
     fn blocks_never_overlap_and_everything_comes_back() {

@@ -5,12 +5,20 @@ use std::time::Duration;
 
 use super::{Device, Executor};
 use crate::Result;
+use crate::checker::Checker;
 use crate::driver::{Driver, Stopwatch};
-use crate::ops::check::Checker;
-use crate::ops::plan::Cost;
 
 /// So many launches are timed before the host waits for them, which bounds the events that are alive.
 const MOST_PENDING: usize = 4096;
+
+/// The least work that a launch's result needs, for a profile. Zeros where the op does not say.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Cost {
+    /// A multiply-add counts as two.
+    pub flops: f64,
+    /// Read and written, with each operand once.
+    pub bytes: f64,
+}
 
 /// All launches of one kernel.
 #[derive(Clone, Debug, Default)]
@@ -58,6 +66,20 @@ impl Profiler {
 }
 
 impl Device {
+    /// Calls `launch`, and counts and times it if a profile is being taken.
+    pub(crate) fn profiled(
+        &self,
+        driver: &Driver,
+        kernel: &'static str,
+        cost: Cost,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        match self.0.profiler.lock().unwrap().as_mut() {
+            Some(profiler) => profiler.record(driver, kernel, cost, launch),
+            None => launch(),
+        }
+    }
+
     /// Runs `work`, and gives the kernels that any thread launched meanwhile, the longest-running first.
     pub(crate) fn profile<R>(&self, work: impl FnOnce() -> R) -> Result<(R, Vec<KernelProfile>)> {
         let Executor::Gpu(driver) = &self.0.executor else {

@@ -22,20 +22,26 @@ pub fn among_workers<R: Send>(work: impl FnOnce() -> R + Send) -> R {
     if IS_OURS.get() {
         return work();
     }
+    let (mut work, mut result) = (Some(work), None);
+    in_idle_pool(&mut || result = work.take().map(|work| work()));
+    result.expect("the pool ran it once")
+}
+
+/// Not generic, so that it is compiled once and not for each op.
+fn in_idle_pool(work: &mut (dyn FnMut() + Send)) {
     let threads = rayon::current_num_threads();
     let idle = IDLE.lock().unwrap().extract_if(.., |pool| pool.current_num_threads() == threads).next();
     let pool = idle.unwrap_or_else(|| {
         let builder = ThreadPoolBuilder::new().num_threads(threads).start_handler(|_| IS_OURS.set(true));
         builder.build().expect("the system can start threads")
     });
-    let result = match rayon::current_thread_index() {
+    match rayon::current_thread_index() {
         None => pool.install(work),
         // This thread has to block, where `install` would have it take up its own pool's tasks.
         Some(_) => thread::scope(|scope| scope.spawn(|| pool.install(work)).join())
             .unwrap_or_else(|panic| resume_unwind(panic)),
-    };
+    }
     IDLE.lock().unwrap().push(pool);
-    result
 }
 
 /// Runs an op that holds its turn. Outside any pool it stays on this thread, where a small one wakes nobody.

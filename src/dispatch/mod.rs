@@ -3,6 +3,7 @@
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tunables;
 pub(crate) mod user_table;
 
 use std::fmt;
@@ -13,7 +14,7 @@ pub(crate) use user_table::user_table_path;
 
 use crate::catalog::Build;
 use crate::targets::NVIDIA;
-use crate::{DType, Error, Result, ops};
+use crate::{DType, Error, Result};
 
 /// Which of the two kinds of matmul and attention kernel to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,7 +37,7 @@ impl KernelPath {
 
     /// The quantised matvec is bound by memory, and serves either path.
     fn allows(self, variant: &str) -> bool {
-        self == Self::Auto || self == Self::of(variant) || variant == ops::quant::VECTOR
+        self == Self::Auto || self == Self::of(variant) || variant == tunables::VECTOR
     }
 }
 
@@ -79,12 +80,12 @@ pub struct Decision {
     /// The variants that could.
     pub legal: Vec<&'static str>,
     /// The row that chose it; `None` if no row applies.
-    pub rule: Option<Rule>,
+    pub rule: Option<TableRow>,
 }
 
 /// A row, and where it stands.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
-pub struct Rule {
+pub struct TableRow {
     /// A shipped table's name, or the path of the user's.
     pub table: String,
     /// The row's place in that table, from 1.
@@ -101,7 +102,7 @@ pub(crate) struct Choice {
 pub(crate) struct Dispatcher {
     target: &'static str,
     /// The user's rows and then the shipped ones.
-    rules: Vec<Rule>,
+    rules: Vec<TableRow>,
     pub overrides: Overrides,
     /// If there is a list, each decision is added to it.
     pub decisions: Option<Vec<Decision>>,
@@ -120,7 +121,7 @@ impl Dispatcher {
         let name = if stands_in { "mma" } else { target };
         let shipped = Table::shipped(name).and_then(|table| table.flatten(name));
         rules.extend(shipped.map_err(|reason| Error::Table { path: target.into(), reason })?);
-        rules.retain(|Rule { table, number, row }| {
+        rules.retain(|TableRow { table, number, row }| {
             row.check().inspect_err(|reason| tracing::warn!("{table}: skipping row {number}, since {reason}")).is_ok()
         });
         Ok(Self { target, rules, overrides: Overrides::default(), decisions: None })
@@ -136,9 +137,9 @@ impl Dispatcher {
     pub fn choose(&mut self, key: &Key, legal: &[&'static str]) -> Result<Choice> {
         let Overrides { path, variant: pinned, like_large } = &self.overrides;
         let (mut path, mut pinned) = (*path, pinned.as_deref());
-        if let Some(op) = ops::tunable(key.op) {
+        if let Some(op) = tunables::find(key.op) {
             // A whole model runs several ops, so each passes over the names of the others. A name that none has is an error.
-            let is_anothers = |name: &str| ops::TUNABLES.iter().any(|other| other.variants.contains(&name));
+            let is_anothers = |name: &str| tunables::ALL.iter().any(|other| other.variants.contains(&name));
             pinned = pinned.filter(|name| op.variants.contains(name) || !is_anothers(name));
             if !op.is_strict && pinned.is_none() && !legal.iter().any(|variant| path.allows(variant)) {
                 path = KernelPath::Auto;

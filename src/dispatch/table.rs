@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Rule};
-use crate::{DType, ops};
+use super::tunables;
+use super::{Key, TableRow};
+use crate::DType;
 
 pub const VERSION: u32 = 1;
 
@@ -84,7 +85,7 @@ impl Row {
             }
             _ => Ok(()),
         };
-        let Some(ops::Tunable { variants, layouts, .. }) = ops::tunable(&self.op) else {
+        let Some(tunables::Tunable { variants, layouts, .. }) = tunables::find(&self.op) else {
             return Err(format!("there is no op `{}` with variants", self.op));
         };
         known("variant", Some(&self.variant), variants)?;
@@ -136,9 +137,9 @@ impl Table {
     }
 
     /// Its own rows and then the inherited ones.
-    pub fn flatten(self, name: &str) -> Result<Vec<Rule>, String> {
+    pub fn flatten(self, name: &str) -> Result<Vec<TableRow>, String> {
         let inherited = self.inherits.map(|parent| Self::shipped(&parent)?.flatten(&parent)).transpose()?;
-        let own = self.rows.into_iter().zip(1..).map(|(row, number)| Rule { table: name.into(), number, row });
+        let own = self.rows.into_iter().zip(1..).map(|(row, number)| TableRow { table: name.into(), number, row });
         Ok(own.chain(inherited.into_iter().flatten()).collect())
     }
 }

@@ -28,7 +28,7 @@ fn dispatcher(text: &str) -> Result<Dispatcher> {
 }
 
 fn chosen(dispatcher: &mut Dispatcher, key: Key) -> &'static str {
-    dispatcher.choose(&key, &VARIANTS).unwrap().variant
+    dispatcher.choose(&key, VARIANTS).unwrap().variant
 }
 
 #[derive(Default)]
@@ -125,7 +125,7 @@ fn an_illegal_override_names_what_is_legal() {
          tile_small"
     );
     dispatcher.overrides.variant = Some("tile_small".into());
-    let message = dispatcher.choose(&LARGE, &VARIANTS).err().unwrap().to_string();
+    let message = dispatcher.choose(&LARGE, VARIANTS).err().unwrap().to_string();
     assert!(message.starts_with("the variant `tile_small` on the MMA path cannot"), "{message}");
 }
 
@@ -165,7 +165,7 @@ fn a_new_row_replaces_only_the_row_for_its_bucket() {
 fn a_matrix_unit_gets_every_large_problem() {
     for target in ["gfx1100", "gfx1201", "gfx942", NVIDIA] {
         let mut dispatcher = Dispatcher::with_tables(target, None).unwrap();
-        for op in ops::TUNABLES {
+        for op in tunables::ALL {
             for (&layout, rows) in op.layouts.iter().flat_map(|layout| [17, 100, 200, 5000].map(|rows| (layout, rows)))
             {
                 let is_transposed = op.op == "quant_matmul" && layout.ends_with("nn");

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, process};
 
-use super::Rule;
+use super::TableRow;
 use super::table::{Row, Table, VERSION};
 use crate::{Error, Result};
 
@@ -35,7 +35,7 @@ impl UserTable {
     }
 
     /// Its rows and the inherited ones; none if there is no file.
-    pub fn rules(&self) -> Result<Vec<Rule>> {
+    pub fn rules(&self) -> Result<Vec<TableRow>> {
         self.read()?.flatten(&self.path.display().to_string()).map_err(|reason| self.damaged(&reason))
     }
 

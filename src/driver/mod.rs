@@ -9,9 +9,9 @@ mod hip_version;
 mod resources;
 #[cfg(simulator)]
 pub mod sim;
+mod staging_ring;
 mod stopwatch;
 mod system;
-mod upload_ring;
 
 use std::collections::HashMap;
 use std::error::Error as _;
@@ -26,8 +26,8 @@ use libloading::Library;
 pub use self::copy_stream::CopyStream;
 pub use self::download_stream::{DownloadStream, Stage};
 use self::resources::Stream;
+use self::staging_ring::StagingRing;
 pub use self::stopwatch::Stopwatch;
-use self::upload_ring::UploadRing;
 use crate::catalog::{Image, Kernel, Module};
 use crate::{Error, Result};
 
@@ -249,7 +249,7 @@ pub struct Driver {
     context: Arc<Context>,
     stream: Stream,
     /// Made by the first upload.
-    uploads: Mutex<Option<UploadRing>>,
+    uploads: Mutex<Option<StagingRing>>,
     loaded: Mutex<Loaded>,
 }
 
@@ -308,7 +308,7 @@ impl Driver {
         let mut uploads = self.uploads.lock().unwrap_or_else(PoisonError::into_inner);
         let ring = match &mut *uploads {
             Some(ring) => ring,
-            None => uploads.insert(UploadRing::new(&self.context)?),
+            None => uploads.insert(StagingRing::new(&self.context)?),
         };
         // SAFETY: the caller vouches for the range. The ring serves this stream alone, and `drop` waits for the stream.
         unsafe { ring.upload(&self.stream, address, bytes, copy) }

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::check::{Checker, ensure};
-use super::rowwise::MAX_ROWS;
+use crate::checker::{Checker, ensure};
 use crate::params::recurrent::{PIECE_TOKENS, Piece, Run, TokenRows};
+use crate::runtime::rowwise::MAX_ROWS;
 use crate::{DType, Device, Result, Tensor};
 
 /// Guesses are computed one after another.

@@ -1,7 +1,6 @@
 //! Strided views of a device's memory.
 
 mod layout;
-mod transfer;
 mod view;
 
 use std::ffi::c_void;
@@ -10,11 +9,11 @@ use std::sync::Arc;
 
 pub(crate) use layout::{Layout, MAX_RANK};
 
+use crate::checker::{Checker, ensure};
 use crate::device::Buffer;
-use crate::ops::check::{Checker, ensure};
 use crate::{DType, Device, Result};
 
-const CHECK: Checker = Checker("tensor");
+pub(crate) const CHECK: Checker = Checker("tensor");
 
 /// A view of a device's memory, with up to four axes.
 ///
@@ -42,13 +41,6 @@ impl Tensor {
         let layout = checked(Layout::contiguous(shape), shape)?;
         let buffer = device.allocate(layout.len() * dtype.size())?;
         Ok(Self { address: buffer.address(), buffer: Arc::new(buffer), dtype, layout })
-    }
-
-    /// A contiguous tensor of zeros.
-    pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let tensor = Self::empty(device, dtype, shape)?;
-        tensor.fill_with_zeros()?;
-        Ok(tensor)
     }
 
     /// Views memory that another library owns. Strides count elements.

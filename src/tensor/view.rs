@@ -2,7 +2,7 @@
 
 use super::{CHECK, Layout, Tensor, checked};
 use crate::Result;
-use crate::ops::check::ensure;
+use crate::checker::ensure;
 
 impl Tensor {
     /// The `length` indices from `start` along `axis`.

@@ -5,12 +5,13 @@
 
 use super::workload::{Inputs, product};
 use super::{Job, Work, Workload, has_true_clock};
-use crate::ops::decode_attention::{self, DecodeAttention};
-use crate::ops::kv_cache::cases::Setup;
+use crate::ops::decode_attention::DecodeAttention;
 use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS};
-use crate::ops::quant::cases::{product_case, random_blocks};
 use crate::ops::quant::{QuantMatrix, QuantType};
-use crate::verify::{Case, Random};
+use crate::random::Random;
+use crate::verify::kv_cache::cases::Setup;
+use crate::verify::quant::cases::{product_case, random_blocks};
+use crate::verify::{self, Case};
 use crate::{DType, Device, Result, Tensor};
 
 const MOST_COPIES: usize = 256;
@@ -124,6 +125,6 @@ impl DecodeShape {
     pub(super) fn case(self, variant: &'static str) -> Case {
         let Self { dtype, cache_type, heads: [heads, kv_heads], head_dim, queries, keys } = self;
         let setup = Setup::new(kv_heads.min(2), head_dim, [cache_type; 2], dtype, 0);
-        decode_attention::cases::Problem::plain(setup, heads / kv_heads, &[(keys, queries)]).case(&[variant])
+        verify::decode_attention::cases::Problem::plain(setup, heads / kv_heads, &[(keys, queries)]).case(&[variant])
     }
 }

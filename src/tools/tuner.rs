@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::search::{Finding, Trials, search};
 use super::{Timing, Workload, has_true_clock, pin_variant};
+use crate::checker::Checker;
 use crate::dispatch::table::{Row, Source};
 use crate::dispatch::user_table::UserTable;
 use crate::dispatch::{Decision, user_table_path};
-use crate::ops::check::Checker;
 use crate::{Device, Error, Result};
 
 const CHECK: Checker = Checker("autotune");

@@ -7,8 +7,7 @@ use crate::dispatch::Decision;
 use crate::ops::fill_normal::fill_normal;
 use crate::ops::kv_cache::CacheType;
 use crate::ops::quant::QuantType;
-use crate::ops::{attention, matmul};
-use crate::verify::Case;
+use crate::verify::{self, Case};
 use crate::{Algorithm, Attention, DType, Device, Matmul, Optimizer, Parameter, Result, Tensor};
 
 /// One call of an op, on random inputs.
@@ -119,11 +118,14 @@ impl Workload {
         match self {
             Self::Matmul(MatmulShape { dtype, layout, sizes: [m, n, k], .. }) => {
                 let sizes = [cut(m, 256), cut(n, 256), cut(k, 1024)];
-                Some(matmul::cases::Problem::plain(dtype, layout, sizes).case(&[variant]))
+                Some(verify::matmul::cases::Problem::plain(dtype, layout, sizes).case(&[variant]))
             }
             Self::Attention(AttentionShape { dtype, heads, kv_heads, head_dim, queries, keys, .. }) => {
                 let (lengths, group) = ([cut(queries, 256), cut(keys, 256)], (heads / kv_heads).min(2));
-                Some(attention::cases::Problem::causal(dtype, &[lengths], [2 * group, 2], head_dim).case(&[variant]))
+                Some(
+                    verify::attention::cases::Problem::causal(dtype, &[lengths], [2 * group, 2], head_dim)
+                        .case(&[variant]),
+                )
             }
             Self::Matvec(shape) | Self::QuantMatmul(shape) => {
                 Some(shape.case(shape.sizes.map(|length| cut(length, 256)), variant))

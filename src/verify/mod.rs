@@ -1,6 +1,28 @@
 //! Holds every kernel against its f64 reference. The tests, `selftest` and `autotune` all run these cases.
 
+pub(crate) mod attention;
+pub(crate) mod column_sum;
+pub(crate) mod convolution;
+pub(crate) mod copy;
+pub(crate) mod cross_entropy;
+pub(crate) mod decode_attention;
+pub(crate) mod delta_rule;
+pub(crate) mod dropout;
+pub(crate) mod embedding;
+pub(crate) mod experts;
+pub(crate) mod fill_normal;
+pub(crate) mod gated_activation;
+pub(crate) mod kv_cache;
+pub(crate) mod matmul;
+pub(crate) mod optimizer;
+pub(crate) mod quant;
+pub(crate) mod rms_norm;
+pub(crate) mod rope;
+pub(crate) mod router;
 mod rows;
+pub(crate) mod sample;
+pub(crate) mod scale;
+pub(crate) mod soft_cap;
 mod spans;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,8 +31,8 @@ use half::{bf16, f16};
 
 pub(crate) use self::rows::added;
 pub(crate) use self::spans::SpanMix;
-pub(crate) use crate::random::Random;
-use crate::{DType, Device, Error, Result, Tensor, ops};
+use crate::random::Random;
+use crate::{DType, Device, Error, Result, Tensor};
 
 /// Which cases to make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,31 +49,31 @@ impl Suite {
     /// The cases of every op.
     pub fn cases(self) -> Vec<Case> {
         let ops = [
-            ops::attention::cases::cases,
-            ops::column_sum::cases::cases,
-            ops::convolution::cases::cases,
-            ops::copy::cases::cases,
-            ops::cross_entropy::cases::cases,
-            ops::decode_attention::cases::cases,
-            ops::delta_rule::cases::cases,
-            ops::delta_rule::step_cases::cases,
-            ops::dropout::cases::cases,
-            ops::embedding::cases::cases,
-            ops::fill_normal::cases::cases,
-            ops::gated_activation::cases::cases,
-            ops::kv_cache::cases::cases,
-            ops::kv_cache::rotated_cases::cases,
-            ops::matmul::cases::cases,
-            ops::optimizer::cases::cases,
-            ops::quant::cases::cases,
-            ops::quant::experts::cases::cases,
-            ops::quant::experts::decode_cases::cases,
-            ops::router::cases::cases,
-            ops::sample::cases::cases,
-            ops::rms_norm::cases::cases,
-            ops::rope::cases::cases,
-            ops::scale::cases::cases,
-            ops::soft_cap::cases::cases,
+            attention::cases::cases,
+            column_sum::cases::cases,
+            convolution::cases::cases,
+            copy::cases::cases,
+            cross_entropy::cases::cases,
+            decode_attention::cases::cases,
+            delta_rule::cases::cases,
+            delta_rule::step_cases::cases,
+            dropout::cases::cases,
+            embedding::cases::cases,
+            fill_normal::cases::cases,
+            gated_activation::cases::cases,
+            kv_cache::cases::cases,
+            kv_cache::rotated_cases::cases,
+            matmul::cases::cases,
+            optimizer::cases::cases,
+            quant::cases::cases,
+            experts::cases::cases,
+            experts::decode_cases::cases,
+            router::cases::cases,
+            sample::cases::cases,
+            rms_norm::cases::cases,
+            rope::cases::cases,
+            scale::cases::cases,
+            soft_cap::cases::cases,
         ];
         ops.into_iter().flat_map(|cases| cases(self)).collect()
     }

@@ -1,6 +1,7 @@
 //! Problems and tensors for the ops that walk along rows.
 
-use super::{Case, Check, Random, Suite};
+use super::{Case, Check, Suite};
+use crate::random::Random;
 use crate::{DType, Result, Tensor};
 
 impl Suite {

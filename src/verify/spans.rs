@@ -1,7 +1,8 @@
 //! Spans and states for the recurrent ops' cases.
 
-use super::{Check, Random};
+use super::Check;
 use crate::ops::spans::Span;
+use crate::random::Random;
 use crate::{DType, Result, Tensor};
 
 /// A long span, with `short` short ones around it.

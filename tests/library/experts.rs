@@ -1,7 +1,7 @@
 //! What the router and the experts promise beyond their references.
 
 use lanefuse::internal::{
-    Conveyor, ExpertInput, MappedExperts, QuantMatrix, QuantType, Random, Router, Routing, dry_twin, pin_variant,
+    ExpertInput, MappedExperts, QuantMatrix, QuantType, Random, Router, Routing, UploadRing, dry_twin, pin_variant,
 };
 use lanefuse::{DType, Device, Matmul, Tensor};
 
@@ -65,8 +65,8 @@ fn one_variant_gives_a_token_the_same_bits_alone_in_a_prompt_and_streamed() {
     {
         let blocks = blocks(quant, 4 * 8 * 512, &mut random);
         let resident = QuantMatrix::new(&device, quant, 4 * 8, 512, &blocks).unwrap();
-        let conveyor = Conveyor::for_experts(&device, 1, 8 * 512).unwrap();
-        let mapped = MappedExperts::new(&conveyor, quant, [4, 8, 512], Some(Box::new(blocks))).unwrap();
+        let ring = UploadRing::for_experts(&device, 1, 8 * 512).unwrap();
+        let mapped = MappedExperts::new(&ring, quant, [4, 8, 512], Some(Box::new(blocks))).unwrap();
         let first_token = |tokens: usize, streamed: bool| {
             let routing = route(&device, TWO_OF_FOUR, &logits[..4 * tokens]);
             let input = tensor(&device, DType::F32, &[tokens, 512], &inputs[..512 * tokens]);
@@ -94,8 +94,8 @@ fn a_real_layer_streams_through_a_bounded_buffer_that_a_dry_twin_counts() {
     let empty = |shape: [usize; 2]| Tensor::empty(&twin, DType::F32, &shape).unwrap();
     let (routing, input, out) = (router.route(&empty([1024, 256])).unwrap(), empty([1024, 2048]), empty([8192, 512]));
     let before = twin.memory_use().peak;
-    let conveyor = Conveyor::for_experts(&twin, 256, 512 * 2048).unwrap();
-    let mapped = MappedExperts::new(&conveyor, QuantType::IQ4_NL, [256, 512, 2048], None).unwrap();
+    let ring = UploadRing::for_experts(&twin, 256, 512 * 2048).unwrap();
+    let mapped = MappedExperts::new(&ring, QuantType::IQ4_NL, [256, 512, 2048], None).unwrap();
     mapped.apply(routing.assignment(), ExpertInput::Tokens(&input), &out).unwrap();
     let mebibytes = (twin.memory_use().peak - before) >> 20;
     assert!((192..=216).contains(&mebibytes), "{mebibytes} MiB");
@@ -133,8 +133,8 @@ fn wrong_arguments_are_named() {
     assert_error(matrix(9).apply_experts(assignment, ExpertInput::Tokens(&input), &out), "shared among 4 experts");
     assert_error(matrix(8).apply_experts(assignment, ExpertInput::Rows(&input), &out), "input must have shape [6, 32]");
 
-    let conveyor = Conveyor::for_experts(&device, 4, 2 * 32).unwrap();
-    let mapped = |shape, bytes| MappedExperts::new(&conveyor, QuantType::Q8_0, shape, Some(Box::new(vec![0; bytes])));
+    let ring = UploadRing::for_experts(&device, 4, 2 * 32).unwrap();
+    let mapped = |shape, bytes| MappedExperts::new(&ring, QuantType::Q8_0, shape, Some(Box::new(vec![0; bytes])));
     assert_error(mapped([4, 2, 32], 271), "take 272 bytes, not 271");
     assert_error(mapped([1, 9, 32], 306), "an expert's size in bytes is 306, and the limit is 272");
     let three = mapped([3, 2, 32], 204).unwrap();

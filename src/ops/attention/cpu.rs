@@ -7,9 +7,10 @@ use gemm_common::Parallelism;
 use rayon::prelude::*;
 
 use super::{Backward, Pass, Sizes};
-use crate::ops::host::{Host, Rows, dot, vectorised};
-use crate::ops::host_matrix::{Matrix, Product};
-use crate::ops::maths::{add, exp, reduce, tanh};
+use crate::runtime::Host;
+use crate::runtime::host::{Rows, dot, vectorised};
+use crate::runtime::host_matrix::{HostMatmul, Matrix};
+use crate::runtime::maths::{add, exp, reduce, tanh};
 use crate::{Result, Tensor};
 
 /// The queries whose scores are held at once.
@@ -225,5 +226,5 @@ fn exponentiate(scores: &mut [f32], reference: f32) {
 
 /// `out += scale * a @ b`, on this thread.
 fn add_product(out: &mut [f32], a: Matrix, b: Matrix, scale: f32) {
-    Product { a, b, scale, threads: Parallelism::None }.add_to(out);
+    HostMatmul { a, b, scale, threads: Parallelism::None }.add_to(out);
 }

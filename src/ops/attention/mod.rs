@@ -1,23 +1,20 @@
 //! Flash attention, forward and backward.
 
-pub mod cases;
 mod cpu;
 mod plan;
-mod reference;
 mod sequences;
 
 pub use sequences::Sequences;
 
-use super::check::{Checker, Operands, ensure};
-use super::{Host, Op, Plan, Tunable};
+use crate::checker::{Checker, ensure};
+use crate::dispatch::tunables::ATTENTION;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
-pub const VARIANTS: [&str; 4] = ["mma", "mma_narrow", "tile", "tile_scaled"];
-pub const TUNABLE: Tunable =
-    Tunable { op: Pass::NAME, variants: &VARIANTS, layouts: &["forward", "backward"], is_strict: true };
+pub const VARIANTS: &[&str] = ATTENTION.variants;
 
 /// The head sizes that kernels are built for. A smaller head runs on the next size up, with zeros for the rest.
-const HEAD_SIZES: [usize; 4] = [64, 128, 256, 512];
+pub(crate) const HEAD_SIZES: [usize; 4] = [64, 128, 256, 512];
 /// Kernels add a position and a reach in 32 bits.
 const MAX_TOKENS: usize = 1 << 28;
 /// Kernels address a tile of 128 rows of f32 in 32 bits.
@@ -48,7 +45,7 @@ pub struct Attention<'a> {
     inputs: [&'a Tensor; 3],
     causal: bool,
     window: Option<usize>,
-    scale: Option<f32>,
+    pub(crate) scale: Option<f32>,
     soft_cap: Option<f32>,
     sequences: Option<&'a Sequences>,
 }
@@ -167,7 +164,7 @@ struct Sizes {
 }
 
 const INPUT_NAMES: [&str; 3] = ["queries", "keys", "values"];
-const GRADIENT_NAMES: [&str; 3] = ["the queries' gradient", "the keys' gradient", "the values' gradient"];
+pub(crate) const GRADIENT_NAMES: [&str; 3] = ["the queries' gradient", "the keys' gradient", "the values' gradient"];
 
 impl Pass<'_> {
     fn sizes(&self) -> Result<Sizes> {
@@ -189,7 +186,7 @@ impl Pass<'_> {
 }
 
 impl Op for Pass<'_> {
-    const NAME: &'static str = "attention";
+    const NAME: &'static str = ATTENTION.op;
 
     fn operands(&self) -> Operands<'_> {
         let operands = Operands::default().reads("sequences", self.args.sequences.map(Sequences::on_device));

@@ -2,9 +2,9 @@
 
 use super::{Backward, HEAD_SIZES, Pass, Sequences, Sizes, VARIANTS};
 use crate::dispatch::Key;
-use crate::ops::copy::Copy;
-use crate::ops::{Op, Plan};
 use crate::params::attention::{AttentionParams, HeadsView, ScaleHeadsParams};
+use crate::runtime::copy::Copy;
+use crate::runtime::{Op, Plan};
 use crate::{DType, Result, Tensor};
 
 const UNUSED: HeadsView = HeadsView { data: std::ptr::null_mut(), batch_stride: 0, head_stride: 0, token_stride: 0 };
@@ -18,7 +18,8 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let layout = if pass.backward.is_some() { "backward" } else { "forward" };
     let key = Key { op: Pass::NAME, dtype, layout, head, lengths: [longest[0], longest[1], sequences * heads] };
     let first = if pass.backward.is_some() { "query_gradient" } else { "forward" };
-    let variant = plan.choose(&key, VARIANTS, |variant| format!("attention_{first}_{variant}_{dtype}_{head}"))?;
+    let variant =
+        plan.choose(&key, VARIANTS.iter().copied(), |variant| format!("attention_{first}_{variant}_{dtype}_{head}"))?;
 
     let mut views = Views { plan, scales: variant == "tile_scaled", detours: Vec::new() };
     let mut params = AttentionParams {
@@ -138,8 +139,8 @@ mod tests {
     use super::*;
     use crate::Attention;
     use crate::catalog::Build;
-    use crate::ops::check::Checker;
-    use crate::ops::plan::Step;
+    use crate::checker::Checker;
+    use crate::runtime::plan::Step;
 
     /// An RX 6700 XT has 20 workgroup processors. Every block counts as if it saw all keys.
     #[test]

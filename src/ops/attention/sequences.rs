@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::MAX_TOKENS;
-use crate::ops::check::{Checker, ensure};
+use crate::checker::{Checker, ensure};
 use crate::{Device, Result, Tensor};
 
 /// Sequences that lie one after another along the token axis, without padding. Make it once for all layers.

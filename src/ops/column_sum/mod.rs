@@ -1,14 +1,11 @@
 //! Sums over rows, which is what the gradients of biases and norms are.
 
-pub mod cases;
-pub(super) mod reference;
-
 use rayon::prelude::*;
 
-use super::check::{Checker, Operands};
-use super::maths::add;
-use super::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::decoder::{ColumnSumParams, Matrix};
+use crate::runtime::maths::add;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// Adds the sum of the rows of `x` to `sums`: a bias's gradient. It sums in f32, in a fixed order, and rounds once.

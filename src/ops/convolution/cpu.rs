@@ -4,9 +4,10 @@ use rayon::prelude::*;
 
 use super::{Backward, Convolution, Forward};
 use crate::ops::column_sum;
-use crate::ops::host::{Host, Rows, vectorised};
-use crate::ops::maths::sigmoid;
 use crate::params::recurrent::Run;
+use crate::runtime::Host;
+use crate::runtime::host::{Rows, vectorised};
+use crate::runtime::maths::sigmoid;
 use crate::{Result, Tensor};
 
 struct Filter<'a> {

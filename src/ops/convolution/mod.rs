@@ -1,14 +1,13 @@
 //! The short causal convolution that comes before a delta rule, and its backward pass.
 
-pub mod cases;
 mod cpu;
-mod reference;
 
-use super::check::{Checker, Operands, ensure};
+use super::column_sum;
 use super::spans::Spans;
-use super::{Host, Op, Plan, column_sum};
 use crate::catalog::Kernel;
+use crate::checker::{Checker, ensure};
 use crate::params::recurrent::{ConvolutionBackwardParams, ConvolutionParams, ConvolutionProblem, MAX_TAPS, TokenRows};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// `out[t] = silu(sum(weight[w] * x[t - (width - 1) + w]))` in each channel, within each span.

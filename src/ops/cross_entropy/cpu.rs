@@ -5,8 +5,9 @@ use std::ops::Add;
 use rayon::prelude::*;
 
 use super::CrossEntropy;
-use crate::ops::host::{Host, vectorised};
-use crate::ops::maths::{exp, reduce, tanh};
+use crate::runtime::Host;
+use crate::runtime::host::vectorised;
+use crate::runtime::maths::{exp, reduce, tanh};
 
 pub(super) fn run(op: &CrossEntropy, host: &Host) {
     let (logits, targets) = (host.rows(op.logits), host.elements::<u32>(op.targets));

@@ -1,13 +1,11 @@
 //! The language model's loss, and its gradient in the logits' place.
 
-pub mod cases;
 mod cpu;
-mod reference;
 
-use super::check::{Checker, Operands, ensure};
-use super::rowwise::MAX_ROWS;
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::decoder::{CrossEntropyParams, Matrix};
+use crate::runtime::rowwise::MAX_ROWS;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// The kernel counts columns in an `int`.

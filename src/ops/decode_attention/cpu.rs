@@ -6,10 +6,11 @@ use rayon::prelude::*;
 
 use super::DecodeAttention;
 use crate::Tensor;
-use crate::ops::host::{Host, dot, vectorised};
 use crate::ops::kv_cache::PAGE_TOKENS;
 use crate::ops::kv_cache::cpu::{Reader, runs};
-use crate::ops::maths::{exp, tanh};
+use crate::runtime::Host;
+use crate::runtime::host::{dot, vectorised};
+use crate::runtime::maths::{exp, tanh};
 
 /// Fixed, so that the result does not depend on the number of threads.
 const SPLIT_TOKENS: usize = 256;

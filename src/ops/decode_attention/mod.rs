@@ -1,19 +1,15 @@
 //! Attention for a few queries of each sequence, over a paged cache.
 
-pub mod cases;
 mod cpu;
 mod plan;
-mod reference;
 
-use super::check::{Checker, Operands, ensure};
 use super::kv_cache::{KvCache, MAX_TOKENS, PAGE_TOKENS, check_heads, check_indices};
-use super::{Host, Op, Plan, Tunable};
+use crate::checker::{Checker, ensure};
+use crate::dispatch::tunables::DECODE_ATTENTION;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
-pub const VARIANTS: [&str; 2] = ["mma", "tile"];
-/// The layout is that of the cache: quantised if its keys or its values are.
-pub const TUNABLE: Tunable =
-    Tunable { op: Attend::NAME, variants: &VARIANTS, layouts: &["float", "quantised"], is_strict: false };
+pub const VARIANTS: &[&str] = DECODE_ATTENTION.variants;
 
 const MAX_HEADS: usize = 1 << 16;
 /// Kernels count a sequence's rows, which are its queries times their heads, in 31 bits.
@@ -75,7 +71,7 @@ struct Attend<'a> {
 }
 
 impl Op for Attend<'_> {
-    const NAME: &'static str = "decode_attention";
+    const NAME: &'static str = DECODE_ATTENTION.op;
 
     fn operands(&self) -> Operands<'_> {
         let DecodeAttention { queries, cache, page_tables, query_starts, lengths, .. } = self.args;

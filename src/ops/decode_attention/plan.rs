@@ -1,10 +1,11 @@
 //! Picks decode attention's kernel, and splits the keys among its blocks.
 
-use super::{Attend, DecodeAttention, TUNABLE, VARIANTS};
+use super::{Attend, DecodeAttention, VARIANTS};
 use crate::dispatch::Key;
+use crate::dispatch::tunables::DECODE_ATTENTION;
 use crate::ops::kv_cache::{CacheType, heads_view};
-use crate::ops::{Op, Plan};
 use crate::params::kv_cache::{DecodeAttentionParams, DecodeCombineParams, SplitResults};
+use crate::runtime::{Op, Plan};
 use crate::{DType, Result, Tensor};
 
 /// What the matrix unit reads, if it can give this problem the result that f32 would.
@@ -28,10 +29,10 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
         Some(source) => format!("decode_attention_mma_{source}_{head}_x{}", if rows <= 16 { 16 } else { 8192 / head }),
         None => format!("decode_attention_{variant}_x{}", rows.next_power_of_two().clamp(2, 16)),
     };
-    let layout = TUNABLE.layouts[usize::from(cache.types().iter().any(|kind| kind.float().is_none()))];
+    let layout = DECODE_ATTENTION.layouts[usize::from(cache.types().iter().any(|kind| kind.float().is_none()))];
     let lengths = [rows, args.span(), sequences * cache.heads];
     let key = Key { op: Attend::NAME, dtype, layout, head: cache.head.next_power_of_two().max(64), lengths };
-    let variant = plan.choose(&key, VARIANTS, kernel_name)?;
+    let variant = plan.choose(&key, VARIANTS.iter().copied(), kernel_name)?;
     let (kernel, combine) = (plan.kernel(&kernel_name(variant))?, plan.kernel("decode_attention_combine")?);
 
     // A block's keys start on a whole step, which under a window may lie before the first that it sees.

@@ -3,9 +3,10 @@
 use rayon::prelude::*;
 
 use super::{Backward, DeltaHeads, DeltaRule, Forward};
-use crate::ops::host::{Host, Rows, dot, vectorised};
-use crate::ops::maths::{add, sigmoid};
 use crate::params::recurrent::Run;
+use crate::runtime::Host;
+use crate::runtime::host::{Rows, dot, vectorised};
+use crate::runtime::maths::{add, sigmoid};
 use crate::{Result, Tensor};
 
 /// One head's gates at one token.

@@ -1,16 +1,13 @@
 //! The gated delta rule: linear attention whose state decays, and is corrected towards each token's value.
 
-pub mod cases;
 mod cpu;
 mod plan;
-mod reference;
 mod step;
-pub mod step_cases;
 
-use super::check::{Checker, Operands, ensure};
 use super::spans::Spans;
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::recurrent::MAX_DELTA_HEAD;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 pub use step::DeltaNetStep;
 
@@ -58,11 +55,11 @@ impl DeltaHeads {
         Ok(())
     }
 
-    fn key_width(self) -> usize {
+    pub(crate) fn key_width(self) -> usize {
         self.key_heads * self.key_dim
     }
 
-    fn per_key(self) -> usize {
+    pub(crate) fn per_key(self) -> usize {
         self.value_heads / self.key_heads
     }
 }

@@ -3,12 +3,12 @@
 use std::ptr::null_mut;
 
 use super::{Backward, DeltaRule, Forward};
-use crate::ops::plan::Plan;
 use crate::ops::spans::Runs;
 use crate::params::recurrent::{
     ChunkTerms, DeltaGradientParams, DeltaParams, DeltaProblem, DeltaWeightParams, FLOAT_BF16, FLOAT_F16, FLOAT_F32,
     ScanTrace, TokenRows,
 };
+use crate::runtime::Plan;
 use crate::{DType, Result, Tensor};
 
 const SCAN: &str = "delta_rule_scan";

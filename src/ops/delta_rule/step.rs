@@ -1,10 +1,10 @@
 //! All that a gated delta net does between its two products, in one launch, for sequences that each decode one token.
 
 use super::DeltaRule;
-use crate::ops::check::{Checker, Operands, ensure};
+use crate::checker::{Checker, ensure};
 use crate::ops::convolution::Convolution;
-use crate::ops::{Host, Op, Plan};
 use crate::params::recurrent::{DeltaNetStepParams, MAX_STEP_HEADS, TokenRows};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 /// `silu(z) * norm(rule(convolution(x)))`, with the bits of the separate ops.

@@ -1,13 +1,10 @@
 //! Dropout with a mask that is recomputed, not stored.
 
-pub mod cases;
-mod reference;
-
-use super::check::{Checker, Operands, ensure};
-use super::counter_random::random_bits;
-use super::host::vectorised;
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::decoder::{Chunks, DropoutParams, Matrix};
+use crate::runtime::counter_random::random_bits;
+use crate::runtime::host::vectorised;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 /// Sets `out` to `x * keep / (1 - probability)`, or adds that to it. `out` may be the same view as `x`.

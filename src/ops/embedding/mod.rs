@@ -1,14 +1,11 @@
 //! The embedding and its backward pass.
 
-pub mod cases;
-mod reference;
-
 use rayon::prelude::*;
 
-use super::check::{Checker, Operands};
-use super::maths::add;
-use super::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::decoder::{Chunks, GatherParams, Matrix, SCATTER_SEGMENT, ScatterParams, SortIndicesParams};
+use crate::runtime::maths::add;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// The sort's work grows with the square of this.

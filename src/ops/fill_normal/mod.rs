@@ -1,15 +1,12 @@
 //! Random weights, made on the device.
 
-pub mod cases;
-mod reference;
-
 use std::sync::LazyLock;
 
-use super::check::{Checker, Operands};
-use super::counter_random::random_bits;
-use super::rowwise::CHUNK;
-use super::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::decoder::FillNormalParams;
+use crate::runtime::counter_random::random_bits;
+use crate::runtime::rowwise::CHUNK;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// Fills a contiguous tensor with normal random numbers around zero. A seed gives the same numbers on every device, but
@@ -46,9 +43,8 @@ impl Op for FillNormal<'_> {
 
     fn cpu(&self, host: &Host) -> Result<()> {
         // Each factor comes from 16 bits, so tables replace the logarithm and the sine.
-        static TABLES: LazyLock<[Vec<f32>; 2]> = LazyLock::new(|| {
-            [reference::radius, reference::sine].map(|factor| (0..=u16::MAX).map(|bits| factor(bits) as f32).collect())
-        });
+        static TABLES: LazyLock<[Vec<f32>; 2]> =
+            LazyLock::new(|| [radius, sine].map(|factor| (0..=u16::MAX).map(|bits| factor(bits) as f32).collect()));
         const WIDTH: usize = 4096;
         let ([radii, sines], count) = (&*TABLES, self.out.len());
         let (flat, whole) = (self.out.reshape(&[count])?, count - count % WIDTH);
@@ -63,4 +59,16 @@ impl Op for FillNormal<'_> {
         }
         Ok(())
     }
+}
+
+fn uniform(bits: u16) -> f64 {
+    (f64::from(bits) + 0.5) / 65_536.0
+}
+
+pub fn radius(bits: u16) -> f64 {
+    (-2.0 * uniform(bits).ln()).sqrt()
+}
+
+pub fn sine(bits: u16) -> f64 {
+    ((uniform(bits) - 0.5) * std::f64::consts::PI).sin()
 }

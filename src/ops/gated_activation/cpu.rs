@@ -1,8 +1,9 @@
 //! The gated activation on the CPU.
 
 use super::{Backward, Curve, Forward};
-use crate::ops::host::{Host, vectorised};
-use crate::ops::maths::exp;
+use crate::runtime::Host;
+use crate::runtime::host::vectorised;
+use crate::runtime::maths::exp;
 
 /// The activation and its slope.
 #[inline(always)]

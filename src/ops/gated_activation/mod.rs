@@ -1,12 +1,10 @@
 //! One tensor through an activation, times another: a feed-forward's inner step, and output gates.
 
-pub mod cases;
 mod cpu;
-mod reference;
 
-use super::check::{Checker, Operands};
-use super::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::decoder::{ActivationParams, Chunks, Heads};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 /// The function that the gates go through.

@@ -7,7 +7,8 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::{BLOCK, CacheType, KvCache, PAGE_TOKENS, Plane};
-use crate::ops::host::{Host, vectorised};
+use crate::runtime::Host;
+use crate::runtime::host::vectorised;
 use crate::{Result, Tensor};
 
 /// Reads runs of one sequence's keys or values.

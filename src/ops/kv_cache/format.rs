@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::ops::check::Checker;
+use crate::checker::Checker;
 use crate::params::kv_cache::{STORED_BF16, STORED_F16, STORED_F32, STORED_Q4_0, STORED_Q8_0};
 use crate::{DType, Error, Result};
 

@@ -1,24 +1,22 @@
 //! One layer's keys and values, in pages. `hip/kv_cache.h` has the layout on a GPU.
 
-pub mod cases;
 pub mod cpu;
 mod format;
-mod reference;
 mod rotated;
-pub mod rotated_cases;
 mod transfer;
 
 pub use format::CacheType;
 pub use rotated::Rotation;
 
-use super::check::{Checker, Operands, ensure};
+use crate::checker::{Checker, ensure};
 use crate::params::kv_cache::{self as params, CachePlane, CacheView, HeadsView};
+use crate::runtime::Operands;
 use crate::{DType, Device, Result, Tensor};
 
 /// The slots of a page. Token `i` of a sequence lies in slot `pages[i / PAGE_TOKENS] * PAGE_TOKENS + i % PAGE_TOKENS`.
 pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 /// The elements that share a scale in the quantised types.
-const BLOCK: usize = params::QUANT_BLOCK as usize;
+pub(crate) const BLOCK: usize = params::QUANT_BLOCK as usize;
 /// The elements that kernels move at a time.
 const PIECE: usize = 8;
 /// Kernels count tokens and slots in 31 bits, with room for sums of two.

@@ -1,10 +1,10 @@
 //! RoPE and the write to the cache, in one launch.
 
 use super::{KvCache, check_heads, check_indices};
-use crate::ops::check::{Checker, Operands};
+use crate::checker::Checker;
 use crate::ops::rope::Rope;
-use crate::ops::{Host, Op, Plan};
 use crate::params::kv_cache::RopeAndWriteParams;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 /// What happens to a layer's queries, keys and values between their product and attention.

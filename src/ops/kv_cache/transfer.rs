@@ -1,9 +1,9 @@
 //! The ops that move tokens into and out of a cache.
 
 use super::{BLOCK, KvCache, MAX_TOKENS, PAGE_TOKENS, PIECE, check_heads, check_indices, cpu, heads_view};
-use crate::ops::check::{Checker, Operands, ensure};
-use crate::ops::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::kv_cache::CacheTransferParams;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 /// The kernels count a head's pieces, over all tokens, in 32 bits.

@@ -3,15 +3,16 @@
 use gemm_common::Parallelism;
 use rayon::prelude::*;
 
-use super::{Grouping, Matmul, Product, Sizes};
-use crate::ops::host::{Host, dot, vectorised};
-use crate::ops::host_matrix::{self, Matrix};
+use super::{Grouping, Matmul, MatmulOp, Sizes};
+use crate::runtime::Host;
+use crate::runtime::host::{dot, vectorised};
+use crate::runtime::host_matrix::{self, Matrix};
 use crate::{DType, Result, Tensor};
 
 /// Up to here the time goes into reading `b`, and packing it for `gemm` would read it twice.
 const MAX_VECTOR_ROWS: usize = 4;
 
-pub fn run(product: &Product, sizes: Sizes, host: &Host) -> Result<()> {
+pub fn run(product: &MatmulOp, sizes: Sizes, host: &Host) -> Result<()> {
     let Matmul { a, b, addend, offsets, .. } = product.args;
     let offsets = offsets.map(|offsets| host.elements::<u32>(offsets)).unwrap_or_default();
     for batch in 0..sizes.batches {
@@ -103,7 +104,7 @@ fn as_floats<'a>(tensor: &'a Tensor, widened: &'a mut Vec<f32>, host: &'a Host) 
 unsafe fn gemm(args: &Matmul, out: *mut f32, stride: usize, accumulate: bool, host: &Host) -> Result<()> {
     let (mut wide_a, mut wide_b) = (Vec::new(), Vec::new());
     let (a, b) = (as_floats(args.a, &mut wide_a, host)?, as_floats(args.b, &mut wide_b, host)?);
-    let product = host_matrix::Product { a, b, scale: args.scale, threads: Parallelism::Rayon(0) };
+    let product = host_matrix::HostMatmul { a, b, scale: args.scale, threads: Parallelism::Rayon(0) };
     // SAFETY: passed on to the caller.
     unsafe { product.write(out, stride, accumulate) };
     Ok(())

@@ -1,29 +1,15 @@
 //! Matrix products: plain, batched, or grouped for experts.
 
-pub mod cases;
 mod cpu;
 pub mod output;
 mod plan;
-mod reference;
 
-use super::check::{Checker, Operands, ensure};
-use super::{Host, Op, Plan, Tunable};
+use crate::checker::{Checker, ensure};
+use crate::dispatch::tunables::MATMUL;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
-/// `hip/matmul/tiling.h` has the tiles. `vector` takes one or four rows a pass and no LDS.
-pub const VARIANTS: [&str; 9] = [
-    "mma_large",
-    "mma_small",
-    "mma_wide",
-    "mma_deep",
-    "tile_large",
-    "tile_small",
-    "tile_scaled",
-    "tile_vector4",
-    "tile_vector1",
-];
-pub const TUNABLE: Tunable =
-    Tunable { op: Product::NAME, variants: &VARIANTS, layouts: &["nt", "nn", "tn"], is_strict: true };
+pub const VARIANTS: &[&str] = MATMUL.variants;
 
 /// Kernels address a tile's bytes in 32 bits.
 pub const MAX_LENGTH: usize = 1 << 22;
@@ -97,12 +83,12 @@ impl<'a> Matmul<'a> {
 
     /// Queues the product on `out`'s device.
     pub fn run(self, out: &Tensor) -> Result<()> {
-        out.device().run(&Product { args: self, out })
+        out.device().run(&MatmulOp { args: self, out })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Grouping {
+pub(crate) enum Grouping {
     None,
     Rows,
     Depth,
@@ -118,12 +104,12 @@ struct Sizes {
     grouping: Grouping,
 }
 
-struct Product<'a> {
+struct MatmulOp<'a> {
     args: Matmul<'a>,
     out: &'a Tensor,
 }
 
-impl Product<'_> {
+impl MatmulOp<'_> {
     fn sizes(&self) -> Result<Sizes> {
         let (check, Matmul { a, b, offsets, .. }) = (Checker(Self::NAME), self.args);
         let split = |name: &str, tensor: &Tensor| match *tensor.shape() {
@@ -149,8 +135,8 @@ impl Product<'_> {
     }
 }
 
-impl Op for Product<'_> {
-    const NAME: &'static str = "matmul";
+impl Op for MatmulOp<'_> {
+    const NAME: &'static str = MATMUL.op;
 
     fn operands(&self) -> Operands<'_> {
         let Matmul { a, b, bias, addend, offsets, .. } = self.args;

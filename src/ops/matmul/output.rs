@@ -1,7 +1,7 @@
 //! How a tiled product's sums reach its output: at once, or in parts along k that a second kernel adds up.
 
-use crate::ops::Plan;
 use crate::params::matmul::{Epilogue, SplitSumParams};
+use crate::runtime::Plan;
 use crate::{DType, Result, Tensor};
 
 /// A shorter split spends more on its partial sums than it saves. It is a multiple of every variant's step.

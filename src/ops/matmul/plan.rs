@@ -1,12 +1,12 @@
 //! Picks a product's layout, variant and split along k.
 
 use super::output::{Output, Splits};
-use super::{Grouping, Matmul, Product, Sizes, VARIANTS};
+use super::{Grouping, Matmul, MatmulOp, Sizes, VARIANTS};
 use crate::dispatch::Key;
-use crate::ops::{Op, Plan};
 use crate::params::matmul::{
     FindShiftsParams, GROUP_DEPTH, GROUP_NONE, GROUP_ROWS, LineShifts, MatmulParams, ScaledMatmulParams,
 };
+use crate::runtime::{Op, Plan};
 use crate::{DType, Result, Tensor};
 
 /// A matvec reads all of `b` again for every few rows.
@@ -16,7 +16,7 @@ const COLLIDING_STRIDE: usize = 2048;
 /// The tiles that a kernel goes down before it goes across: see `place_tile` in `hip/matmul/loop.h`.
 const BAND: usize = 8;
 
-pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
+pub fn plan(product: &MatmulOp, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let (Matmul { a, b, offsets, scale, bias, addend, .. }, Sizes { batches, m, n, k, grouping }) =
         (product.args, sizes);
     // Groups must run along the rows in memory. An operand that lies otherwise, or in no layout, is copied into one.
@@ -34,9 +34,9 @@ pub fn plan(product: &Product, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let dtype = a.dtype();
     let is_vector = |variant: &str| variant.contains("vector");
     let vector_fits = m <= MAX_VECTOR_ROWS && grouping == Grouping::None;
-    let variants = VARIANTS.into_iter().filter(|variant| vector_fits || !is_vector(variant));
+    let variants = VARIANTS.iter().copied().filter(|variant| vector_fits || !is_vector(variant));
     let rows_a_product = if grouping == Grouping::Rows { m.div_ceil(batches.max(1)) } else { m };
-    let key = Key { op: Product::NAME, dtype, layout, head: 0, lengths: [rows_a_product, n, k] };
+    let key = Key { op: MatmulOp::NAME, dtype, layout, head: 0, lengths: [rows_a_product, n, k] };
     let kernel_name = |variant: &str| format!("matmul_{variant}_{dtype}_{layout}");
     let variant = plan.choose(&key, variants, kernel_name)?;
     let kernel = plan.kernel(&kernel_name(variant))?;

@@ -2,13 +2,11 @@
 
 mod adafactor;
 mod adamw;
-pub mod cases;
 mod norm;
 mod parameter;
-mod reference;
 mod rounding;
 mod slices;
-mod table;
+pub(crate) mod table;
 
 use std::fmt;
 
@@ -17,10 +15,10 @@ pub use adamw::AdamW;
 pub use norm::GradientNorm;
 pub use parameter::Parameter;
 
-use super::check::{Checker, Operands, ensure};
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::optimizer::StepParams;
 use crate::random::Random;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Device, Result, Tensor};
 
 /// The rule by which an [`Optimizer`] updates. Each rule's options convert into it.
@@ -78,15 +76,15 @@ impl From<Adafactor> for Algorithm {
 pub struct Optimizer {
     device: Device,
     algorithm: Algorithm,
-    rule: Rule,
+    rule: AlgorithmState,
     seed: u64,
     steps: u64,
 }
 
 /// An algorithm with its tables and state.
-enum Rule {
-    AdamW(Box<adamw::Rule>),
-    Adafactor(Box<adafactor::Rule>),
+enum AlgorithmState {
+    AdamW(Box<adamw::AdamWState>),
+    Adafactor(Box<adafactor::AdafactorState>),
 }
 
 impl Optimizer {
@@ -97,8 +95,12 @@ impl Optimizer {
         let device = parameter::check_each(check, parameters)?;
         parameter::check_disjoint(check, parameters)?;
         let rule = match algorithm {
-            Algorithm::AdamW(options) => Rule::AdamW(adamw::Rule::new(check, &device, parameters, options)?.into()),
-            Algorithm::Adafactor(_) => Rule::Adafactor(adafactor::Rule::new(check, &device, parameters)?.into()),
+            Algorithm::AdamW(options) => {
+                AlgorithmState::AdamW(adamw::AdamWState::new(check, &device, parameters, options)?.into())
+            }
+            Algorithm::Adafactor(_) => {
+                AlgorithmState::Adafactor(adafactor::AdafactorState::new(check, &device, parameters)?.into())
+            }
         };
         Ok(Self { device, algorithm, rule, seed: 0, steps: 0 })
     }
@@ -140,8 +142,8 @@ impl Optimizer {
     /// would be empty is left out. A name never changes its layout.
     pub fn state(&self) -> Vec<(String, Tensor)> {
         let mut state = match &self.rule {
-            Rule::AdamW(rule) => rule.state(),
-            Rule::Adafactor(rule) => rule.state(),
+            AlgorithmState::AdamW(rule) => rule.state(),
+            AlgorithmState::Adafactor(rule) => rule.state(),
         };
         state.retain(|(_, tensor)| !tensor.is_empty());
         state
@@ -158,7 +160,7 @@ impl fmt::Debug for Optimizer {
 
 /// One step. The parameters were checked when the optimiser was made, and the state was allocated after them.
 struct Step<'a> {
-    rule: &'a Rule,
+    rule: &'a AlgorithmState,
     /// Counts from 1.
     number: u64,
     seed: u64,
@@ -196,8 +198,8 @@ impl Op for Step<'_> {
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         match self.rule {
-            Rule::AdamW(rule) => rule.plan(self, plan),
-            Rule::Adafactor(rule) => rule.plan(self, plan),
+            AlgorithmState::AdamW(rule) => rule.plan(self, plan),
+            AlgorithmState::Adafactor(rule) => rule.plan(self, plan),
         }
     }
 
@@ -205,8 +207,8 @@ impl Op for Step<'_> {
         let clip = self.clip.map_or(1.0, |clip| host.floats(clip)[0]);
         match self.rule {
             _ if clip.is_nan() => {}
-            Rule::AdamW(rule) => rule.cpu(self, clip, host),
-            Rule::Adafactor(rule) => rule.cpu(self, clip, host),
+            AlgorithmState::AdamW(rule) => rule.cpu(self, clip, host),
+            AlgorithmState::Adafactor(rule) => rule.cpu(self, clip, host),
         }
         Ok(())
     }

@@ -10,10 +10,10 @@ use super::parameter::check_each;
 use super::rounding::Float;
 use super::slices::whole;
 use super::table::{CHUNK, Grid, Table, with_tile};
-use crate::ops::check::{Checker, Operands, ensure};
-use crate::ops::host::{dot, vectorised};
-use crate::ops::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::optimizer::GradientNormParams;
+use crate::runtime::host::{dot, vectorised};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// The Euclidean norm of all of some parameters' gradients together, kept on the device.

@@ -1,6 +1,6 @@
 //! What an optimiser updates, and the checks that are made once for all its steps.
 
-use crate::ops::check::{Checker, ensure};
+use crate::checker::{Checker, ensure};
 use crate::{DType, Device, Result, Tensor};
 
 /// A weight and the tensor in which its gradient is found at each step.
@@ -18,9 +18,9 @@ use crate::{DType, Device, Result, Tensor};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Parameter {
-    pub(super) weight: Tensor,
-    pub(super) gradient: Tensor,
-    pub(super) weight_decay: f32,
+    pub(crate) weight: Tensor,
+    pub(crate) gradient: Tensor,
+    pub(crate) weight_decay: f32,
 }
 
 impl Parameter {

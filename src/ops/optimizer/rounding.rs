@@ -3,7 +3,7 @@
 use half::bf16;
 
 use crate::Element;
-use crate::ops::counter_random::random_bits;
+use crate::runtime::counter_random::random_bits;
 
 const NAN: u32 = 0x7fc0_0000;
 

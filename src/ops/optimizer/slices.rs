@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use crate::ops::host::Host;
+use crate::runtime::Host;
 use crate::{Element, Tensor};
 
 fn start_of<T: Element>(tensor: &Tensor, start: usize, count: usize) -> *mut T {

@@ -2,7 +2,7 @@
 
 use super::Parameter;
 use crate::catalog::Kernel;
-use crate::ops::check::Checker;
+use crate::checker::Checker;
 use crate::params::optimizer::{MatrixEntry, ParameterEntry, STATE_BLOCK, Schedule};
 use crate::{DType, Device, Result, Tensor};
 

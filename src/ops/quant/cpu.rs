@@ -6,7 +6,8 @@ use super::QuantMatrix;
 use super::factors::Factors;
 pub use super::input::Input;
 use super::types::{Codes, GROUP, QuantType};
-use crate::ops::host::{Host, dot, vectorised};
+use crate::runtime::Host;
+use crate::runtime::host::{dot, vectorised};
 
 /// Some rows of a matrix. Groups are numbered from the first of these rows.
 #[derive(Clone, Copy)]

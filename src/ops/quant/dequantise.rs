@@ -2,10 +2,10 @@
 
 use super::cpu::{Loops, Planes};
 use super::{QuantMatrix, float_rows};
-use crate::ops::check::{Checker, Operands};
-use crate::ops::copy::Copy;
-use crate::ops::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::quant::DequantiseParams;
+use crate::runtime::copy::Copy;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 impl QuantMatrix {

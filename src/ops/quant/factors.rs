@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::types::Scales;
-use crate::ops::host::widen;
+use crate::runtime::host::widen;
 
 /// One or two values for each group, as `Scales::per_group` says. A type without minimums leaves those empty.
 pub struct Factors {

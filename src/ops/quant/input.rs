@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::factors::has_minimums;
 use super::types::{GROUP, QuantType};
-use crate::ops::host::vectorised;
+use crate::runtime::host::vectorised;
 
 /// A task's weights: worth setting up, yet few enough to stay in the cache where they have to be repacked.
 const TASK_WEIGHTS: RangeInclusive<usize> = 1 << 15..=1 << 19;

@@ -1,21 +1,21 @@
 //! A quantised matrix times a few rows, in integers, with the ops that decoding fuses into it.
 
-use super::cpu::{Loops, Planes};
-use super::product::Product;
-use super::{GROUP, QuantMatrix, cpu, float_rows};
-use crate::ops::check::{Checker, Operands, ensure};
+use super::cpu::{self, Loops, Planes};
+use super::product::QuantMatmul;
+use super::{GROUP, QuantMatrix, float_rows};
+use crate::checker::{Checker, ensure};
 use crate::ops::gated_activation::{Activation, gated_activation};
-use crate::ops::maths::add;
 use crate::ops::rms_norm::RmsNorm;
-use crate::ops::{Host, Op, Plan};
 use crate::params::quant::{
     self as params, FusedNorm, NormedRow, QuantInput, QuantMatvecParams, QuantProduct, QuantRowParams,
     QuantiseInputParams,
 };
+use crate::runtime::maths::add;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// The longest row that a block has room for in LDS, and the longest that it can also norm.
-pub(super) const MAX_ROW_IN_LDS: usize = params::MAX_ROW_IN_LDS as usize;
+pub(crate) const MAX_ROW_IN_LDS: usize = params::MAX_ROW_IN_LDS as usize;
 pub(super) const MAX_NORMED_ROW: usize = params::MAX_NORMED_ROW as usize;
 
 /// A norm's output that is yet to be computed, since the product that takes it may do so on its way.
@@ -96,7 +96,7 @@ impl QuantMatrix {
         if !normed.can_fuse() {
             return self.apply(&normed.compute()?, bias, None, out);
         }
-        let product = Product { matrix: self, input: normed.input, bias, addend: None, out, transposed: false };
+        let product = QuantMatmul { matrix: self, input: normed.input, bias, addend: None, out, transposed: false };
         out.device().run(&Matvec { product, normed: Some(normed), gate: None })
     }
 
@@ -108,7 +108,7 @@ impl QuantMatrix {
         let [rows, _] = check.rank("input", input)?;
         check.chunked_as("out", out, input.dtype(), [rows, half])?;
         if normed.can_fuse() {
-            let product = Product { matrix: self, input, bias: None, addend: None, out, transposed: false };
+            let product = QuantMatmul { matrix: self, input, bias: None, addend: None, out, transposed: false };
             return out.device().run(&Matvec { product, normed: Some(normed), gate: Some(gate) });
         }
         let both = Tensor::empty(input.device(), input.dtype(), &[rows, self.rows])?;
@@ -140,13 +140,13 @@ pub(super) fn round_input(input: &Tensor, plan: &mut Plan) -> Result<QuantInput>
 
 /// It has norms or a gate only where they can be fused.
 pub(super) struct Matvec<'a> {
-    product: Product<'a>,
+    product: QuantMatmul<'a>,
     normed: Option<NormedInput<'a>>,
     gate: Option<Activation>,
 }
 
 impl<'a> Matvec<'a> {
-    pub fn plain(product: Product<'a>) -> Self {
+    pub fn plain(product: QuantMatmul<'a>) -> Self {
         Self { product, normed: None, gate: None }
     }
 
@@ -177,7 +177,7 @@ impl<'a> Matvec<'a> {
 }
 
 impl Op for Matvec<'_> {
-    const NAME: &'static str = Product::NAME;
+    const NAME: &'static str = QuantMatmul::NAME;
 
     fn operands(&self) -> Operands<'_> {
         let operands =
@@ -202,7 +202,7 @@ impl Op for Matvec<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        let Product { matrix, input, bias, addend, out, .. } = self.product;
+        let QuantMatmul { matrix, input, bias, addend, out, .. } = self.product;
         if out.is_empty() {
             return Ok(());
         }
@@ -225,7 +225,7 @@ impl Op for Matvec<'_> {
     }
 
     fn cpu(&self, host: &Host) -> Result<()> {
-        let Product { matrix, input, bias, addend, out, .. } = self.product;
+        let QuantMatmul { matrix, input, bias, addend, out, .. } = self.product;
         if out.is_empty() {
             return Ok(());
         }

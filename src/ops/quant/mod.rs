@@ -6,32 +6,27 @@ mod avx2;
 mod avx2_blocks;
 #[cfg(target_arch = "x86_64")]
 mod avx2_dot;
-#[cfg(all(test, target_arch = "x86_64"))]
-mod avx2_tests;
 mod blocks;
-pub mod cases;
 mod cpu;
 mod dequantise;
 pub mod experts;
 mod factors;
 mod input;
-mod matvec;
-mod product;
-mod reference;
-mod repack;
+pub(crate) mod matvec;
+pub(crate) mod product;
+pub(crate) mod repack;
 mod repack_on_device;
 mod slabs;
 mod tables;
 mod tiled;
-mod types;
+pub(crate) mod types;
 
 use rayon::prelude::*;
 
 pub use self::matvec::{NormedInput, PostNorm};
-pub use self::product::{TUNABLE, VECTOR};
 use self::types::GROUP;
 pub use self::types::QuantType;
-use super::check::{Checker, ensure};
+use crate::checker::{Checker, ensure};
 use crate::params::quant::{FLOAT_BF16, FLOAT_F16, FLOAT_F32, FloatRows, PlaneWords, QuantWeights};
 use crate::{DType, Device, Result, Tensor};
 
@@ -42,7 +37,7 @@ const MAX_LENGTH: usize = 1 << 22;
 /// Kernels number the groups in 32 bits.
 const MAX_GROUPS: usize = u32::MAX as usize;
 /// The CPU dequantises so much at a time for its products with many rows.
-const SLAB_BYTES: usize = 32 << 20;
+pub(crate) const SLAB_BYTES: usize = 32 << 20;
 /// An upload repacks so much of a file at a time, in tasks of so many blocks.
 const STAGED_BYTES: usize = 16 << 20;
 const TASK_BLOCKS: usize = 4096;
@@ -153,6 +148,12 @@ impl QuantMatrix {
     /// The device that holds it.
     pub fn device(&self) -> &Device {
         self.storage.device()
+    }
+
+    /// With smaller slabs, a small case goes through several.
+    #[cfg(feature = "verify")]
+    pub(crate) fn with_slab_bytes(self, slab_bytes: usize) -> Self {
+        Self { slab_bytes, ..self }
     }
 
     fn groups_per_row(&self) -> usize {

@@ -3,22 +3,13 @@
 use super::matvec::Matvec;
 use super::tiled::Tiled;
 use super::{MAX_LENGTH, QuantMatrix};
-use crate::ops::check::{Checker, Operands};
+use crate::checker::Checker;
+use crate::dispatch::tunables::{QUANT_MATMUL, VECTOR};
 use crate::ops::matmul::output::Output;
-use crate::ops::{Host, Op, Plan, Tunable};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
-/// The matvec, which streams the weights past a few rows.
-pub const VECTOR: &str = "vector";
-/// The others are named for the rows of their tile. The transposed product has fewer.
-pub const VARIANTS: [&str; 10] =
-    ["mma_256", "mma_128", "mma_64", "mma_32", "mma_16", "tile_128", "tile_64", "tile_32", "tile_16", VECTOR];
-pub const TUNABLE: Tunable = Tunable {
-    op: Product::NAME,
-    variants: &VARIANTS,
-    layouts: &["nt", "nn", "grouped_nt", "grouped_nn"],
-    is_strict: false,
-};
+pub const VARIANTS: &[&str] = QUANT_MATMUL.variants;
 
 /// Kernels address the rounded input's words in 32 bits.
 const MAX_INPUT_ELEMENTS: usize = 1 << 33;
@@ -35,7 +26,7 @@ impl QuantMatrix {
     /// The matvec and the tile path round the input to 8 bits, with a scale for every 32 values. The MMA path, and the CPU
     /// beyond [`MAX_MATVEC_ROWS`](Self::MAX_MATVEC_ROWS), round the weights to the input's type.
     pub fn apply(&self, input: &Tensor, bias: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        let product = Product { matrix: self, input, bias, addend, out, transposed: false };
+        let product = QuantMatmul { matrix: self, input, bias, addend, out, transposed: false };
         if out.device().gpu().is_some() || input.shape().first().is_none_or(|&rows| rows <= Self::MAX_MATVEC_ROWS) {
             return out.device().run(&product);
         }
@@ -47,7 +38,7 @@ impl QuantMatrix {
     ///
     /// `gradient` is `[m, rows]` and `out` is `[m, columns]`; the rest is as for [`apply`](Self::apply).
     pub fn apply_transposed(&self, gradient: &Tensor, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        let product = Product { matrix: self, input: gradient, bias: None, addend, out, transposed: true };
+        let product = QuantMatmul { matrix: self, input: gradient, bias: None, addend, out, transposed: true };
         // The kernels read at least one row of weights.
         if out.device().gpu().is_some() && self.rows > 0 {
             return out.device().run(&product);
@@ -58,7 +49,7 @@ impl QuantMatrix {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a> {
+pub(super) struct QuantMatmul<'a> {
     pub matrix: &'a QuantMatrix,
     pub input: &'a Tensor,
     pub bias: Option<&'a Tensor>,
@@ -67,7 +58,7 @@ pub(super) struct Product<'a> {
     pub transposed: bool,
 }
 
-impl<'a> Product<'a> {
+impl<'a> QuantMatmul<'a> {
     fn input_name(self) -> &'static str {
         if self.transposed { "gradient" } else { "input" }
     }
@@ -115,8 +106,8 @@ pub(super) fn check_output(
     check.at_most("the number of elements that the rows of input have", shape[0] * input.shape()[1], MAX_INPUT_ELEMENTS)
 }
 
-impl Op for Product<'_> {
-    const NAME: &'static str = "quant_matmul";
+impl Op for QuantMatmul<'_> {
+    const NAME: &'static str = QUANT_MATMUL.op;
 
     fn operands(&self) -> Operands<'_> {
         self.all_but_input().reads(self.input_name(), self.input)

@@ -1,9 +1,9 @@
 //! Turns blocks that are already on the device into planes.
 
 use super::{GROUP, QuantMatrix, file_row_bytes};
-use crate::ops::check::{Checker, Operands};
-use crate::ops::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::quant::RepackParams;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 impl QuantMatrix {

@@ -3,14 +3,15 @@
 use std::ops::Range;
 
 use super::matvec::round_input;
-use super::product::{Product, VARIANTS, VECTOR};
+use super::product::{QuantMatmul, VARIANTS};
 use super::{QuantMatrix, float_rows};
 use crate::dispatch::Key;
+use crate::dispatch::tunables::VECTOR;
 use crate::ops::embedding::Gather;
 use crate::ops::matmul::output::{Output, Splits};
 use crate::ops::router::Assignment;
-use crate::ops::{Op, Plan};
 use crate::params::quant::{QuantInput, QuantMatmulParams};
+use crate::runtime::{Op, Plan};
 use crate::{KernelPath, Result, Tensor};
 
 #[derive(Clone)]
@@ -52,8 +53,8 @@ impl Tiled<'_> {
         };
         let (dtype, layout) = (self.input.dtype(), layouts[usize::from(self.transposed)]);
         let vector_fits = !self.transposed && rows <= QuantMatrix::MAX_MATVEC_ROWS;
-        let variants = VARIANTS.into_iter().filter(|&variant| vector_fits || variant != VECTOR);
-        let key = Key { op: Product::NAME, dtype, layout, head: 0, lengths: [rows, n, k] };
+        let variants = VARIANTS.iter().copied().filter(|&variant| vector_fits || variant != VECTOR);
+        let key = Key { op: QuantMatmul::NAME, dtype, layout, head: 0, lengths: [rows, n, k] };
         plan.choose(&key, variants, |variant| self.kernel_name(variant))
     }
 

@@ -6,7 +6,7 @@ use super::tables::{IQ3_S_GRID, IQ3_XXS_GRID, IQ4_BOOK, MXFP4_BOOK};
 use crate::params::quant::*;
 
 /// How many neighbours in a row are unpacked together.
-pub(super) const GROUP: usize = 32;
+pub(crate) const GROUP: usize = 32;
 
 /// One of ggml's formats for blocks of weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +71,7 @@ impl QuantType {
         }
     }
 
-    pub(super) const fn format(self) -> Format {
+    pub(crate) const fn format(self) -> Format {
         use {Codes::*, Scales::*};
         let (codes, low_bits, high_bits, zero, scales) = match self {
             Q4_0 => (Plain, 4, 0, 8, Half),
@@ -113,7 +113,7 @@ impl fmt::Display for QuantType {
 
 /// A weight is `scale * (code - zero) + minimum`.
 #[derive(Clone, Copy)]
-pub(super) struct Format {
+pub(crate) struct Format {
     pub codes: Codes,
     pub low_bits: usize,
     pub high_bits: usize,
@@ -123,7 +123,7 @@ pub(super) struct Format {
 
 /// How a weight's bits become its code, a signed byte.
 #[derive(Clone, Copy)]
-pub(super) enum Codes {
+pub(crate) enum Codes {
     /// The high bits above the low ones.
     Plain,
     /// The low bits pick it.
@@ -145,7 +145,7 @@ impl Codes {
 /// What a group has in the plane of scales. Integers are multiplied by their block's f16 factors: one for scales and, if
 /// there are minimums, one for their negatives.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scales {
+pub(crate) enum Scales {
     /// An f16.
     Half,
     /// Two f16.

@@ -3,7 +3,8 @@
 use super::{Backward, Forward, Norm, RmsNorm};
 use crate::Tensor;
 use crate::ops::column_sum;
-use crate::ops::host::{Host, dot};
+use crate::runtime::Host;
+use crate::runtime::host::dot;
 
 pub(super) fn forward(op: &Forward, host: &Host) {
     let Norm { args: RmsNorm { weight, offset, eps }, x } = op.norm;

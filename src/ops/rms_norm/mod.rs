@@ -1,12 +1,11 @@
 //! RMSNorm and its backward pass.
 
-pub mod cases;
 pub(super) mod cpu;
-pub(super) mod reference;
 
-use super::check::{Checker, Operands};
-use super::{Host, Op, Plan, column_sum};
+use super::column_sum;
+use crate::checker::Checker;
 use crate::params::decoder::{Matrix, RmsNormBackwardParams, RmsNormParams};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// `x / sqrt(mean(x²) + eps) * (offset + weight)` along each row.

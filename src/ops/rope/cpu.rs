@@ -3,8 +3,8 @@
 use super::{Backward, Forward, Rope};
 use crate::Tensor;
 use crate::ops::column_sum;
-use crate::ops::host::Host;
 use crate::ops::rms_norm::cpu::{factors, normalise, pull_back};
+use crate::runtime::Host;
 
 struct Prepared {
     /// Each token's row of the table.

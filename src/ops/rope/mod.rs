@@ -1,16 +1,15 @@
 //! Rotary position embedding, with the norms of heads that some models put before it.
 
-pub mod cases;
 mod cpu;
-mod reference;
 
 use std::ptr::null_mut;
 
-use super::check::{Checker, Operands, ensure};
-use super::rowwise::CHUNK;
-use super::{Host, Op, Plan, column_sum};
+use super::column_sum;
 use crate::catalog::Kernel;
+use crate::checker::{Checker, ensure};
 use crate::params::decoder::{Heads, Matrix, RopeParams};
+use crate::runtime::rowwise::CHUNK;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// A lane holds two chunks of a head, and a head has at most the 32 lanes of a wave.

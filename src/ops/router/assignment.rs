@@ -1,7 +1,7 @@
 //! Tokens' choices in the order in which experts compute them.
 
-use crate::ops::Host;
 use crate::ops::embedding::gather_rows;
+use crate::runtime::Host;
 use crate::{DType, Device, Matmul, Result, Tensor};
 
 /// A row for each pair of a token and one of its experts, sorted by expert and then by token.
@@ -10,7 +10,7 @@ use crate::{DType, Device, Matmul, Result, Tensor};
 #[derive(Clone, Debug)]
 pub struct Assignment {
     pub(crate) tokens: usize,
-    pub(super) chosen: usize,
+    pub(crate) chosen: usize,
     pub(crate) experts: usize,
     /// The rest are `u32` views of this, so that one copy moves them all.
     pub(crate) storage: Tensor,
@@ -19,8 +19,8 @@ pub struct Assignment {
     pub(crate) row_tokens: Tensor,
     pub(crate) row_experts: Tensor,
     /// Both are by token and then by choice.
-    pub(super) pair_experts: Tensor,
-    pub(super) pair_rows: Tensor,
+    pub(crate) pair_experts: Tensor,
+    pub(crate) pair_rows: Tensor,
 }
 
 impl Assignment {

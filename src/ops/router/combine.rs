@@ -5,12 +5,12 @@ use std::iter::zip;
 use rayon::prelude::*;
 
 use super::{Assignment, Routing, finite};
-use crate::ops::check::{Checker, Operands, ensure};
-use crate::ops::host::{Rows, dot};
-use crate::ops::maths::exp;
-use crate::ops::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::decoder::Chunks;
 use crate::params::router::{CombineBackwardParams, CombineParams};
+use crate::runtime::host::{Rows, dot};
+use crate::runtime::maths::exp;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 impl Routing {

@@ -1,20 +1,18 @@
 //! A mixture of experts' router: which experts each token goes to, and how their outputs come back to it.
 
 mod assignment;
-pub mod cases;
 mod combine;
-pub(super) mod reference;
 
 use std::ptr::null_mut;
 
 use rayon::prelude::*;
 
 pub use self::assignment::Assignment;
-use super::check::{Checker, Operands, ensure};
-use super::maths::exp;
-use super::rowwise::MAX_ROWS;
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::router::{Choices, MAX_CHOICES, SortPairsParams};
+use crate::runtime::maths::exp;
+use crate::runtime::rowwise::MAX_ROWS;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// As for a matmul's groups.

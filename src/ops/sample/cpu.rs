@@ -6,8 +6,9 @@ use rayon::prelude::*;
 
 use super::Sampling;
 use crate::Tensor;
-use crate::ops::host::{Host, vectorised};
 use crate::params::sample::SampleRow;
+use crate::runtime::Host;
+use crate::runtime::host::vectorised;
 
 /// The row is dealt out to this many lanes, whose maxima bound the top k from below.
 const LANES: usize = 256;

@@ -1,12 +1,10 @@
 //! Draws the next tokens from logits, on the device.
 
-pub mod cases;
 mod cpu;
-mod reference;
 
-use super::check::{Checker, Operands, ensure};
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::sample::{MAX_INLINE_ROWS, SampleParams, SamplePenalty, SampleRow};
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// Keeps a row's sum of weights, each up to 2^31, far within 64 bits.

@@ -1,12 +1,9 @@
 //! A tensor times a number, plus another.
 
-pub mod cases;
-mod reference;
-
-use super::check::{Checker, Operands};
-use super::maths::add;
-use super::{Host, Op, Plan};
+use crate::checker::Checker;
 use crate::params::decoder::{Chunks, Matrix, ScaleParams};
+use crate::runtime::maths::add;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
 /// `out = factor * x + addend`. Either may be the same view as `out`.

@@ -1,12 +1,9 @@
 //! The cap on a model's logits, where no loss follows. The loss has it built in.
 
-pub mod cases;
-mod reference;
-
-use super::check::{Checker, Operands, ensure};
-use super::maths::tanh;
-use super::{Host, Op, Plan};
+use crate::checker::{Checker, ensure};
 use crate::params::decoder::SoftCapParams;
+use crate::runtime::maths::tanh;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// Turns each of `logits`, which are contiguous f32, into `cap * tanh(logit / cap)`.

@@ -133,8 +133,8 @@ impl From<Attention> for Workload {
 #[derive(Args)]
 pub struct Optimizer {
     /// The rule
-    #[arg(long, value_enum, default_value_t = Rule::Adamw)]
-    optim: Rule,
+    #[arg(long, value_enum, default_value_t = OptimizerName::Adamw)]
+    optim: OptimizerName,
     /// Weights in all tensors together
     #[arg(long, default_value_t = 1 << 26, value_parser = count(1 << 37))]
     parameters: usize,
@@ -144,7 +144,7 @@ pub struct Optimizer {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Rule {
+enum OptimizerName {
     Adamw,
     #[value(name = "adamw_8bit")]
     Adamw8Bit,
@@ -154,9 +154,9 @@ enum Rule {
 impl From<Optimizer> for Workload {
     fn from(Optimizer { optim, parameters, dtype }: Optimizer) -> Self {
         let algorithm = match optim {
-            Rule::Adamw => AdamW::new().into(),
-            Rule::Adamw8Bit => AdamW::new().eight_bit(true).into(),
-            Rule::Adafactor => Adafactor::new().into(),
+            OptimizerName::Adamw => AdamW::new().into(),
+            OptimizerName::Adamw8Bit => AdamW::new().eight_bit(true).into(),
+            OptimizerName::Adafactor => Adafactor::new().into(),
         };
         Self::Optimizer { dtype: dtype.into(), algorithm, parameters }
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lanefuse::internal::{BUILDS, Build, Decision, QuantType, Rule, Workload};
+use lanefuse::internal::{BUILDS, Build, Decision, QuantType, TableRow, Workload};
 use lanefuse::{DType, Device, Error};
 use lanefuse_engine::formats::atomic;
 use serde::Serialize;
@@ -54,7 +54,7 @@ struct Choice {
     /// `None` if the forced path cannot run the problem.
     variant: Option<&'static str>,
     legal: Vec<&'static str>,
-    rule: Option<Rule>,
+    rule: Option<TableRow>,
 }
 
 impl Kernels {
@@ -207,7 +207,7 @@ impl fmt::Display for Target {
         let width = self.choices.iter().map(|choice| choice.problem.len()).max().unwrap_or(0);
         for Choice { problem, variant, legal, rule } in &self.choices {
             let reason = match (variant, rule) {
-                (_, Some(Rule { table, number, row })) => format!("row {number} of table {table}, {}", row.source),
+                (_, Some(TableRow { table, number, row })) => format!("row {number} of table {table}, {}", row.source),
                 (Some(_), None) => "no row applies".into(),
                 (None, None) => "not on this path".into(),
             };

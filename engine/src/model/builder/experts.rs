@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lanefuse::internal::{Blocks, Conveyor, MappedExperts, QuantType, dry_twin, is_dry};
+use lanefuse::internal::{Blocks, MappedExperts, QuantType, UploadRing, dry_twin, is_dry};
 use lanefuse::{Device, Tensor};
 
 use super::{Builder, Gradients, Source, Weight};
@@ -16,7 +16,7 @@ type Named = (String, [usize; 3]);
 pub struct Offloading {
     host: Device,
     /// Made for the first quantised tensor.
-    conveyor: Option<Arc<Conveyor>>,
+    ring: Option<Arc<UploadRing>>,
 }
 
 impl Builder<'_> {
@@ -34,19 +34,19 @@ impl Builder<'_> {
             return Err(Error::Setting("a model with experts on the host cannot be trained".into()));
         }
         let has_values = !is_dry(self.device) && !matches!(self.blueprint.source, Source::Blank);
-        let Offloading { host, mut conveyor } = self.offloading.take().unwrap_or_else(|| Offloading {
+        let Offloading { host, mut ring } = self.offloading.take().unwrap_or_else(|| Offloading {
             host: if has_values { Device::cpu() } else { dry_twin(&Device::cpu()) },
-            conveyor: None,
+            ring: None,
         });
         let ([experts, outputs, inputs], mut stacks) = (tensors[0].1, Vec::new());
         for (name, shape) in tensors {
             stacks.push(match self.config.quantised.get(name) {
                 Some(&kind) => {
-                    let shared = conveyor
+                    let shared = ring
                         .take()
-                        .map_or_else(|| Conveyor::for_experts(self.device, experts, outputs * inputs), Ok)?;
+                        .map_or_else(|| UploadRing::for_experts(self.device, experts, outputs * inputs), Ok)?;
                     let blocks = if has_values { self.blocks(name, kind, *shape)? } else { None };
-                    Stack::Mapped(Box::new(MappedExperts::new(conveyor.insert(shared), kind, *shape, blocks)?))
+                    Stack::Mapped(Box::new(MappedExperts::new(ring.insert(shared), kind, *shape, blocks)?))
                 }
                 None => {
                     let weight = Weight { value: Tensor::empty(&host, self.blueprint.dtype, shape)?, gradient: None };
@@ -56,7 +56,7 @@ impl Builder<'_> {
                 }
             });
         }
-        self.offloading = Some(Offloading { host: host.clone(), conveyor });
+        self.offloading = Some(Offloading { host: host.clone(), ring });
         Ok((stacks, host))
     }
 

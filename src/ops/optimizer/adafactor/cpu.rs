@@ -3,12 +3,13 @@
 use half::bf16;
 use rayon::prelude::*;
 
-use super::super::Step;
-use super::super::rounding::{Float, Noise};
-use super::super::slices::{part_mut, whole};
-use super::super::table::{CHUNK, Entry};
-use super::{EPSILON, Matrices, Rule, share};
-use crate::ops::host::{Host, dot, vectorised};
+use super::{AdafactorState, EPSILON, Matrices, share};
+use crate::ops::optimizer::Step;
+use crate::ops::optimizer::rounding::{Float, Noise};
+use crate::ops::optimizer::slices::{part_mut, whole};
+use crate::ops::optimizer::table::{CHUNK, Entry};
+use crate::runtime::Host;
+use crate::runtime::host::{dot, vectorised};
 
 /// The columns of one task: enough for the processor to prefetch along a row.
 const STRIP: usize = 256;
@@ -27,7 +28,7 @@ struct Factors {
     update_squares: f64,
 }
 
-impl Rule {
+impl AdafactorState {
     pub(in super::super) fn cpu(&self, step: &Step, clip: f32, host: &Host) {
         let averaging = Averaging { clip, share: share(step.number) };
         self.table.entries.par_iter().zip(&self.matrices).for_each(|(entry, &shape)| {

@@ -4,9 +4,9 @@ mod cpu;
 
 use super::table::{Cursor, Grid, Table, as_bytes, with_tile};
 use super::{Parameter, Step};
-use crate::ops::Plan;
-use crate::ops::check::Checker;
+use crate::checker::Checker;
 use crate::params::optimizer::{AdafactorParams, MatrixEntry};
+use crate::runtime::Plan;
 use crate::{DType, Device, Result, Tensor};
 
 const EPSILON: f32 = 1e-30;
@@ -56,7 +56,7 @@ struct Matrices {
     row_state: Option<usize>,
 }
 
-pub struct Rule {
+pub struct AdafactorState {
     table: Table,
     matrices: Vec<Matrices>,
     matrices_on_device: Tensor,
@@ -66,7 +66,7 @@ pub struct Rule {
     column_means: Tensor,
 }
 
-impl Rule {
+impl AdafactorState {
     pub fn new(check: Checker, device: &Device, parameters: &[Parameter]) -> Result<Self> {
         let (mut matrices, mut row_cursor, mut column_cursor) = (Vec::new(), Cursor::default(), Cursor::default());
         let table = Table::new(device, parameters, |parameter| {

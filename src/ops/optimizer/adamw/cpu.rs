@@ -3,14 +3,15 @@
 use half::bf16;
 use rayon::prelude::*;
 
-use super::super::Step;
-use super::super::rounding::{Codes, Float, Noise};
-use super::super::slices::{part_mut, whole};
-use super::super::table::{BLOCK, CHUNK, Entry};
-use super::Rule;
+use super::AdamWState;
 use crate::Tensor;
-use crate::ops::host::{Host, vectorised};
+use crate::ops::optimizer::Step;
+use crate::ops::optimizer::rounding::{Codes, Float, Noise};
+use crate::ops::optimizer::slices::{part_mut, whole};
+use crate::ops::optimizer::table::{BLOCK, CHUNK, Entry};
 use crate::params::optimizer::{AdamWRates, FIRST_MOMENT_OCTAVES, SECOND_MOMENT_OCTAVES};
+use crate::runtime::Host;
+use crate::runtime::host::vectorised;
 
 type FirstCodes = Codes<FIRST_MOMENT_OCTAVES>;
 type SecondCodes = Codes<SECOND_MOMENT_OCTAVES>;
@@ -26,7 +27,7 @@ struct Update {
     first_counter: u64,
 }
 
-impl Rule {
+impl AdamWState {
     pub(in super::super) fn cpu(&self, step: &Step, clip: f32, host: &Host) {
         let rates = self.options.rates(step.number);
         let step_size = step.learning_rate * rates.first_correction;

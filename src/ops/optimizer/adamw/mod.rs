@@ -4,9 +4,9 @@ mod cpu;
 
 use super::table::{BLOCK, CHUNK, Cursor, Grid, Table, with_tile};
 use super::{Parameter, Step};
-use crate::ops::Plan;
-use crate::ops::check::{Checker, ensure};
+use crate::checker::{Checker, ensure};
 use crate::params::optimizer::{AdamWParams, AdamWRates};
+use crate::runtime::Plan;
 use crate::{DType, Device, Result, Tensor};
 
 /// The options of Adam with decoupled weight decay, which computes what `torch.optim.AdamW` does.
@@ -78,7 +78,7 @@ impl Default for AdamW {
     }
 }
 
-pub struct Rule {
+pub struct AdamWState {
     options: AdamW,
     table: Table,
     grid: Grid,
@@ -87,7 +87,7 @@ pub struct Rule {
     second: [Tensor; 2],
 }
 
-impl Rule {
+impl AdamWState {
     pub fn new(check: Checker, device: &Device, parameters: &[Parameter], options: AdamW) -> Result<Self> {
         options.check(check)?;
         let mut cursors = [Cursor::default(); 2];

@@ -2,16 +2,16 @@
 
 use std::ptr::null_mut;
 
-use crate::ops::check::{Checker, Operands, ensure};
+use crate::checker::{Checker, ensure};
 use crate::ops::quant::matvec::{MAX_NORMED_ROW, MAX_ROW_IN_LDS, rounded_rows};
 use crate::ops::quant::{GROUP, NormedInput, QuantMatrix, float_rows};
 use crate::ops::rms_norm::RmsNorm;
 use crate::ops::router::Router;
-use crate::ops::{Host, Op, Plan};
 use crate::params::quant::{
     ExpertDownParams, ExpertGateUpParams, GatedExperts, MAX_RANKED_EXPERTS, QuantWeights, RouterLogitsParams,
 };
 use crate::params::router::Choices;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 /// Each token reads its own experts. With more than so many, sorting them by expert pays.
@@ -44,7 +44,7 @@ pub struct ExpertLayer<'a> {
 }
 
 /// What the first two launches leave for the last.
-pub(super) struct Intermediates {
+pub(crate) struct Intermediates {
     /// `[tokens, logits]`
     pub logits: Tensor,
     /// Both `[tokens, chosen]`, likeliest first.
@@ -97,7 +97,7 @@ impl ExpertLayer<'_> {
         self.decode_with_intermediates(input, residual, out).map(drop)
     }
 
-    pub(super) fn decode_with_intermediates(
+    pub(crate) fn decode_with_intermediates(
         &self,
         input: &Tensor,
         residual: Option<&Tensor>,

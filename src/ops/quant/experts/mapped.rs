@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CHECK, ExpertInput, Product, Resident};
-use crate::device::Conveyor;
-use crate::ops::check::{Checker, Operands, ensure};
+use super::{CHECK, ExpertInput, ExpertMatmul, Resident};
+use crate::checker::{Checker, ensure};
 use crate::ops::quant::{QuantMatrix, QuantType, blocks, check_shape, file_row_bytes};
 use crate::ops::router::Assignment;
-use crate::ops::{Host, Op, Plan};
+use crate::runtime::{Host, Op, Operands, Plan, UploadRing};
 use crate::{Device, Result, Tensor};
 
 /// Large enough for PCIe's full speed, and for a slot's experts to fill a GPU.
@@ -19,7 +18,7 @@ const RING_BYTES: usize = 192 << 20;
 /// Whatever owns a tensor's blocks, such as a part of a memory map.
 pub type Blocks = Box<dyn AsRef<[u8]> + Send + Sync>;
 
-impl Conveyor {
+impl UploadRing {
     /// One that serves any number of [`MappedExperts`] of any type, with up to so many experts of so many weights.
     pub fn for_experts(device: &Device, experts: usize, weights: usize) -> Result<Arc<Self>> {
         let largest =
@@ -35,29 +34,29 @@ pub struct MappedExperts {
     blocks: Option<Blocks>,
     experts: usize,
     outputs: usize,
-    /// Without rows: it has the type, the columns, and the type's table on the conveyor's device.
+    /// Without rows: it has the type, the columns, and the type's table on the ring's device.
     pattern: QuantMatrix,
-    conveyor: Arc<Conveyor>,
+    ring: Arc<UploadRing>,
 }
 
 impl MappedExperts {
     /// Experts of `[experts, outputs, inputs]` weights. Without blocks their values are unspecified, as for a memory plan.
-    pub fn new(conveyor: &Arc<Conveyor>, quant: QuantType, shape: [usize; 3], blocks: Option<Blocks>) -> Result<Self> {
+    pub fn new(ring: &Arc<UploadRing>, quant: QuantType, shape: [usize; 3], blocks: Option<Blocks>) -> Result<Self> {
         let [experts, outputs, inputs] = shape;
         ensure!(CHECK, experts > 0 && outputs > 0, "experts of shape {shape:?} have no weights");
         check_shape(quant, experts.saturating_mul(outputs), inputs)?;
-        let pattern = QuantMatrix::empty(conveyor.device(), quant, 0, inputs)?;
-        let this = Self { blocks, experts, outputs, pattern, conveyor: conveyor.clone() };
-        CHECK.at_most("an expert's size in bytes", this.expert_bytes(), conveyor.slot_bytes())?;
+        let pattern = QuantMatrix::empty(ring.device(), quant, 0, inputs)?;
+        let this = Self { blocks, experts, outputs, pattern, ring: ring.clone() };
+        CHECK.at_most("an expert's size in bytes", this.expert_bytes(), ring.slot_bytes())?;
         let wanted = experts * this.expert_bytes();
         let found = this.blocks.as_deref().map_or(wanted, |blocks| blocks.as_ref().len());
         ensure!(CHECK, found == wanted, "experts of shape {shape:?} in {quant} take {wanted} bytes, not {found}");
         Ok(this)
     }
 
-    /// As [`QuantMatrix::apply_experts`]. The tensors are on any CPU device, or on the conveyor's.
+    /// As [`QuantMatrix::apply_experts`]. The tensors are on any CPU device, or on the ring's.
     pub fn apply(&self, assignment: &Assignment, input: ExpertInput, out: &Tensor) -> Result<()> {
-        let product = Product { assignment, input, addend: None, out, transposed: false };
+        let product = ExpertMatmul { assignment, input, addend: None, out, transposed: false };
         if out.device().target().is_none() {
             return out.device().run(&InPlace { weights: self, product });
         }
@@ -73,24 +72,24 @@ impl MappedExperts {
         Some(&all[experts.start * self.expert_bytes()..experts.end * self.expert_bytes()])
     }
 
-    fn check(&self, product: Product) -> Result<()> {
+    fn check(&self, product: ExpertMatmul) -> Result<()> {
         let (found, wanted) = (product.assignment.experts, self.experts);
         ensure!(CHECK, found == wanted, "the assignment is to {found} experts, but there are {wanted}");
         product.check([self.outputs, self.pattern.columns])
     }
 
     /// Every expert is sent. To learn which are idle the host would have to wait for the router, and could not run ahead.
-    fn stream(&self, product: Product) -> Result<()> {
-        CHECK.operands(self.conveyor.device(), &product.operands())?;
+    fn stream(&self, product: ExpertMatmul) -> Result<()> {
+        CHECK.operands(self.ring.device(), &product.operands())?;
         self.check(product)?;
-        let pieces = self.experts.div_ceil(self.conveyor.slot_bytes() / self.expert_bytes());
+        let pieces = self.experts.div_ceil(self.ring.slot_bytes() / self.expert_bytes());
         let step = self.experts.div_ceil(pieces);
         let matrix = self.pattern.with_rows(step * self.outputs)?;
         (0..self.experts).step_by(step).try_for_each(|first| {
             let experts = first..self.experts.min(first + step);
             let blocks = self.blocks_of(experts.clone()).unwrap_or_default();
-            self.conveyor
-                .carry(blocks, |slot| matrix.repack(&slot.narrow(0, 0, experts.len() * self.expert_bytes())?))?;
+            self.ring
+                .with_slot(blocks, |slot| matrix.repack(&slot.narrow(0, 0, experts.len() * self.expert_bytes())?))?;
             Resident { matrix: &matrix, experts, outputs: self.outputs }.apply(product)
         })
     }
@@ -98,7 +97,7 @@ impl MappedExperts {
 
 struct InPlace<'a> {
     weights: &'a MappedExperts,
-    product: Product<'a>,
+    product: ExpertMatmul<'a>,
 }
 
 impl Op for InPlace<'_> {

@@ -1,8 +1,6 @@
 //! Products with quantised experts, which lie one below the other in a matrix or stay in a file's map.
 
-pub mod cases;
 mod decode;
-pub mod decode_cases;
 mod mapped;
 
 use std::ops::Range;
@@ -15,12 +13,13 @@ use super::cpu::{self, Loops, Planes};
 use super::matvec::round_input;
 use super::product::check_output;
 use super::tiled::Tiled;
-use super::{QuantMatrix, VECTOR, float_rows};
-use crate::ops::check::{Checker, Operands, ensure};
+use super::{QuantMatrix, float_rows};
+use crate::checker::{Checker, ensure};
+use crate::dispatch::tunables::VECTOR;
 use crate::ops::matmul::output::Output;
 use crate::ops::router::Assignment;
-use crate::ops::{Host, Op, Plan};
 use crate::params::quant::ExpertMatvecParams;
+use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
 const CHECK: Checker = Checker("expert_matmul");
@@ -40,7 +39,7 @@ impl QuantMatrix {
     /// `out` has dense rows, and the input's float type or f32. A GPU rounds as in [`apply`](Self::apply), and the
     /// CPU always rounds the input.
     pub fn apply_experts(&self, assignment: &Assignment, input: ExpertInput, out: &Tensor) -> Result<()> {
-        let product = Product { assignment, input, addend: None, out, transposed: false };
+        let product = ExpertMatmul { assignment, input, addend: None, out, transposed: false };
         self.resident(assignment)?.apply(product)
     }
 
@@ -54,7 +53,7 @@ impl QuantMatrix {
         addend: Option<&Tensor>,
         out: &Tensor,
     ) -> Result<()> {
-        let product = Product { assignment, input: ExpertInput::Rows(gradient), addend, out, transposed: true };
+        let product = ExpertMatmul { assignment, input: ExpertInput::Rows(gradient), addend, out, transposed: true };
         let weights = self.resident(assignment)?;
         if out.device().gpu().is_some() {
             return weights.apply(product);
@@ -77,7 +76,7 @@ impl QuantMatrix {
 
 /// Everything but the weights.
 #[derive(Clone, Copy)]
-struct Product<'a> {
+struct ExpertMatmul<'a> {
     assignment: &'a Assignment,
     input: ExpertInput<'a>,
     addend: Option<&'a Tensor>,
@@ -85,7 +84,7 @@ struct Product<'a> {
     transposed: bool,
 }
 
-impl<'a> Product<'a> {
+impl<'a> ExpertMatmul<'a> {
     fn input(self) -> &'a Tensor {
         let (ExpertInput::Tokens(input) | ExpertInput::Rows(input)) = self.input;
         input
@@ -144,19 +143,20 @@ struct Resident<'a> {
 }
 
 impl Resident<'_> {
-    fn apply(&self, product: Product) -> Result<()> {
+    fn apply(&self, product: ExpertMatmul) -> Result<()> {
         product.out.device().run(&Multiply { weights: self, product })
     }
 }
 
 struct Multiply<'a> {
     weights: &'a Resident<'a>,
-    product: Product<'a>,
+    product: ExpertMatmul<'a>,
 }
 
 impl Multiply<'_> {
     fn plan_matvec(&self, plan: &mut Plan) -> Result<()> {
-        let (Resident { matrix, experts, outputs }, Product { assignment, out, .. }) = (self.weights, self.product);
+        let (Resident { matrix, experts, outputs }, ExpertMatmul { assignment, out, .. }) =
+            (self.weights, self.product);
         let kernel = plan.kernel("expert_matvec")?;
         let params = ExpertMatvecParams {
             weights: matrix.params(),
@@ -186,7 +186,7 @@ impl Op for Multiply<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        let (Resident { matrix, experts, .. }, Product { assignment, addend, out, transposed, .. }) =
+        let (Resident { matrix, experts, .. }, ExpertMatmul { assignment, addend, out, transposed, .. }) =
             (self.weights, self.product);
         if out.is_empty() {
             return Ok(());

@@ -1,0 +1,3 @@
+pub mod cases;
+pub mod reference;
+pub mod step_cases;
