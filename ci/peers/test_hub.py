@@ -13,6 +13,7 @@ import urllib.parse
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+import tiny
 from programs import BINARY, greedy, lanefuse
 from serving import write_model
 from test_gguf import llama_tool
@@ -152,6 +153,8 @@ def test_an_id_fetches_one_model_and_then_needs_no_network(model, same_as, files
 @pytest.mark.parametrize(("model", "file"), [("a/other", "m-Q8_0.gguf"), ("a/one", "m-Q5_K_M.gguf")])
 def test_without_the_default_type_an_id_takes_q8_0_or_the_only_file(model, file, hub, local, tmp_path, monkeypatch):
     assert (tokens(model), downloaded(tmp_path)) == (tokens(local / "q8_0.gguf"), [file])
+    hub.requests.clear()
+    assert (tokens(model), hub.requests) == (tokens(local / "q8_0.gguf"), [])
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert tokens(model) == tokens(local / "q8_0.gguf")
 
@@ -172,13 +175,32 @@ def test_a_passing_fault_is_tried_again_and_nothing_bad_is_cached(faults, file, 
     assert next(tmp_path.rglob(file)).read_bytes() == (local / "model" / file).read_bytes()
 
 
-@pytest.mark.parametrize(("fault", "message"), [(scrambled, "hash"), (404, "is missing"), (503, "status 503")])
+@pytest.mark.parametrize(("fault", "message"), [(scrambled, "hash"), (404, "status 404"), (503, "status 503")])
 def test_a_lasting_fault_is_an_error_that_the_next_run_does_not_inherit(fault, message, hub):
-    hub.faults[f"/a/folder/resolve/{COMMIT}/tokenizer.json"] = [fault] * 9
+    hub.faults[f"/a/folder/resolve/{COMMIT}/tokenizer_config.json"] = [fault] * 9
     with pytest.raises(RuntimeError, match=message):
         tokens("a/folder")
     hub.faults.clear()
     tokens("a/folder")
+
+
+def test_a_cached_model_runs_without_the_hub_though_it_is_not_known_which_files_it_lacks(hub, tmp_path):
+    expected = tokens("a/folder")
+    shutil.rmtree(next(tmp_path.rglob(".no_exist")))
+    hub.shutdown()
+    hub.server_close()
+    assert tokens("a/folder") == expected
+
+
+def test_an_exported_file_names_the_hubs_model_and_counts_an_adapter_only_if_one_was_merged(hub, tmp_path):
+    tuned, data = tmp_path / "tuned", tiny.write_rows(tmp_path / "rows.jsonl", tiny.SHORT)
+    lanefuse("train", model="a/folder", data=data, output_dir=tuned, max_steps=1, lora_r=2)
+    for model, is_merged in [("a/folder", False), (tuned, True)]:
+        file = tmp_path / f"folder-{is_merged}.gguf"
+        lanefuse("export", model=model, output=file)
+        assert (b"huggingface.co/a/folder" in file.read_bytes()) != is_merged
+        command = [BINARY, "generate", "-m", file, "--adapter", tuned, "--prompt", "a", "-n", "1", "--device", "cpu"]
+        assert (b"counts twice" in subprocess.run(command, check=True, capture_output=True).stderr) == is_merged
 
 
 def test_an_architecture_that_is_not_supported_is_refused_from_its_header(hub, local, tmp_path):

@@ -115,12 +115,14 @@ def test_what_the_tokenizers_config_adds_is_heeded_and_kept(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     templates = {"default": settings["chat_template"], "tool_use": "Tools: " + settings["chat_template"]}
+    templates["rag"] = "Documents: " + settings["chat_template"]
     settings["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
     settings["added_tokens_decoder"] = {"262": {"content": "<a>", "special": True}, "263": {"content": "<b>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"additional_special_tokens": ["<c>"]}))
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.SHORT)
     lanefuse("train", model=folder, data=data, output_dir=tmp_path / "tuned", max_steps=1)
     lanefuse("export", model=tmp_path / "tuned", output=tmp_path / "tuned.gguf")
+    assert b"Documents: " in (tmp_path / "tuned.gguf").read_bytes()
     text, request = "x<a><b> <c>", {"messages": MESSAGES[1:2], "tools": TOOLS}
     for peer, path in [(folder, folder), (tmp_path / "tuned", tmp_path / "tuned"), (folder, tmp_path / "tuned.gguf")]:
         theirs = AutoTokenizer.from_pretrained(peer)

@@ -32,7 +32,8 @@ pub(super) const MEANINGFUL: [(&str, &str); 18] = [
 ];
 
 /// Other trainers' ways to leave a turn, or a part of one, out of the loss.
-const TURN_SWITCHES: [&str; 6] = ["train", "training", "loss", "train_detail", "training_detail", "loss_scale"];
+const TURN_SWITCHES: [&str; 7] =
+    ["train", "training", "loss", "loss_mask", "train_detail", "training_detail", "loss_scale"];
 
 /// Refuses a row that would teach something else without one of its members.
 pub(super) fn refuse_meaningful(row: &Object) -> Result<(), String> {
@@ -41,9 +42,9 @@ pub(super) fn refuse_meaningful(row: &Object) -> Result<(), String> {
     let learns_chosen = present(row, "messages").is_some_and(|turns| Some(turns) == row.get("chosen"));
     let matters = |name: &str, value: &Value| match name {
         "chosen" | "rejected" => !learns_chosen,
-        // Beside a plain text, a label is its class.
-        "label" | "kto_tag" => !is_text && (value == false || value.as_f64() == Some(0.0)),
-        "weight" => value.as_f64().is_some_and(|weight| weight != 1.0),
+        // Beside a plain text, a label is its class, and a weight is some fact about it.
+        "label" | "kto_tag" => !is_text && number(value) == Some(0.0),
+        "weight" => !is_text && number(value).is_some_and(|weight| weight != 1.0),
         "tool_choice" => value == "none",
         _ => !is_empty(value),
     };
@@ -55,7 +56,7 @@ pub(super) fn refuse_meaningful(row: &Object) -> Result<(), String> {
 
 /// The same for a turn.
 pub(super) fn refuse_turn_switches(turn: &Object) -> Result<(), String> {
-    let is_on = |value: &Value| value == true || value.as_f64() == Some(1.0) || is_empty(value);
+    let is_on = |value: &Value| number(value) == Some(1.0) || is_empty(value);
     match TURN_SWITCHES.iter().find(|name| present(turn, name).is_some_and(|value| !is_on(value))) {
         Some(name) => Err(format!("`{name}` {MASK}")),
         None => Ok(()),
@@ -65,6 +66,15 @@ pub(super) fn refuse_turn_switches(turn: &Object) -> Result<(), String> {
 /// The names of the members of `object` that hold something, and are none of `read`.
 pub(super) fn unread<'a>(object: &'a Object, read: &'a [&str]) -> impl Iterator<Item = &'a str> {
     object.iter().filter(|(name, value)| !is_empty(value) && !read.contains(&name.as_str())).map(|(name, _)| &**name)
+}
+
+/// True is 1 and false is 0. A table that has been through CSV has its numbers and truths as strings.
+fn number(value: &Value) -> Option<f64> {
+    match value {
+        Value::String(text) => number(&text.to_lowercase().parse().ok().filter(|inner: &Value| !inner.is_string())?),
+        Value::Bool(truth) => Some(f64::from(*truth)),
+        other => other.as_f64(),
+    }
 }
 
 fn is_empty(value: &Value) -> bool {

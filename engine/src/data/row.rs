@@ -58,7 +58,7 @@ pub(super) struct Chat {
     pub(super) conversation: Conversation,
     /// For each assistant message, whether it is to be learnt, or is only context.
     pub(super) learnt: Vec<bool>,
-    /// Whether a tool was not yet in the form that templates expect.
+    /// Whether a tool or a call was not yet in the form that templates expect.
     pub(super) has_bare_tools: bool,
     /// The members of its turns that were not read.
     unread: BTreeSet<String>,
@@ -121,7 +121,7 @@ impl Chat {
     fn extend(&mut self, key: &str, turns: &Value, learnt: bool) -> Result<(), String> {
         for (index, turn) in list(key, turns)?.iter().enumerate() {
             let (message, weighted) =
-                parse_turn(turn).map_err(|problem| format!("turn {} of `{key}`: {problem}", index + 1))?;
+                self.parse_turn(turn).map_err(|problem| format!("turn {} of `{key}`: {problem}", index + 1))?;
             self.push(message, learnt && weighted);
             let unread = turn.as_object().into_iter().flat_map(|turn| columns::unread(turn, &TURN_MEMBERS));
             self.unread.extend(unread.map(|member| format!("{key}.{member}")));
@@ -162,51 +162,55 @@ impl Chat {
                 let given = unquoted(key, tool)?;
                 let tool = wrapped_tool(given.clone().into_owned()).map_err(|problem| format!("`{key}`: {problem}"))?;
                 self.has_bare_tools |= tool != *given || key == "functions";
-                self.conversation.tools.push(tool);
+                if key == "tools" || !self.conversation.tools.contains(&tool) {
+                    self.conversation.tools.push(tool);
+                }
             }
         }
         Ok(self)
     }
-}
 
-/// The message, and whether its `weight` lets it be learnt.
-fn parse_turn(turn: &Value) -> Result<(Message, bool), String> {
-    let turn =
-        turn.as_object().ok_or_else(|| format!("it is {}, not an object with a role and content", kind(turn)))?;
-    let speaker = string(turn, &["role", "from"])?.ok_or("it has no `role` or `from`")?.trim().to_lowercase();
-    let role = match speaker.as_str() {
-        "system" | "developer" => Role::System,
-        "user" | "human" => Role::User,
-        "assistant" | "gpt" | "model" | "function_call" => Role::Assistant,
-        "tool" | "function" | "ipython" | "observation" => Role::Tool,
-        _ => return Err(format!("the role {speaker:?} is unknown; use system, user, assistant or tool")),
-    };
-    if role == Role::Assistant {
-        columns::refuse_turn_switches(turn)?;
-    }
-    let mut message = Message::new(role, "");
-    message.reasoning_content =
-        string(turn, &["reasoning_content", "reasoning", "thinking"])?.filter(|text| !text.trim().is_empty());
-    message.tool_call_id = string(turn, &["tool_call_id"])?;
-    message.name = string(turn, &["name"])?;
-    let mut calls = optional_list(turn, "tool_calls")?.into_owned();
-    calls.extend(present(turn, "function_call").cloned());
-    match first_of(turn, &["content", "value"]) {
-        Some((key, content)) if speaker == "function_call" => match unquoted(key, content)?.into_owned() {
-            Value::Array(several) => calls.extend(several),
-            one => calls.push(one),
-        },
-        Some((key, content)) => message.content = parse_content(key, content)?,
-        None if calls.is_empty() => return Err("it has no `content` or `value`".into()),
-        None => {}
-    }
-    message.tool_calls = calls.iter().map(parse_tool_call).collect::<Result<_, _>>()?;
-    if role != Role::Assistant && !calls.is_empty() {
-        return Err("only the assistant can call tools".into());
-    }
-    match present(turn, "weight").map_or(Some(1.0), Value::as_f64) {
-        Some(weight @ (0.0 | 1.0)) => Ok((message, weight == 1.0)),
-        _ => Err("`weight` must be 0 or 1".into()),
+    /// The message, and whether its `weight` lets it be learnt.
+    fn parse_turn(&mut self, turn: &Value) -> Result<(Message, bool), String> {
+        let turn =
+            turn.as_object().ok_or_else(|| format!("it is {}, not an object with a role and content", kind(turn)))?;
+        let speaker = string(turn, &["role", "from"])?.ok_or("it has no `role` or `from`")?.trim().to_lowercase();
+        let role = match speaker.as_str() {
+            "system" | "developer" => Role::System,
+            "user" | "human" => Role::User,
+            "assistant" | "gpt" | "model" | "function_call" => Role::Assistant,
+            "tool" | "function" | "ipython" | "observation" => Role::Tool,
+            _ => return Err(format!("the role {speaker:?} is unknown; use system, user, assistant or tool")),
+        };
+        if role == Role::Assistant {
+            columns::refuse_turn_switches(turn)?;
+        }
+        let mut message = Message::new(role, "");
+        message.reasoning_content =
+            string(turn, &["reasoning_content", "reasoning", "thinking"])?.filter(|text| !text.trim().is_empty());
+        message.tool_call_id = string(turn, &["tool_call_id"])?;
+        message.name = string(turn, &["name"])?;
+        let mut calls = optional_list(turn, "tool_calls")?.into_owned();
+        calls.extend(present(turn, "function_call").cloned());
+        match first_of(turn, &["content", "value"]) {
+            Some((key, content)) if speaker == "function_call" => match unquoted(key, content)?.into_owned() {
+                Value::Array(several) => calls.extend(several),
+                one => calls.push(one),
+            },
+            Some((key, content)) => message.content = parse_content(key, content)?,
+            None if calls.is_empty() => return Err("it has no `content` or `value`".into()),
+            None => {}
+        }
+        message.tool_calls = calls.iter().map(parse_tool_call).collect::<Result<_, _>>()?;
+        self.has_bare_tools |=
+            calls.iter().any(|call| call.get("function").unwrap_or(call).get("parameters").is_some());
+        if role != Role::Assistant && !calls.is_empty() {
+            return Err("only the assistant can call tools".into());
+        }
+        match present(turn, "weight").map_or(Some(1.0), Value::as_f64) {
+            Some(weight @ (0.0 | 1.0)) => Ok((message, weight == 1.0)),
+            _ => Err("`weight` must be 0 or 1".into()),
+        }
     }
 }
 

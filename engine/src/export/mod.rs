@@ -47,7 +47,8 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
     let projections = config.all_projections().map(|one| (format!("{}.weight", one.module), one));
     let projections = HashMap::<_, _>::from_iter(projections);
 
-    write(model, Some(&tokenizer), output, file_type, &slots(config, file_type), |slot, file| {
+    let metadata = other_metadata(model, adapter.as_ref(), Some(&tokenizer), file_type)?;
+    write(model, metadata, output, &slots(config, file_type), |slot, file| {
         let original = Original::new(&weights, slot)?;
         let lora =
             adapter.as_ref().zip(projections.get(&slot.name)).map(|(adapter, projection)| adapter.get(projection));
@@ -73,7 +74,8 @@ pub fn export_random(model: &ModelFolder, output: &Path, file_type: FileType) ->
     let tokenizer = model.has_tokenizer()?.then(|| model.tokenizer()).transpose()?;
     let slots = slots(model.config(), file_type);
     let mut weights = RandomWeights::new(model.config(), &slots);
-    write(model, tokenizer.as_ref(), output, file_type, &slots, |slot, file| weights.write(slot, file))
+    let metadata = other_metadata(model, None, tokenizer.as_ref(), file_type)?;
+    write(model, metadata, output, &slots, |slot, file| weights.write(slot, file))
 }
 
 fn refuse_gguf(model: &ModelFolder) -> Result<()> {
@@ -100,14 +102,13 @@ fn slots(config: &ModelConfig, file_type: FileType) -> Vec<Slot> {
 
 fn write(
     model: &ModelFolder,
-    tokenizer: Option<&Tokenizer>,
+    other_metadata: Metadata,
     output: &Path,
-    file_type: FileType,
     slots: &[Slot],
     mut fill: impl FnMut(&Slot, &mut Sink) -> Result<()>,
 ) -> Result<()> {
     let description = Description::new(model.config()).map_err(|problem| model.error(problem))?;
-    let metadata = [description.metadata(model.config()), other_metadata(model, tokenizer, file_type)?].concat();
+    let metadata = [description.metadata(model.config()), other_metadata].concat();
     let mut tensors = Vec::from_iter(slots.iter().map(|slot| slot.info.clone()));
     let (divisors, kind) = (description.rope_divisors.unwrap_or_default(), TensorType::Float(Dtype::F32));
     if !divisors.is_empty() {
@@ -145,7 +146,12 @@ fn write_rows(
 }
 
 /// All but the shape.
-fn other_metadata(model: &ModelFolder, tokenizer: Option<&Tokenizer>, file_type: FileType) -> Result<Metadata> {
+fn other_metadata(
+    model: &ModelFolder,
+    adapter: Option<&Adapter>,
+    tokenizer: Option<&Tokenizer>,
+    file_type: FileType,
+) -> Result<Metadata> {
     // The folder's name alone: the rest of a path is nobody else's business.
     let name = Path::new(model.name()).file_name().unwrap_or_default().to_string_lossy();
     let mut metadata = Vec::from([
@@ -154,7 +160,11 @@ fn other_metadata(model: &ModelFolder, tokenizer: Option<&Tokenizer>, file_type:
     ]);
     metadata.extend(file_type.number().map(|number| ("general.file_type".into(), Value::U32(number))));
     let url = |id| Value::String(format!("https://huggingface.co/{id}"));
-    metadata.extend(model.hub_id().map(|id| ("general.source.repo_url".into(), url(id))));
+    metadata.extend(match adapter {
+        // With an adapter merged into it, it is no longer the hub's model.
+        Some(adapter) => Some((Adapter::MERGED_KEY.into(), Value::U32(adapter.checksum()?))),
+        None => model.hub_id().map(|id| ("general.source.repo_url".into(), url(id))),
+    });
     metadata.extend(model.sampling_defaults()?.metadata());
     metadata.extend(match tokenizer {
         None => vocabulary::none(),

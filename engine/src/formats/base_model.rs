@@ -11,6 +11,15 @@ use super::{Adapter, ModelFolder, json, lora_config};
 use crate::{Error, Result};
 
 impl Adapter {
+    /// Under this key, a GGUF file has the [`checksum`](Self::checksum) of the adapter that was merged into it.
+    pub(crate) const MERGED_KEY: &str = "lanefuse.merged_adapter";
+
+    /// The CRC-32 of its file of weights.
+    pub(crate) fn checksum(&self) -> Result<u32> {
+        let path = self.folder().join(Self::WEIGHTS_FILE);
+        Ok(crc32fast::hash(&fs::read(&path).map_err(Error::io("read", &path))?))
+    }
+
     /// The model and the adapter that `model` and `adapter` stand for: if `model` is itself an adapter's folder, its base
     /// and that. With `takes_gguf`, the base is the GGUF file that it was trained on, if that is still there.
     pub fn resolve(model: &Path, adapter: Option<&Path>, takes_gguf: bool) -> Result<(PathBuf, Option<PathBuf>)> {
@@ -36,7 +45,11 @@ impl Adapter {
     pub fn open_for(folder: &Path, model: &ModelFolder) -> Result<Self> {
         let adapter = Self::open(folder, model.config())?;
         let (name, shown) = (model.name(), folder.display());
-        if is_same_place(Path::new(name), &folder.join("merged")) == Some(true) {
+        let is_merged = match model.merged_adapter()? {
+            Some(checksum) => checksum == adapter.checksum()?,
+            None => is_same_place(Path::new(name), &folder.join("merged")) == Some(true),
+        };
+        if is_merged {
             tracing::warn!(
                 "the adapter {shown} is merged into {name} already, and now counts twice; leave out --adapter"
             );

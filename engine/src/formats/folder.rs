@@ -20,6 +20,7 @@ pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
+const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
 /// A model's files. Of a folder, only `config.json` has to exist: the others are read, or downloaded, when they are
 /// asked for.
@@ -91,8 +92,8 @@ impl ModelFolder {
             return Err(refuse(match source {
                 Source::Hub(hub) => return Err(refuse(&hub.not_found())),
                 _ if path.join(super::lora_config::FILE).exists() => {
-                    "this folder is an adapter, and a whole model is needed here. Pass the folder `merged` in it, or its \
-                     base model"
+                    "this folder is an adapter, and a whole model is needed here. Pass its base model, or the folder \
+                     `merged` if it has one"
                 }
                 _ if holds_gguf(path) => "the folder has no config.json; pass the GGUF file in it",
                 _ => "the folder has no config.json; pass one that a model was saved into",
@@ -223,6 +224,14 @@ impl ModelFolder {
         }
     }
 
+    /// The checksum of the adapter that `export` merged into this GGUF file, if it did.
+    pub(super) fn merged_adapter(&self) -> Result<Option<u32>> {
+        match &self.source {
+            Source::Gguf(model) => model.with_settings(|settings| settings.get(Adapter::MERGED_KEY)),
+            _ => Ok(None),
+        }
+    }
+
     /// Its id, if it is a model in transformers' layout on the hub.
     pub(crate) fn hub_id(&self) -> Option<&str> {
         matches!(self.source, Source::Hub(_)).then_some(&self.name)
@@ -255,18 +264,21 @@ impl ModelFolder {
 
 /// The file in which transformers keeps a template other than the default one.
 pub(super) fn named_template(name: &str) -> String {
-    format!("additional_chat_templates/{name}.jinja")
+    format!("{NAMED_TEMPLATES}/{name}.jinja")
 }
 
 /// The templates that are files of their own, which `find` looks for by name.
 fn read_templates(find: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<Option<TemplateSources>> {
-    let read = |name: &str| find(name)?.map(|path| json::read_text(&path)).transpose();
-    let Some(default) = read(TEMPLATE)? else { return Ok(None) };
-    let tool_use = read(&named_template(TemplateSources::TOOL_USE))?.unwrap_or_default();
-    Ok(Some(TemplateSources::from_iter([
-        (TemplateSources::DEFAULT, &*default),
-        (TemplateSources::TOOL_USE, &tool_use),
-    ])))
+    let Some(default) = find(TEMPLATE)? else { return Ok(None) };
+    // This downloads the only other one that is ever rendered.
+    find(&named_template(TemplateSources::TOOL_USE))?;
+    let mut named = vec![(TemplateSources::DEFAULT.to_string(), json::read_text(&default)?)];
+    for entry in fs::read_dir(default.with_file_name(NAMED_TEMPLATES)).into_iter().flatten().flatten() {
+        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".jinja") {
+            named.push((name.into(), json::read_text(&entry.path())?));
+        }
+    }
+    Ok(Some(named.iter().map(|(name, source)| (&**name, &**source)).collect()))
 }
 
 fn is_gguf_name(path: &Path) -> bool {

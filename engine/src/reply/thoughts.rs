@@ -81,6 +81,10 @@ impl Thinking {
             return self;
         };
         let is_open = self == Self::Open(format);
+        let mut begun = begun.clone();
+        if is_open && begun.content.contains(format.closing()) && !begun.content.contains(format.opening()) {
+            begun.content.insert_str(0, format.opening());
+        }
         let (thought, answer) = begun.thought_and_answer(format);
         if is_open || thought.is_some() {
             if !is_open {

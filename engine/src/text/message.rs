@@ -104,7 +104,7 @@ impl Message {
     /// What it thought, if it says, and the rest of its text. A think block in the text need not be closed.
     pub(crate) fn thought_and_answer(&self, format: ThoughtFormat) -> (Option<&str>, &str) {
         let opened = self.content.trim_start().strip_prefix(format.opening());
-        let (inline, answer) = match opened.unwrap_or(&self.content).split_once(format.closing()) {
+        let (inline, answer) = match self.closed_block(format) {
             Some((thought, answer)) => (Some(thought.trim_end()), answer.trim_start()),
             None => (opened, if opened.is_some() { "" } else { self.content.as_str() }),
         };
@@ -114,7 +114,18 @@ impl Message {
 
     /// The format of the think block in its text, if there is one.
     pub(crate) fn inline_thought_format(&self) -> Option<ThoughtFormat> {
-        ThoughtFormat::ALL.into_iter().find(|format| self.content.contains(format.closing()))
+        ThoughtFormat::ALL.into_iter().find(|&format| self.closed_block(format).is_some())
+    }
+
+    /// The inside of the think block that its text starts with, and what follows the block.
+    fn closed_block(&self, format: ThoughtFormat) -> Option<(&str, &str)> {
+        if let Some(opened) = self.content.trim_start().strip_prefix(format.opening()) {
+            return opened.split_once(format.closing());
+        }
+        // A reply to a prompt that opened the block has only the closing mark. Within a line, that is a mere mention.
+        let (thought, answer) = self.content.split_once(format.closing())?;
+        let ends_line = answer.is_empty() || answer.starts_with(['\r', '\n']);
+        (!thought.contains(format.opening()) && (thought.ends_with('\n') || ends_line)).then_some((thought, answer))
     }
 
     /// Templates test whether a member exists, so what is unused is left out.

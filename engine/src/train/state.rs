@@ -161,7 +161,7 @@ impl State {
         }
         Err(Error::file(
             folder,
-            format!("is a checkpoint of another run: {}. Repeat that run's flags", differences.join("; ")),
+            format!("is a checkpoint of another run: {}. Repeat that run's settings", differences.join("; ")),
         ))
     }
 }

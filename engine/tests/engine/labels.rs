@@ -122,7 +122,7 @@ fn a_template_that_cuts_thoughts_out_and_opens_one_learns_what_it_serves() {
     for (rows, expected) in [
         (vec![reply("<think>\nAdd.\n</think>\n\n7"), apart], vec![thought, thought]),
         (vec![reply("7")], vec!["7<|im_end|>"]),
-        (vec![reply("7"), reply("Add.</think>7")], vec!["\n</think>\n\n7<|im_end|>", thought]),
+        (vec![reply("7"), reply("Add.\n</think>7")], vec!["\n</think>\n\n7<|im_end|>", thought]),
     ] {
         let dataset = load(&tokenizer, &rows).unwrap();
         assert_eq!(learnt(&tokenizer, &dataset), expected);
@@ -150,6 +150,14 @@ fn tool_calls_are_learnt_and_their_results_are_not() {
     let call = r#"<call>{"name": "add", "arguments": {"b": 1, "a": 2}}</call><|im_end|>"#;
     assert_eq!(learnt_from(CHATML, &[tool_use()]), [call, "3<|im_end|>"]);
     assert_refused(load(&tokenizer(LLAMA), &[tool_use()]), &["line 1", "does not write the call of the tool \"add\""]);
+}
+
+#[test]
+fn a_calls_parameters_are_its_arguments_which_the_first_release_dropped() {
+    let (tokenizer, mut row) = (tokenizer(CHATML), tool_use());
+    row["messages"][1]["tool_calls"] = json!([{"name": "add", "parameters": {"b": 1, "a": 2}}]);
+    let [usual, other] = [tool_use(), row].map(|row| load(&tokenizer, &[row]).unwrap());
+    assert_eq!((usual.examples, other.has_changed), (other.examples, true));
 }
 
 #[test]

@@ -117,7 +117,10 @@ fn a_column_that_changes_a_rows_meaning_is_refused_and_others_are_listed() {
     let pair = json!({"prompt": "q", "completion": "no"});
     for (row, column) in [
         (with(pair.clone(), json!({"label": false})), "`label`"),
+        (with(pair.clone(), json!({"label": "False"})), "`label`"),
         (with(exchange(), json!({"kto_tag": 0})), "`kto_tag`"),
+        (with(exchange(), json!({"weight": "0"})), "`weight`"),
+        (json!({"messages": [{"role": "assistant", "content": "a", "loss_mask": 0}]}), "`loss_mask`"),
         (json!({"prompt": "q", "chosen": "a", "rejected": "b"}), "`chosen`"),
         (with(exchange(), json!({"rejected": "b"})), "`rejected`"),
         (with(exchange(), json!({"images": ["a.png"]})), "`images`"),
@@ -128,13 +131,13 @@ fn a_column_that_changes_a_rows_meaning_is_refused_and_others_are_listed() {
     }
     let mut rows = [
         with(pair, json!({"label": true, "images": [], "id": null})),
-        json!({"text": "a", "label": 0, "system": "S"}),
+        json!({"text": "a", "label": 0, "system": "S", "weight": 72.5}),
         with(exchange(), json!({"chosen": exchange()["messages"], "rejected": "b"})),
     ];
     rows[2]["messages"][0]["lang"] = json!("en");
     rows[2]["chosen"] = rows[2]["messages"].clone();
     let report = load(&tokenizer, &rows).unwrap().report.to_string();
-    assert!(report.ends_with("ignored columns: chosen, label, messages.lang, rejected, system"), "{report}");
+    assert!(report.ends_with("ignored columns: chosen, label, messages.lang, rejected, system, weight"), "{report}");
 }
 
 #[test]
@@ -147,9 +150,10 @@ fn tools_get_the_wrapper_that_templates_expect() {
         json!({"tools": [{"type": "function", "name": "tide", "parameters": {}}]}),
         json!({"tools": [{"name": "tide", "input_schema": {}}]}),
         json!({"functions": [function]}),
+        json!({"tools": [function], "functions": [function]}),
     ];
     let examples = load(&tokenizer, &rows.map(|tools| with(exchange(), tools))).unwrap().examples;
-    assert_eq!(examples, vec![examples[0].clone(); 5]);
+    assert_eq!(examples, vec![examples[0].clone(); 6]);
     assert_refused(load(&tokenizer, &[with(exchange(), json!({"tools": [{"type": "web_search"}]}))]), &["web_search"]);
 }
 

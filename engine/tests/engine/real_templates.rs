@@ -90,6 +90,18 @@ fn calls_in_elements_are_learnt_without_the_opening_that_the_prompt_has() {
 
 #[test]
 #[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+fn a_reply_that_only_mentions_a_think_block_is_learnt_as_it_is() {
+    let gemma = real("gemma4_v10");
+    for reply in ["Use <think> and </think> tags.", "Close it with </think>, always.", "So:\n<think>\nHm\n</think>\nHi"]
+    {
+        let dataset = load(&gemma, &[chat(&[("user", "How?"), ("assistant", reply)])]).unwrap();
+        assert_eq!(learnt(&gemma, &dataset), [format!("{reply}<turn|>")]);
+        assert!(!dataset.report.thinking_turned_on);
+    }
+}
+
+#[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn gemma4_learns_nothing_of_the_results_inside_its_turn() {
     let (gemma, early) = (real("gemma4_v10"), real("gemma4_v9"));
     let call = "<|tool_call>call:add{a:2,b:1}<tool_call|>";

@@ -15,13 +15,9 @@ pub(super) fn source_id(settings: &Settings) -> Option<String> {
         in_url("general.source.url"),
     ];
     // The converter copies a base model from the model's card, where it may be the one that was fine-tuned into this.
-    let is_same_model = |id: &&str| {
-        let (id, name) = (id.to_lowercase(), text("general.name").unwrap_or_default().to_lowercase());
-        let is_pretrained = ["base", "pt"].iter().any(|word| id.ends_with(&format!("-{word}")) && !name.contains(word));
-        let has_tuning = text("general.finetune").is_none_or(|tuning| id.contains(&tuning.to_lowercase()));
-        !is_pretrained && has_tuning && text("general.base_model.1.repo_url").is_none()
-    };
-    let base = in_url("general.base_model.0.repo_url").filter(is_same_model);
+    let letters = |name: &str| name.to_lowercase().replace(|character: char| !character.is_alphanumeric(), "");
+    let has_own_name = |id: &&str| id.rsplit('/').next().map(letters) == text("general.name").map(letters);
+    let base = in_url("general.base_model.0.repo_url").filter(has_own_name);
     named.into_iter().chain([base]).flatten().find(is_id).map(String::from)
 }
 

@@ -47,6 +47,9 @@ pub(super) enum Fault {
          in the cache"
     )]
     Transfer(#[from] io::Error),
+    /// The hub could not even be asked whether it has the file.
+    #[error("{0}. Check the connection and run again, or set HF_HUB_OFFLINE=1 to use only what is in the cache")]
+    Unreachable(io::Error),
 }
 
 pub(super) struct Client {
@@ -162,7 +165,8 @@ impl Client {
     fn call(&self, method: Method, route: &str, range: Option<String>, follows: bool) -> Result<Response<Body>, Fault> {
         let (mut pauses, mut has_doubted) = (PAUSES.into_iter(), false);
         loop {
-            let response = self.send(method.clone(), route, range.clone(), follows)?;
+            let fault = if method == Method::HEAD { Fault::Unreachable } else { Fault::Transfer };
+            let response = self.send(method.clone(), route, range.clone(), follows).map_err(fault)?;
             match (response.status().as_u16(), header(&response, "x-error-code")) {
                 (_, Some("GatedRepo")) => return Err(Fault::Gated),
                 (401 | 403, _) | (_, Some("RepoNotFound")) => return Err(Fault::Unknown),

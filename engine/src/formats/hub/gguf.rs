@@ -3,8 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use serde::Deserialize;
-
 use super::client::Fault;
 use super::quantisation::{self, DEFAULTS, Listed, Quantisation};
 use super::{CONFIG, HubModel, SNAPSHOTS, failed, stays_inside};
@@ -14,18 +12,13 @@ use crate::formats::gguf::{GgufModel, header_is_cut_short};
 
 /// Beside `snapshots` and laid out alike: the start of each file, up to the end of its header at least.
 const HEADERS: &str = "headers";
+/// Beside `snapshots`: the name of the file that the id without a tag was found to stand for.
+const DEFAULT_NOTE: &str = "default-gguf";
 const FIRST_HEADER_BYTES: usize = 1 << 20;
 /// The largest vocabularies take about 16 MiB.
 const MAX_HEADER_BYTES: usize = 256 << 20;
-const MAX_LISTING_BYTES: u64 = 32 << 20;
 /// Of folders in a snapshot, which may be links.
 const MAX_DEPTH: usize = 8;
-
-#[derive(Deserialize)]
-struct Revision {
-    sha: String,
-    siblings: Vec<Listed>,
-}
 
 impl Quantisation {
     /// Those of the repository that `model` names, with or without a tag, smallest first. A local model has none.
@@ -56,7 +49,8 @@ impl HubModel {
                 Some(self.path(part, &found.commit, &found.files[0].name))
             })
         };
-        if let Some(path) = in_cache(&|cached| cached.is_called(given.unwrap_or(DEFAULTS[0]))) {
+        let noted = fs::read_to_string(self.cache.join(DEFAULT_NOTE)).ok();
+        if let Some(path) = in_cache(&|cached| cached.is_called(given.or(noted.as_deref()).unwrap_or(DEFAULTS[0]))) {
             return Ok(Some(path));
         }
         // Only the hub can tell that nothing is called so, but without it a near name is all there is.
@@ -82,6 +76,10 @@ impl HubModel {
         let place = if self.offline { "the cache, which is all that HF_HUB_OFFLINE allows," } else { "the repository" };
         let tag = given.unwrap_or_else(|| quantisation::default_tag(&choices));
         let chosen = quantisation::choose(&choices, tag).map_err(|problem| format!("{place} {problem}"))?;
+        if given.is_none() && !self.offline {
+            // Without this note, later runs only ask again.
+            let _ = atomic::write_bytes(&self.cache.join(DEFAULT_NOTE), chosen.files[0].name.as_bytes());
+        }
         let is_there = |file: &Listed| self.path(SNAPSHOTS, &chosen.commit, &file.name).exists();
         if !chosen.files.iter().all(is_there) && (!whole || chosen.bytes > FIRST_HEADER_BYTES as u64) {
             // A model that is not supported is refused before gigabytes of it have come.
@@ -111,10 +109,7 @@ impl HubModel {
     /// Of the newest revision, since quantisations are often added after the first.
     fn listed(&self) -> Result<Vec<Quantisation>, String> {
         let ask = || {
-            let route = format!("api/models/{}/revision/main?blobs=true", self.repository);
-            let body = self.client.get(&route, 0, None)?.1.into_with_config().limit(MAX_LISTING_BYTES);
-            let revision: Revision =
-                serde_json::from_reader(io::BufReader::new(body.reader())).map_err(io::Error::from)?;
+            let revision = self.revision("main")?;
             self.pin(&revision.sha)?;
             let files = revision.siblings.into_iter().filter(|file| stays_inside(&file.name));
             Ok(quantisation::group(&self.repository, &revision.sha, files))

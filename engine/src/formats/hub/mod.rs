@@ -14,9 +14,11 @@ use std::{env, io};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub use quantisation::Quantisation;
+use serde::Deserialize;
 
 use self::checksum::Checksum;
 use self::client::{Client, Fault, header, missing};
+use self::quantisation::Listed;
 use super::atomic;
 use super::folder::CONFIG;
 use super::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
@@ -25,6 +27,7 @@ use crate::system::rename;
 const SNAPSHOTS: &str = "snapshots";
 /// Holds an empty file for each that a revision lacks, so that later runs need no network.
 const ABSENT: &str = ".no_exist";
+const MAX_LISTING_BYTES: u64 = 32 << 20;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
@@ -54,6 +57,14 @@ pub(super) struct HubModel {
     cache: PathBuf,
     client: Client,
     offline: bool,
+    /// The pinned commit's files, which are asked for when a 404 is in doubt.
+    files: OnceLock<Option<Vec<Listed>>>,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+    siblings: Vec<Listed>,
 }
 
 impl HubModel {
@@ -74,6 +85,7 @@ impl HubModel {
             client: Client::new(),
             offline: OPTIONS.get().is_some_and(|options| options.offline)
                 || variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            files: OnceLock::new(),
         })
     }
 
@@ -128,16 +140,41 @@ impl HubModel {
         if self.offline || absent.exists() {
             return Ok(None);
         }
-        match ask(&commit) {
-            Err(Fault::Missing { is_certain }) => {
-                if is_certain {
-                    // Without this note, later runs only ask again.
-                    let _ = atomic::write_bytes(&absent, b"");
-                }
-                Ok(None)
+        let is_certain = match ask(&commit) {
+            Err(Fault::Missing { is_certain: true }) => true,
+            Err(Fault::Missing { is_certain: false }) => match self.lists(&commit, name) {
+                Some(true) => return Err(Fault::Status(404)),
+                listed => listed.is_some(),
+            },
+            Err(Fault::Unreachable(cause)) if self.has_cached_weights(&commit) => {
+                tracing::warn!(
+                    "{name} is not in the cache, and the hub cannot be asked for it ({cause}); going on without it"
+                );
+                false
             }
-            asked => asked.map(|()| Some(path)),
+            asked => return asked.map(|()| Some(path)),
+        };
+        if is_certain {
+            // Without this note, later runs only ask again.
+            let _ = atomic::write_bytes(&absent, b"");
         }
+        Ok(None)
+    }
+
+    /// Whether the list of a commit's files has `name`. Some mirrors give no list.
+    fn lists(&self, commit: &str, name: &str) -> Option<bool> {
+        let files = self.files.get_or_init(|| Some(self.revision(commit).ok()?.siblings));
+        Some(files.as_ref()?.iter().any(|file| file.name == name))
+    }
+
+    fn revision(&self, name: &str) -> Result<Revision, Fault> {
+        let route = format!("api/models/{}/revision/{name}?blobs=true", self.repository);
+        let body = self.client.get(&route, 0, None)?.1.into_with_config().limit(MAX_LISTING_BYTES);
+        Ok(serde_json::from_reader(io::BufReader::new(body.reader())).map_err(io::Error::from)?)
+    }
+
+    fn has_cached_weights(&self, commit: &str) -> bool {
+        [WEIGHTS_FILE, INDEX_FILE].iter().any(|name| self.path(SNAPSHOTS, commit, name).exists())
     }
 
     /// The revision that all files come from. Once cached it stays, so that a resumed run gets the same model.

@@ -208,7 +208,7 @@ fn a_file_in_ollamas_layout_is_named_as_such() {
 fn an_adapter_names_the_model_that_a_file_was_made_from() {
     let url = |id: &str| format!("https://huggingface.co/{id}");
     let name = |changes| Gguf::tiny().with(changes).open().unwrap().peft_name().to_string();
-    assert_eq!(name(json!({"general.base_model.0.repo_url": url("a/b")})), "a/b");
+    assert_eq!(name(json!({"general.base_model.0.repo_url": url("a/B-1.5"), "general.name": "b 1.5"})), "a/B-1.5");
     assert_eq!(
         name(json!({"general.base_model.0.repo_url": url("a/b"), "general.source.repo_url": url("a/c")})),
         "a/c"
@@ -217,6 +217,7 @@ fn an_adapter_names_the_model_that_a_file_was_made_from() {
     for changes in [
         json!({"general.base_model.0.repo_url": url("a/B-Base"), "general.name": "B"}),
         json!({"general.base_model.0.repo_url": url("a/B"), "general.finetune": "Instruct"}),
+        json!({"general.base_model.0.repo_url": url("a/B"), "general.name": "Nano"}),
     ] {
         assert!(name(changes).ends_with("tiny.gguf"));
     }
