@@ -53,14 +53,16 @@ pub fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: im
 
 #[cfg(test)]
 mod tests {
+    use approx::abs_diff_eq;
+
     use super::{exp, tanh};
 
     #[test]
     fn they_follow_the_standard_library() {
         for x in (-87_000..=88_000).map(|step| step as f32 / 1000.0) {
             let wide = f64::from(x);
-            assert!((f64::from(exp(x)) / wide.exp() - 1.0).abs() < 4e-7, "exp({x})");
-            assert!((f64::from(tanh(x)) - wide.tanh()).abs() <= 2e-6 * wide.tanh().abs(), "tanh({x})");
+            assert!(abs_diff_eq!(f64::from(exp(x)) / wide.exp(), 1.0, epsilon = 4e-7), "exp({x})");
+            assert!(abs_diff_eq!(f64::from(tanh(x)), wide.tanh(), epsilon = 2e-6 * wide.tanh().abs()), "tanh({x})");
         }
     }
 

@@ -1,3 +1,4 @@
+use approx::abs_diff_eq;
 use lanefuse::internal::CacheType::{self, BF16, F16, F32, Q4_0, Q8_0};
 use lanefuse::internal::{DecodeAttention, KvCache, Random};
 use lanefuse::{DType, Device, Tensor};
@@ -77,7 +78,8 @@ impl Sequence {
             for (column, &found) in found.iter().enumerate() {
                 let sum: f64 = weights.iter().zip(values.chunks(head)).map(|(w, row)| w * f64::from(row[column])).sum();
                 let expected = sum / weights.iter().sum::<f64>();
-                assert!((f64::from(found) - expected).abs() < 1e-5, "{found} is not {expected}: {:?}", self.queries);
+                let near = abs_diff_eq!(f64::from(found), expected, epsilon = 1e-5);
+                assert!(near, "{found} is not {expected}: {:?}", self.queries);
             }
         }
     }
@@ -177,7 +179,7 @@ fn the_soft_cap_saturates() {
         let sequence = Sequence::new([F32, F32], queries, &rows(16, &[-9000.0, 0.0, 9000.0]), &values);
         let weights = run(DecodeAttention { soft_cap: Some(30.0), ..sequence.attention() });
         for (weight, expected) in weights.iter().zip([-30.0, 0.0, 30.0]) {
-            assert!(((weight / weights[1]).ln() - expected).abs() < 1e-4, "{device}: {weights:?}");
+            assert!(abs_diff_eq!((weight / weights[1]).ln(), expected, epsilon = 1e-4), "{device}: {weights:?}");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The decoder's small ops, where a comparison on random inputs would not notice a fault.
 
+use approx::abs_diff_eq;
 use lanefuse::internal::ops::*;
 use lanefuse::{DType, Device, Tensor};
 
@@ -92,7 +93,7 @@ fn random_weights_have_a_normal_distribution() {
     for (power, expected, allowed) in [(1, 0.0, 0.004), (2, 1.0, 0.006), (4, 3.0, 0.04)] {
         let moment =
             values.iter().map(|&value| (f64::from(value) / 0.02).powi(power)).sum::<f64>() / values.len() as f64;
-        assert!((moment - expected).abs() < allowed, "moment {power} is {moment}");
+        assert!(abs_diff_eq!(moment, expected, epsilon = allowed), "moment {power} is {moment}");
     }
 }
 

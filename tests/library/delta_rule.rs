@@ -1,5 +1,6 @@
 //! The convolution and the delta rule: conventions, extremes and wrong arguments.
 
+use approx::abs_diff_eq;
 use lanefuse::internal::ops::{Convolution, DeltaGradients, DeltaHeads, DeltaRule};
 use lanefuse::internal::{Random, Span, Spans};
 use lanefuse::{DType, Device, Result, Tensor};
@@ -43,7 +44,7 @@ fn zero_input_decays_the_state_by_the_rate_times_ln_2() {
         inputs[2].fill(0.04f32.ln());
         assert_eq!(forward(&device, &inputs, resuming(tokens), Some(&memory)).unwrap(), vec![0.0; tokens * 64]);
         for left in floats(&memory) {
-            assert!((left.powf(1.0 / tokens as f32) - 0.9727).abs() < 5e-5, "{left} on {}", device.name());
+            assert!(abs_diff_eq!(left.powf(1.0 / tokens as f32), 0.9727, epsilon = 5e-5), "{left} on {device}");
         }
     }
 }
@@ -92,7 +93,7 @@ fn gradients_are_the_slopes_of_the_forward_pass() {
             dot(&forward(&device, &moved, Span::whole(tokens), None).unwrap(), &of_out)
         };
         let (slope, found) = ((loss(step) - loss(-step)) / f64::from(2.0 * step), dot(gradient, &directions[which]));
-        assert!((found / slope - 1.0).abs() < 0.005, "input {which}: {found}, but the slope is {slope}");
+        assert!(abs_diff_eq!(found / slope, 1.0, epsilon = 0.005), "input {which}: {found}, but the slope is {slope}");
     }
 }
 

@@ -1,3 +1,4 @@
+use approx::{abs_diff_eq, assert_abs_diff_eq};
 use lanefuse::DType::{BF16, F16, F32};
 use lanefuse::internal::{Random, dry_twin};
 use lanefuse::{Adafactor, AdamW, Algorithm, DType, Device, GradientNorm, Optimizer, Parameter, Tensor};
@@ -37,7 +38,7 @@ fn updates_too_small_for_bf16_add_up() {
     for device in devices() {
         for options in [AdamW::new(), AdamW::new().eight_bit(true)] {
             let mean = mean_after_small_steps(&device, options, 1.0, 5e-5, 0.0);
-            assert!((mean - 0.95).abs() < 2e-3, "{mean} with {options:?} on {device}");
+            assert!(abs_diff_eq!(mean, 0.95, epsilon = 2e-3), "{mean} with {options:?} on {device}");
         }
     }
 }
@@ -46,7 +47,7 @@ fn updates_too_small_for_bf16_add_up() {
 fn decay_too_small_for_bf16_adds_up() {
     for device in devices() {
         let mean = mean_after_small_steps(&device, AdamW::new(), 0.0, 1e-3, 0.1);
-        assert!((mean - 0.9048).abs() < 1e-3, "{mean} on {device}");
+        assert!(abs_diff_eq!(mean, 0.9048, epsilon = 1e-3), "{mean} on {device}");
     }
 }
 
@@ -56,7 +57,7 @@ fn adafactor_factors_by_rows_and_columns() {
         let (weight, gradient) = (filled(&device, F32, &[2, 2], 0.0), tensor(&device, F32, &[2, 2], &[1., 2., 3., 4.]));
         Optimizer::new(&[Parameter::new(&weight, &gradient)], Adafactor::new()).unwrap().step(0.5, None).unwrap();
         for (found, expected) in floats(&weight).into_iter().zip([0.774597, 1.095445, 1.03923, 0.979796]) {
-            assert!((found + 0.5 * expected).abs() < 1e-6, "{found} on {device}");
+            assert!(abs_diff_eq!(found, -0.5 * expected, epsilon = 1e-6), "{found} on {device}");
         }
     }
 }
@@ -85,7 +86,7 @@ fn a_norm_that_is_not_finite_changes_nothing() {
             let norm = GradientNorm::new(&parameters, max_norm).unwrap();
             norm.update().unwrap();
             optimizer.step(0.1, Some(&norm)).unwrap();
-            assert!((norm.value().unwrap() - 4.0).abs() < 1e-5);
+            assert_abs_diff_eq!(norm.value().unwrap(), 4.0, epsilon = 1e-5);
             assert!(floats(&weight).iter().all(|weight| (weight - 0.89).abs() < 0.005));
 
             let before = (bytes(&weight), state_bytes(&optimizer));

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use approx::abs_diff_eq;
 use lanefuse::Device;
 use lanefuse_engine::train::{Job, LogEntry, Optim, Resume, Saving, Settings};
 use serde_json::json;
@@ -41,7 +42,8 @@ fn checkpoints_of_version_1_go_on_as_an_unbroken_run_does() {
         assert_eq!(resumed.len(), 4);
         for (resumed, unbroken) in resumed.iter().zip(unbroken) {
             // They were written on another processor, which may round otherwise.
-            assert!((resumed.loss.unwrap() - unbroken.loss.unwrap()).abs() < 1e-4, "{name}: {resumed:?} {unbroken:?}");
+            let near = abs_diff_eq!(resumed.loss.unwrap(), unbroken.loss.unwrap(), epsilon = 1e-4);
+            assert!(near, "{name}: {resumed:?} {unbroken:?}");
         }
     }
 }
