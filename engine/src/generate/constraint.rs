@@ -98,6 +98,7 @@ fn quiet_factory(environment: &TokEnv) -> Result<ParserFactory, Box<dyn std::err
 }
 
 fn compile(factory: &ParserFactory, grammar: String) -> Result<Matcher> {
+    cancel::check()?;
     let work = || {
         let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar)));
         matcher.compute_mask().map_err(refused)?;

@@ -13,6 +13,12 @@ const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_REFERENCED_LEVELS: usize = 2048;
 /// Of a schema's parts, once its combinations are multiplied out.
 const MAX_PARTS: f64 = 200_000.0;
+/// Of a schema's [`cost`], or of all tools' together. The compiler cannot be stopped, and takes seconds for this much.
+pub(super) const MAX_COST: f64 = 20_000.0;
+/// A constant of an `enum` takes the compiler far less time than another part.
+const CONSTANT_COST: f64 = 1.0 / 16.0;
+/// An object's time grows with the square of its members. With this many, each takes twice as long.
+const DOUBLING_WIDTH: f64 = 500.0;
 
 /// These say nothing about a value.
 const ANNOTATIONS: [&str; 9] =
@@ -48,12 +54,26 @@ pub(super) fn check_references(root: &Value) -> Result<(), String> {
             ));
         }
     }
-    let mut expansion = Expansion { root, known: HashMap::new() };
-    let parts = expansion.of(root).parts;
-    if parts + expansion.known.values().map(|size| size.parts).sum::<f64>() > MAX_PARTS {
+    if Expansion::new(root, 1.0).measure().parts > MAX_PARTS {
         return Err(format!("a JSON schema's combinations multiply out to over {MAX_PARTS} parts, which is the limit"));
     }
     Ok(())
+}
+
+/// How long it takes to compile a schema that has passed [`check_references`], in plain parts.
+pub(super) fn cost(root: &Value) -> f64 {
+    let mut expansion = Expansion::new(root, CONSTANT_COST);
+    let size = expansion.measure();
+    (size.parts + expansion.copies) * (1.0 + size.width / DOUBLING_WIDTH)
+}
+
+pub(super) fn check_cost(root: &Value) -> Result<(), String> {
+    match cost(root) {
+        cost if cost > MAX_COST => Err(format!(
+            "a JSON schema has too many members to compile: its cost is {cost:.0}, and the limit is {MAX_COST}"
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn depth(value: &Value) -> usize {
@@ -88,10 +108,22 @@ struct Size {
     choices: f64,
     /// The most for any of its members; 0 if it describes none.
     member_choices: f64,
+    /// The most members of any object in it.
+    width: f64,
+    /// Whether it bounds the number of its members.
+    is_counted: bool,
 }
 
 impl Size {
-    const ONE: Self = Self { parts: 1.0, inlined_parts: 1.0, all_parts: 1.0, choices: 1.0, member_choices: 0.0 };
+    const ONE: Self = Self {
+        parts: 1.0,
+        inlined_parts: 1.0,
+        all_parts: 1.0,
+        choices: 1.0,
+        member_choices: 0.0,
+        width: 0.0,
+        is_counted: false,
+    };
 
     /// Of a value that is either.
     fn or(self, other: Self) -> Self {
@@ -101,6 +133,8 @@ impl Size {
             all_parts: self.all_parts + other.all_parts,
             choices: self.choices + other.choices,
             member_choices: self.member_choices.max(other.member_choices),
+            width: self.width.max(other.width),
+            is_counted: self.is_counted || other.is_counted,
         }
     }
 
@@ -115,7 +149,15 @@ impl Size {
             true => self.member_choices * other.member_choices,
             false => self.member_choices + other.member_choices,
         };
-        Self { parts, inlined_parts: parts, all_parts, choices: self.choices * other.choices, member_choices }
+        Self {
+            parts,
+            inlined_parts: parts,
+            all_parts,
+            choices: self.choices * other.choices,
+            member_choices,
+            width: self.width + other.width,
+            is_counted: self.is_counted || other.is_counted,
+        }
     }
 
     fn with_member(self, member: Self) -> Self {
@@ -125,6 +167,8 @@ impl Size {
             all_parts: self.all_parts + member.all_parts,
             choices: self.choices,
             member_choices: self.member_choices.max(member.choices).max(member.member_choices),
+            width: self.width.max(member.width),
+            is_counted: self.is_counted,
         }
     }
 }
@@ -133,9 +177,23 @@ struct Expansion<'a> {
     root: &'a Value,
     /// By reference. One that is still being measured counts as a single part.
     known: HashMap<&'a str, Size>,
+    /// The parts that a constant of an `enum` counts as.
+    constant_parts: f64,
+    /// The further members of counted objects, which the compiler may write out once for each of their members.
+    copies: f64,
 }
 
 impl<'a> Expansion<'a> {
+    fn new(root: &'a Value, constant_parts: f64) -> Self {
+        Self { root, known: HashMap::new(), constant_parts, copies: 0.0 }
+    }
+
+    /// The root's size, with the parts of the definitions that it refers to.
+    fn measure(&mut self) -> Size {
+        let size = self.of(self.root);
+        Size { parts: size.parts + self.known.values().map(|size| size.parts).sum::<f64>(), ..size }
+    }
+
     fn of(&mut self, schema: &'a Value) -> Size {
         let Some(members) = schema.as_object() else { return Size::ONE };
         let list = |keyword: &str| members.get(keyword).and_then(Value::as_array);
@@ -144,13 +202,16 @@ impl<'a> Expansion<'a> {
             conditions.extend(options.iter().map(|option| self.of(option)).reduce(Size::or));
         }
         // Different constants rule each other out, so they hardly multiply.
-        conditions.extend(list("enum").map(|constants| constants.len().max(1) as f64).map(|count| Size {
-            parts: count,
-            inlined_parts: count,
-            all_parts: count,
-            choices: count.min(2.0),
-            member_choices: 0.0,
-        }));
+        if let Some(count) = list("enum").map(|constants| constants.len().max(1) as f64) {
+            let parts = count * self.constant_parts;
+            conditions.push(Size {
+                parts,
+                inlined_parts: parts,
+                all_parts: parts,
+                choices: count.min(2.0),
+                ..Size::ONE
+            });
+        }
         if let Some((name, target)) = schema["$ref"].as_str().zip(schema::target(schema, self.root)) {
             if !self.known.contains_key(name) {
                 self.known.insert(name, Size::ONE);
@@ -162,16 +223,27 @@ impl<'a> Expansion<'a> {
         let is_own = |key: &String| {
             !ANNOTATIONS.contains(&key.as_str()) && !["$ref", "enum", "allOf", "anyOf", "oneOf"].contains(&key.as_str())
         };
-        if members.keys().any(is_own) {
+        let has_own = members.keys().any(is_own);
+        if has_own {
             let unnamed = PARTS.iter().filter_map(|&keyword| members.get(keyword));
             let unnamed = unnamed.flat_map(|part| part.as_array().map_or(std::slice::from_ref(part), Vec::as_slice));
             let named = NAMED_PARTS
                 .iter()
                 .filter_map(|&keyword| members.get(keyword)?.as_object())
                 .flat_map(|all| all.values());
-            let parts = unnamed.chain(named).filter(|part| part.is_object());
-            conditions.push(parts.map(|part| self.of(part)).fold(Size::ONE, Size::with_member));
+            let parts = Vec::from_iter(unnamed.chain(named).filter(|part| part.is_object()).map(|part| self.of(part)));
+            let width = schema::keys(schema).iter().map(Vec::len).sum::<usize>() as f64;
+            // A member that is only required, or whose schema is `true`, is a part too.
+            let bare = 1.0 + (width - parts.len() as f64).max(0.0);
+            let is_counted = members.contains_key("minProperties") || members.contains_key("maxProperties");
+            let own = Size { parts: bare, inlined_parts: bare, all_parts: bare, width, is_counted, ..Size::ONE };
+            conditions.push(parts.into_iter().fold(own, Size::with_member));
         }
-        conditions.into_iter().reduce(Size::and).unwrap_or(Size::ONE)
+        let is_new = has_own || conditions.len() > 1;
+        let size = conditions.into_iter().reduce(Size::and).unwrap_or(Size::ONE);
+        if is_new && size.is_counted {
+            self.copies += size.width.powi(2);
+        }
+        size
     }
 }

@@ -19,6 +19,7 @@ impl Shape {
         if let Some(schema) = self.schema.as_ref().filter(|_| may_answer) {
             complexity::check_size(schema)
                 .and_then(|()| complexity::check_references(schema))
+                .and_then(|()| complexity::check_cost(schema))
                 .map_err(Error::Setting)?;
             answers.push(rules.json(schema, false)?);
         }

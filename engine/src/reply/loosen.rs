@@ -1,7 +1,7 @@
 //! Leaves out the parts of a tool's schema that cannot be enforced.
 //!
 //! Clients send tools that they did not write, and one odd keyword must not cost them the whole request. The model still
-//! sees the schema as it was sent; only the grammar gets the looser one.
+//! sees the schema as it was sent, unless the chat template rejects it; only the grammar gets the looser one.
 
 use serde_json::{Map, Value, json};
 
@@ -27,21 +27,30 @@ const DOUBTFUL: [&[&str]; 7] = [
 
 type Members = Map<String, Value>;
 
+impl Calls {
+    /// Refuses too many tools, or a schema that is too deep or too long. This takes little time.
+    pub fn check_limits(&self) -> Result<()> {
+        if self.tools.len() > MAX_TOOLS {
+            return Err(Error::Setting(format!("there are {} tools, and the limit is {MAX_TOOLS}", self.tools.len())));
+        }
+        for Tool { name, parameters } in self.tools.iter().filter(|tool| tool.parameters.is_object()) {
+            complexity::check_size(parameters)
+                .map_err(|problem| Error::Setting(format!("the tool {name:?}: {problem}")))?;
+        }
+        Ok(())
+    }
+}
+
 impl Shape {
     /// This shape, with tools' schemas that are well formed and safe to compile. Only input past a limit is refused.
     pub fn with_safe_schemas(&self) -> Result<Self> {
+        self.calls.iter().try_for_each(Calls::check_limits)?;
         let mut shape = self.clone();
-        let tools = shape.tools_mut();
-        if tools.len() > MAX_TOOLS {
-            return Err(Error::Setting(format!("there are {} tools, and the limit is {MAX_TOOLS}", tools.len())));
-        }
-        for Tool { name, parameters } in tools {
+        for Tool { parameters, .. } in shape.tools_mut() {
             cancel::check()?;
             if !parameters.is_object() {
                 *parameters = json!({});
             }
-            complexity::check_size(parameters)
-                .map_err(|problem| Error::Setting(format!("the tool {name:?}: {problem}")))?;
             let root = parameters.clone();
             for_each_schema(parameters, &mut |schema| remove_malformed(schema, &root));
             if complexity::check_references(parameters).is_err() {
@@ -53,6 +62,7 @@ impl Shape {
                 *parameters = json!({});
             }
         }
+        free_costliest(shape.tools_mut());
         Ok(shape)
     }
 
@@ -98,6 +108,40 @@ impl Shape {
     fn tools_mut(&mut self) -> &mut [Tool] {
         self.calls.as_mut().map_or(&mut [], |calls| &mut calls.tools)
     }
+}
+
+/// Leaves the arguments of the costliest tools to the model, so that the others compile in a short time together.
+fn free_costliest(tools: &mut [Tool]) {
+    let mut by_cost = Vec::from_iter(tools.iter_mut().map(|tool| (complexity::cost(&tool.parameters), tool)));
+    by_cost.sort_by(|first, second| first.0.total_cmp(&second.0));
+    let mut total = 0.0;
+    for (cost, Tool { name, parameters }) in by_cost {
+        total += cost;
+        if total > complexity::MAX_COST {
+            tracing::info!("the schema of the tool {name:?} would take too long to compile, and is left to the model");
+            *parameters = json!({});
+        }
+    }
+}
+
+/// Ever simpler forms of a wrapped tool, for a chat template that rejects it: without what is malformed, with only the
+/// structure of its arguments, and with none of them.
+pub(crate) fn simpler_tools(tool: Value) -> impl Iterator<Item = Value> {
+    let steps: [fn(&mut Value); 3] = [
+        |parameters| {
+            let root = parameters.clone();
+            for_each_schema(parameters, &mut |schema| remove_malformed(schema, &root));
+        },
+        |parameters| for_each_schema(parameters, &mut keep_structure),
+        |parameters| *parameters = json!({"type": "object", "properties": {}}),
+    ];
+    let function = &tool["function"];
+    let description = function["description"].as_str().unwrap_or_default();
+    let function = json!({"name": function["name"], "description": description, "parameters": function["parameters"]});
+    steps.into_iter().scan(function, |function, step| {
+        step(&mut function["parameters"]);
+        Some(json!({"type": "function", "function": function}))
+    })
 }
 
 /// Calls `change` with the keywords of `schema`, and then with those of each schema in it.

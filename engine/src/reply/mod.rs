@@ -16,6 +16,7 @@ mod schema;
 mod thoughts;
 
 pub use complexity::MAX_SCHEMA_DEPTH;
+pub(crate) use loosen::simpler_tools;
 pub use parser::{Parser, Part};
 use serde_json::{Value, json};
 pub use thoughts::{Thinking, ThoughtFormat};

@@ -1,40 +1,90 @@
-//! Fits a client's history to a template that takes only some orders of messages.
+//! Fits a client's history to a template that takes only some orders of messages, or only some schemas.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
 
 use super::{ChatTemplate, Conversation, Message, Role};
+use crate::reply::simpler_tools;
 use crate::{Error, Result};
 
 /// Each keeps every message's text. They are tried one on top of the other, the smallest change first.
-const REPAIRS: [fn(Vec<Message>) -> Vec<Message>; 5] =
-    [one_system_turn, user_turn_first, one_call_a_turn, alternating_turns, no_system_turn];
+const REPAIRS: [fn(Vec<Message>) -> Vec<Message>; 6] =
+    [results_beside_calls, one_system_turn, user_turn_first, one_call_a_turn, alternating_turns, no_system_turn];
+
+/// Stands in for a result, whose own text a template may escape or trim.
+const RESULT_MARK: &str = "Result7f3a9c1e";
 
 impl ChatTemplate {
     /// As [`render_prompt`](Self::render_prompt), or without `add_generation_prompt` as [`render`](Self::render). If
-    /// the template rejects the order of the messages, or drops a system turn, they are rearranged until it does not.
+    /// the template rejects the order of the messages, or drops a system turn or a tool's result, they are rearranged
+    /// until it does not. A tool that it rejects is shown in a simpler form.
     pub fn render_history(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
         let render = |conversation: &Conversation| match add_generation_prompt {
             true => self.render_prompt(conversation),
             false => self.render(conversation),
         };
-        let is_settled = |rendered: &Result<String>| match rendered {
-            Ok(text) => has_system_turns(text, conversation),
+        let is_settled = |rendered: &Result<String>, given: &Conversation| match rendered {
+            Ok(text) => has_system_turns(text, conversation) && self.keeps_results(given),
             Err(error) => !matches!(error, Error::Template(_)),
         };
-        let first = render(conversation);
-        if is_settled(&first) {
+        let mut first = render(conversation);
+        if is_settled(&first, conversation) {
             return first;
         }
         let mut repaired = conversation.clone();
+        if first.is_err() && self.simplify_tools(&mut repaired.tools) {
+            first = render(&repaired);
+            if is_settled(&first, &repaired) {
+                return first;
+            }
+        }
+        if first.is_ok() && !self.keeps_results(&repaired) {
+            first = Err(Error::Template(
+                "the model's chat template leaves out messages with the role `tool`. Send their text as the user's, or \
+                 pass another template with --chat-template-file"
+                    .into(),
+            ));
+        }
         for repair in REPAIRS {
             let messages = repair(repaired.messages.clone());
             if messages != repaired.messages {
                 repaired.messages = messages;
                 let rendered = render(&repaired);
-                if is_settled(&rendered) {
+                if is_settled(&rendered, &repaired) {
                     return rendered;
                 }
             }
         }
         first
+    }
+
+    fn keeps_results(&self, conversation: &Conversation) -> bool {
+        let count = conversation.messages.iter().filter(|message| message.role == Role::Tool).count();
+        if count == 0 {
+            return true;
+        }
+        let mut marked = conversation.clone();
+        let results = marked.messages.iter_mut().filter(|message| message.role == Role::Tool);
+        results.for_each(|result| result.content = RESULT_MARK.into());
+        !self.render_prompt(&marked).is_ok_and(|text| text.matches(RESULT_MARK).count() < count)
+    }
+
+    /// Replaces each tool that the template rejects with its fullest form that it takes, and says whether there was one.
+    fn simplify_tools(&self, tools: &mut [Value]) -> bool {
+        let is_rejected = |tool: &Value| {
+            let probe = Conversation { messages: vec![Message::new(Role::User, "?")], tools: vec![tool.clone()] };
+            matches!(self.render_prompt(&probe), Err(Error::Template(_)))
+        };
+        let mut has_changed = false;
+        for tool in tools.iter_mut().filter(|tool| is_rejected(tool)) {
+            if let Some(simpler) = simpler_tools(tool.clone()).find(|simpler| !is_rejected(simpler)) {
+                let name = &tool["function"]["name"];
+                tracing::warn!("the chat template rejects the tool {name}, so the model sees a simpler form of it");
+                (*tool, has_changed) = (simpler, true);
+            }
+        }
+        has_changed
     }
 }
 
@@ -47,6 +97,27 @@ fn has_system_turns(text: &str, conversation: &Conversation) -> bool {
         |message: &Message| rest.split_once(message.content.trim()).map(|(_, after)| rest = after).is_some();
     !conversation.messages.iter().skip(1).any(|message| is_system(&message))
         || conversation.messages.iter().filter(is_system).all(&mut is_next)
+}
+
+/// A result moves up to the call with its id, or else to the last calls if they lack one. With no call it is the user's.
+fn results_beside_calls(messages: Vec<Message>) -> Vec<Message> {
+    // Each is a message, and then the results of its calls.
+    let mut groups = Vec::<Vec<Message>>::new();
+    let (mut by_id, mut last_calls) = (HashMap::<String, usize>::new(), None);
+    for message in messages {
+        if message.role != Role::Tool {
+            by_id.extend(message.tool_calls.iter().filter_map(|call| Some((call.id.clone()?, groups.len()))));
+            last_calls = if message.tool_calls.is_empty() { last_calls } else { Some(groups.len()) };
+            groups.push(vec![message]);
+            continue;
+        }
+        let is_open = |&at: &usize| at + 1 == groups.len() || groups[at].len() <= groups[at][0].tool_calls.len();
+        match message.tool_call_id.as_ref().and_then(|id| by_id.get(id).copied()).or(last_calls.filter(is_open)) {
+            Some(at) => groups[at].push(message),
+            None => groups.push(vec![Message::new(Role::User, message.content)]),
+        }
+    }
+    groups.into_iter().flatten().collect()
 }
 
 /// Those at the start are joined. A later one stays in its place as the user's, so the prompt's start stays cached.

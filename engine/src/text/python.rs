@@ -1,5 +1,6 @@
 //! What chat templates expect of Python and of transformers' Jinja environment.
 
+use std::cell::Cell;
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
@@ -9,6 +10,28 @@ use crate::cancel;
 
 /// Of lists and dictionaries inside each other.
 const MAX_DEPTH: usize = 200;
+/// Of all that one rendering prints or turns into JSON. Text that a macro prints counts again when its result is printed.
+pub(super) const MAX_PRINTED_BYTES: usize = 128 << 20;
+
+thread_local! {
+    /// By this thread's rendering. What macros and blocks capture never reaches the writer of the output.
+    static PRINTED_BYTES: Cell<usize> = const { Cell::new(0) };
+}
+
+/// The result of `render`, unless it was stopped at [`MAX_PRINTED_BYTES`].
+pub(super) fn within_limit<T>(render: impl FnOnce() -> T) -> Option<T> {
+    PRINTED_BYTES.set(0);
+    Some(render()).filter(|_| PRINTED_BYTES.get() <= MAX_PRINTED_BYTES)
+}
+
+fn print(output: &mut impl Write, text: &str) -> Result<(), Error> {
+    stop_if_cancelled()?;
+    PRINTED_BYTES.set(PRINTED_BYTES.get() + text.len());
+    if PRINTED_BYTES.get() > MAX_PRINTED_BYTES {
+        return Err(ErrorKind::WriteFailure.into());
+    }
+    Ok(output.write_str(text)?)
+}
 
 pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
@@ -19,10 +42,7 @@ pub(super) fn environment() -> Environment<'static> {
         minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
     });
     environment.add_filter("tojson", tojson);
-    environment.set_formatter(|output, _, value| {
-        stop_if_cancelled()?;
-        Ok(output.write_str(&to_text(value)?)?)
-    });
+    environment.set_formatter(|output, _, value| print(output, &to_text(value)?));
     environment.add_filter("string", to_text);
     environment.add_filter("upper", |value: &Value| to_text(value).map(|text| text.to_uppercase()));
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
@@ -53,6 +73,7 @@ fn to_text(value: &Value) -> Result<String, Error> {
 }
 
 fn repr(value: &Value, depth: usize) -> Result<String, Error> {
+    stop_if_cancelled()?;
     if depth > MAX_DEPTH {
         return Err(invalid("the value is nested too deeply to print"));
     }
@@ -93,7 +114,9 @@ fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let flag = |name| options.get::<Option<bool>>(name).map(|flag| flag == Some(true));
     let style = JsonStyle { indent, comma, colon, ascii: flag("ensure_ascii")?, sorted: flag("sort_keys")? };
     options.assert_all_used()?;
-    style.dump(value, 0)
+    let mut json = String::new();
+    style.dump(&mut json, value, 0)?;
+    Ok(json)
 }
 
 struct JsonStyle {
@@ -105,42 +128,55 @@ struct JsonStyle {
 }
 
 impl JsonStyle {
-    fn dump(&self, value: &Value, depth: usize) -> Result<String, Error> {
+    fn dump(&self, json: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH {
             return Err(invalid("the value is nested too deeply for tojson"));
         }
-        Ok(match value.kind() {
-            ValueKind::None => "null".into(),
-            ValueKind::Bool => value.is_true().to_string(),
-            ValueKind::Number if value.is_integer() => value.to_string(),
-            ValueKind::Number => float(f64::try_from(value.clone())?),
-            ValueKind::String => self.string(&value.to_string()),
+        match value.kind() {
+            ValueKind::None => print(json, "null"),
+            ValueKind::Bool => print(json, &value.is_true().to_string()),
+            ValueKind::Number if value.is_integer() => print(json, &value.to_string()),
+            ValueKind::Number => print(json, &float(f64::try_from(value.clone())?)),
+            ValueKind::String => print(json, &self.string(&value.to_string())),
             ValueKind::Seq | ValueKind::Iterable => {
-                let items = value.try_iter()?.map(|item| self.dump(&item, depth + 1));
-                format!("[{}]", self.join(items.collect::<Result<_, _>>()?, depth))
+                self.enclose(json, ["[", "]"], value.try_iter()?, depth, |json, item| self.dump(json, &item, depth + 1))
             }
             ValueKind::Map => {
                 let mut keys = Vec::from_iter(value.try_iter()?);
                 if self.sorted {
                     keys.sort();
                 }
-                let members = keys.iter().map(|key| {
-                    Ok(self.string(&key.to_string()) + &self.colon + &self.dump(&value.get_item(key)?, depth + 1)?)
-                });
-                format!("{{{}}}", self.join(members.collect::<Result<_, Error>>()?, depth))
+                self.enclose(json, ["{", "}"], keys.into_iter(), depth, |json, key| {
+                    print(json, &(self.string(&key.to_string()) + &self.colon))?;
+                    self.dump(json, &value.get_item(&key)?, depth + 1)
+                })
             }
-            kind => return Err(invalid(format!("tojson cannot write a value that is {kind}"))),
-        })
+            kind => Err(invalid(format!("tojson cannot write a value that is {kind}"))),
+        }
     }
 
-    fn join(&self, items: Vec<String>, depth: usize) -> String {
-        match &self.indent {
-            Some(indent) if !items.is_empty() => {
-                let inner = format!("\n{}", indent.repeat(depth + 1));
-                format!("{inner}{}\n{}", items.join(&format!("{}{inner}", self.comma)), indent.repeat(depth))
-            }
-            _ => items.join(&self.comma),
+    fn enclose(
+        &self,
+        json: &mut String,
+        [opening, closing]: [&str; 2],
+        items: impl Iterator<Item = Value>,
+        depth: usize,
+        dump: impl Fn(&mut String, Value) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let new_line =
+            |depth| self.indent.as_ref().map_or(String::new(), |indent| format!("\n{}", indent.repeat(depth)));
+        let (before_item, mut is_empty) = (new_line(depth + 1), true);
+        print(json, opening)?;
+        for item in items {
+            print(json, if is_empty { "" } else { &self.comma })?;
+            print(json, &before_item)?;
+            dump(json, item)?;
+            is_empty = false;
         }
+        if !is_empty {
+            print(json, &new_line(depth))?;
+        }
+        print(json, closing)
     }
 
     fn string(&self, text: &str) -> String {

@@ -144,13 +144,15 @@ impl ChatTemplate {
         let name = tools.and_then(|_| self.for_tools()).map_or(self.name, |template| template.name);
         let mut output = LimitedText(Vec::new());
         // The shared environment compiles the template, once. Its copy gets this rendering's limit.
-        let rendered = self.environment.get_template(name).and_then(|_| {
+        let rendered = python::within_limit(|| {
+            self.environment.get_template(name)?;
             let mut environment = Environment::clone(&self.environment);
             environment.set_fuel(Some(steps));
             environment.get_template(name)?.render_captured_to(context, &mut output).map(drop)
         });
         cancel::check()?;
-        rendered.map_err(|cause| failure(&cause, steps))?;
+        let too_much = || past_limit(&format!("prints more than {} MiB on the way", python::MAX_PRINTED_BYTES >> 20));
+        rendered.ok_or_else(too_much)?.map_err(|cause| failure(&cause, steps))?;
         let mut text = String::from_utf8(output.0).expect("a template writes text");
         if !text.starts_with(&*self.opening) {
             text.insert_str(0, &self.opening);
@@ -183,18 +185,21 @@ fn step_limit(messages: &[serde_json::Value], tools: &[serde_json::Value]) -> u6
 }
 
 fn failure(cause: &minijinja::Error, steps: u64) -> Error {
-    let limit = match cause.kind() {
-        ErrorKind::OutOfFuel => format!("takes more than {steps} steps"),
-        ErrorKind::WriteFailure => format!("writes more than {} MiB", MAX_TEXT_BYTES >> 20),
+    match cause.kind() {
+        ErrorKind::OutOfFuel => past_limit(&format!("takes more than {steps} steps")),
+        ErrorKind::WriteFailure => past_limit(&format!("writes more than {} MiB", MAX_TEXT_BYTES >> 20)),
         kind => {
             let what = cause.detail().map_or_else(|| kind.to_string(), String::from);
             let line = cause.line().unwrap_or(1);
-            return Error::Template(format!("the model's chat template stops at its line {line}: {what}"));
+            Error::Template(format!("the model's chat template stops at its line {line}: {what}"))
         }
-    };
+    }
+}
+
+fn past_limit(what: &str) -> Error {
     Error::Setting(format!(
-        "the model's chat template {limit}, which is the limit. It has a loop without end, or the conversation has too \
-         many messages for it"
+        "the model's chat template {what}, which is the limit. It has a loop without end, or the conversation is too \
+         large for it"
     ))
 }
 

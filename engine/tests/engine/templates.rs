@@ -1,5 +1,6 @@
 //! Several templates for one model, templates without end, and histories that a template rejects.
 
+use lanefuse::internal::Random;
 use lanefuse_engine::Error;
 use lanefuse_engine::cancel::Cancellation;
 use lanefuse_engine::formats::{Dtype, ModelFolder};
@@ -10,6 +11,7 @@ use serde_json::json;
 use crate::export::{exported, numbered_model};
 use crate::fixtures::*;
 use crate::labels::tool_use;
+use crate::random_requests::schema;
 
 fn conversation(turns: &[(Role, &str)]) -> Conversation {
     Vec::from_iter(turns.iter().map(|&(role, text)| Message::new(role, text))).into()
@@ -58,7 +60,7 @@ fn cancelled_work_stops() {
 }
 
 #[test]
-fn a_history_is_rearranged_only_if_the_template_rejects_it_or_drops_a_system_turn() {
+fn a_history_is_rearranged_only_if_the_template_rejects_it_or_drops_a_turn() {
     let render = |rule: &str, conversation: &Conversation| {
         let source = format!(
             "{{% for m in messages %}}{rule}{{{{ m.role[0] }}}}:{{{{ m.content }}}}{{{{ '!' * m.get('tool_calls', []) | length }}}} {{% endfor %}}"
@@ -82,4 +84,81 @@ fn a_history_is_rearranged_only_if_the_template_rejects_it_or_drops_a_system_tur
     calls.messages[1].tool_calls = vec![ToolCall { id: None, name: "f".into(), arguments: json!({}) }; 2];
     assert_eq!(render(&reject("m.get('tool_calls', []) | length > 1"), &calls).unwrap(), "u:1 a:! t:2 a:! t:3 ");
     assert_refused(render(&reject("true"), &calls), &["No"]);
+}
+
+#[test]
+fn text_that_never_reaches_the_output_has_a_limit_too() {
+    let printing = "{% for a in range(20000) %}{{ messages[0].content }}{% endfor %}";
+    let nested = (0..118).fold(json!(vec![0; 300_000]), |inner, _| json!([inner]));
+    let given = Conversation { tools: vec![nested], ..conversation(&[(User, &"a".repeat(12_000))]) };
+    for source in [
+        format!("{{% macro all() %}}{printing}{{% endmacro %}}{{{{ all() | length }}}}"),
+        format!("{{% set all %}}{printing}{{% endset %}}"),
+        "{{ tools | tojson(indent=4) | length }}".into(),
+    ] {
+        assert_refused(tokenizer(CHATML).template_from(&source).render(&given), &["chat template", "128 MiB"]);
+    }
+}
+
+/// A turn of the assistant's with a call of this id.
+fn call(id: &str) -> Message {
+    let mut message = Message::new(Assistant, "");
+    message.tool_calls.push(ToolCall { id: Some(id.into()), name: "f".into(), arguments: json!({}) });
+    message
+}
+
+fn result(id: Option<&str>, text: &str) -> Message {
+    let mut message = Message::new(Tool, text);
+    message.tool_call_id = id.map(String::from);
+    message
+}
+
+#[test]
+fn a_result_that_the_template_drops_is_moved_or_refused() {
+    let render = |drops: &str, messages: &[Message]| {
+        let source = format!(
+            "{{% for m in messages %}}{{% if not (m.role == 'tool' and ({drops})) %}}\
+             {{{{ m.role[0] }}}}:{{{{ m.content }}}} {{% endif %}}{{% endfor %}}"
+        );
+        tokenizer(CHATML).template_from(&source).render_history(&messages.to_vec().into(), true)
+    };
+    let (user, apart) = (Message::new(User, "1"), "loop.first or loop.previtem.role in ['user', 'system']");
+    // The result's text is in another turn too.
+    let late = [call("a"), user.clone(), result(None, "1")];
+    assert_eq!(render("false", &late).unwrap(), "a: u:1 t:1 ");
+    assert_eq!(render(apart, &late).unwrap(), "a: t:1 u:1 ");
+    let crossed = [call("a"), call("b"), user.clone(), result(Some("b"), "B"), result(Some("a"), "A")];
+    assert_eq!(render(apart, &crossed).unwrap(), "a: t:A a: t:B u:1 ");
+    assert_eq!(render(apart, &[result(Some("a"), "A"), user]).unwrap(), "u:A u:1 ");
+    assert_refused(render("true", &late), &["leaves out", "`tool`"]);
+}
+
+#[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+fn real_templates_keep_every_result_and_take_any_schema() {
+    let folder = std::path::PathBuf::from(std::env::var_os("LANEFUSE_TRL_TEMPLATES").unwrap());
+    let tool = |parameters| json!({"type": "function", "function": {"name": "f", "parameters": parameters}});
+    for name in ["gemma4", "gemma4_v10", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1"] {
+        let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
+        let template = tokenizer(CHATML).template_from(&source);
+        let render = |messages, tools| {
+            let given = Conversation { messages, tools };
+            template.render_history(&given, true).unwrap_or_else(|cause| panic!("{name}: {cause}: {given:?}"))
+        };
+        let (user, found) = (Message::new(User, "?"), result(Some("a"), "Sunny"));
+        for messages in [
+            vec![user.clone(), call("a"), user.clone(), found.clone()],
+            vec![user.clone(), call("a"), Message::new(System, "!"), found.clone()],
+            vec![found.clone(), user.clone()],
+        ] {
+            let prompt = render(messages, Vec::new());
+            assert!(prompt.contains("Sunny") && !prompt.contains("<|tool_response><|turn>"), "{name}: {prompt}");
+        }
+        let inner = json!({"type": "object", "description": "Where to", "properties": {}, "required": true});
+        let prompt = render(vec![user.clone()], vec![tool(json!({"type": "object", "properties": {"a": inner}}))]);
+        assert!(prompt.contains("Where to"), "{name}: {prompt}");
+        for seed in 0..300 {
+            render(vec![user.clone()], vec![tool(schema(&mut Random::new(seed), 3))]);
+        }
+    }
 }

@@ -71,3 +71,35 @@ fn references_and_combinations_have_limits() {
     let huge = json!({"description": "a".repeat(1 << 20)});
     assert_refused(vocabulary.constraint_for(&shape(Tagged, huge)), &["the tool \"f\"", "limits"]);
 }
+
+#[test]
+fn a_schema_that_would_take_long_to_compile_is_left_to_the_model_or_refused() {
+    let object =
+        |count: usize| json!({"properties": Value::from_iter((0..count).map(|at| (format!("p{at}"), json!({}))))});
+    let days = json!({"properties": {"days": {"type": "integer", "maximum": 7}}, "required": ["days"]});
+    let vocabulary = Vocabulary::new(Arc::new(tokenizer(CHATML)));
+    let of_reply = |schema| vocabulary.constraint_for(&Shape { schema: Some(schema), ..Shape::default() });
+    for costly in [
+        object(3000),
+        json!({"required": Vec::from_iter((0..3000).map(|at| at.to_string()))}),
+        with(object(200), json!({"minProperties": 1, "additionalProperties": false})),
+    ] {
+        assert_refused(of_reply(costly.clone()), &["too many members", "20000"]);
+        for format in [Tagged, Elements, Gemma] {
+            let mut shape = shape(format, days.clone());
+            shape.calls.as_mut().unwrap().tools.push(Tool { name: "g".into(), parameters: costly.clone() });
+            assert_eq!(shape.with_safe_schemas().unwrap().calls.unwrap().tools[1].parameters, json!({}));
+            assert!(allows(&shape, &call(format, 7)) && !allows(&shape, &call(format, 8)), "{format:?}");
+        }
+    }
+    assert!(of_reply(object(500)).is_ok() && of_reply(json!({"enum": Vec::from_iter(0..20_000)})).is_ok());
+
+    // The most tools, of an ordinary size, are all enforced. Of larger ones, as many are as the limit allows.
+    for (members, enforced) in [(30, 512), (100, 165)] {
+        let mut shape = shape(Tagged, object(members));
+        let tools = &mut shape.calls.as_mut().unwrap().tools;
+        tools.resize(512, tools[0].clone());
+        let tools = shape.with_safe_schemas().unwrap().calls.unwrap().tools;
+        assert_eq!(tools.iter().filter(|tool| tool.parameters == object(members)).count(), enforced);
+    }
+}

@@ -2,22 +2,26 @@
 
 use serde_json::{Value, json};
 
+use super::body::Body;
+
 /// Of the places from the end at which a text that was cut off is tried.
 const MAX_CUTS: usize = 8;
 
 /// The object that templates need. A call that `max_tokens` cut off is closed, and any other text becomes one member.
-pub fn parse(given: Value) -> Value {
+pub fn parse(given: Value, body: &Body) -> Result<Value, String> {
     let parsed = match &given {
-        Value::Null => return json!({}),
-        Value::String(text) if text.trim().is_empty() => return json!({}),
-        Value::String(text) => text.parse().ok().or_else(|| closed(text)),
+        Value::String(text) if text.trim().is_empty() => Some(Value::Null),
+        Value::String(text) => {
+            body.admit(text.as_bytes())?;
+            text.parse().ok().or_else(|| closed(text))
+        }
         _ => None,
     };
-    match parsed.unwrap_or(given) {
+    Ok(match parsed.unwrap_or(given) {
         Value::Null => json!({}),
         object @ Value::Object(_) => object,
         other => json!({"arguments": other}),
-    }
+    })
 }
 
 /// The longest start of `text` that is JSON once its open string, lists and objects are closed.
@@ -69,7 +73,7 @@ mod tests {
             ("city=Oslo", json!({"arguments": "city=Oslo"})),
             ("[1]", json!({"arguments": [1]})),
         ] {
-            assert_eq!(parse(text.into()), expected, "{text}");
+            assert_eq!(parse(text.into(), &Body::default()), Ok(expected), "{text}");
         }
     }
 }

@@ -40,8 +40,8 @@ struct Function {
 }
 
 impl Server {
-    /// The prompt's text, and what the reply may hold.
-    pub(super) fn render(&self, body: &Body) -> Result<(String, Shape)> {
+    /// The prompt's text, and what the reply may hold. With `for_reply`, tools past the limits are refused first.
+    pub(super) fn render(&self, body: &Body, for_reply: bool) -> Result<(String, Shape)> {
         let (mut messages, tools) = (messages(body)?, tools(body)?);
         let variables = thinking::for_request(self.template_variables.clone(), body)?;
         let template = self.template.clone().map_err(ApiError::invalid)?;
@@ -59,6 +59,7 @@ impl Server {
             return Err(ApiError::invalid("`messages` has nothing to reply to"));
         }
         let calls = calls(body, &tools, &template)?;
+        calls.iter().filter(|_| for_reply).try_for_each(Calls::check_limits)?;
         let add_generation_prompt = begun.is_some() || body.get("add_generation_prompt")?.unwrap_or(true);
         let mut text = template.render_history(&Conversation { messages, tools }, add_generation_prompt)?;
         let mut thinking = Thinking::after(&text, &template);
@@ -79,13 +80,15 @@ fn messages(body: &Body) -> Result<Vec<Message>> {
         return Err(ApiError::invalid(format!("there are {} messages, and the limit is {MAX_MESSAGES}", given.len())));
     }
     let parse = |(index, given): (usize, &Value)| {
-        let parsed = GivenMessage::deserialize(given).map_err(|cause| cause.to_string()).and_then(message);
-        parsed.map_err(|problem| ApiError::invalid(format!("`messages[{index}]`: {problem}")))
+        let parsed = GivenMessage::deserialize(given).map_err(|cause| cause.to_string());
+        parsed
+            .and_then(|given| message(given, body))
+            .map_err(|problem| ApiError::invalid(format!("`messages[{index}]`: {problem}")))
     };
     given.iter().enumerate().map(parse).collect()
 }
 
-fn message(given: GivenMessage) -> Result<Message, String> {
+fn message(given: GivenMessage, body: &Body) -> Result<Message, String> {
     let role = match given.role.as_str() {
         "system" | "developer" => Role::System,
         "user" => Role::User,
@@ -117,7 +120,7 @@ fn message(given: GivenMessage) -> Result<Message, String> {
     let older = given.function_call.map(|function| GivenCall { id: None, function });
     for GivenCall { id, function: Function { name, arguments } } in given.tool_calls.into_iter().flatten().chain(older)
     {
-        message.tool_calls.push(ToolCall { id, name, arguments: call_arguments::parse(arguments) });
+        message.tool_calls.push(ToolCall { id, name, arguments: call_arguments::parse(arguments, body)? });
     }
     Ok(message)
 }

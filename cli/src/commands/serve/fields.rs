@@ -4,9 +4,10 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::error::{ApiError, Result};
+use super::response::Api;
 
 /// Refuses the first of them that is set. Clients send many with a value that is off.
-pub fn refuse_unsupported(body: &Body) -> Result<()> {
+pub fn refuse_unsupported(api: Api, body: &Body) -> Result<()> {
     let of_openai = json!({
         "n": 1, "best_of": 1, "echo": false, "suffix": "", "functions": [], "function_call": "none", "audio": null,
         "modalities": ["text"], "web_search_options": null, "verbosity": "medium",
@@ -21,7 +22,10 @@ pub fn refuse_unsupported(body: &Body) -> Result<()> {
         "min_tokens": 0, "stop_token_ids": [], "bad_words": [], "allowed_token_ids": null, "guided_json": null,
         "guided_regex": null, "guided_choice": null, "guided_grammar": null, "structured_outputs": null,
         "include_stop_str_in_output": false, "use_beam_search": false, "truncate_prompt_tokens": null,
-        "chat_template": null, "documents": [], "top_a": 0,
+        "chat_template": null, "documents": [], "top_a": 0, "skip_special_tokens": true,
+        "add_special_tokens": api != Api::Chat, "prompt_logprobs": null, "logprob_token_ids": [], "prompt_embeds": null,
+        "logits_processors": [], "structural_tag": null, "guided_whitespace_pattern": null, "include_reasoning": true,
+        "return_token_ids": false, "return_tokens_as_token_ids": false, "repetition_detection": null, "vllm_xargs": {},
     });
     for (name, off) in [&of_openai, &of_llama_server, &of_vllm].into_iter().filter_map(Value::as_object).flatten() {
         let is_off = |value: &Value| match (name.as_str(), value.as_f64()) {

@@ -215,6 +215,13 @@ fn flags() -> impl Iterator<Item = (&'static str, Takes, Verdict)> {
     FLAGS.iter().flat_map(|&(names, takes, verdict)| names.split(' ').map(move |name| (name, takes, verdict)))
 }
 
+/// The flags that `name` negates, in each of their spellings. Of a flag and its negation, the later counts.
+fn negated_by(name: &str) -> Vec<&'static str> {
+    let plain = |name: &str| name.replace("webui", "ui");
+    let Some(negated) = name.strip_prefix("no-").map(plain) else { return Vec::new() };
+    flags().map(|(other, ..)| other).filter(|other| plain(other) == negated).collect()
+}
+
 /// As text, or as numbers, so that `0.0` is `0`.
 fn is_same(first: &str, second: &str) -> bool {
     first == second || first.parse::<f64>().is_ok_and(|number| second.parse() == Ok(number))
@@ -260,6 +267,7 @@ impl Args for ForeignFlags {
     fn augment_args(command: Command) -> Command {
         command.args(flags().map(|(name, takes, _)| {
             let flag = Arg::new(name).long(name).hide(true).action(ArgAction::Set).default_missing_value("");
+            let flag = flag.overrides_with_all(negated_by(name));
             match takes {
                 Nothing => flag.num_args(0),
                 Value => flag.allow_negative_numbers(true),

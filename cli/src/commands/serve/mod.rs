@@ -12,6 +12,7 @@ mod conversation;
 mod error;
 mod fields;
 mod foreign_flags;
+mod lanes;
 mod request;
 mod response;
 mod routes;
@@ -19,6 +20,7 @@ mod spellings;
 mod status;
 mod thinking;
 mod tokens;
+mod upload;
 mod worker;
 
 use std::net::TcpListener;
@@ -36,11 +38,12 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use self::access::AccessFlags;
-use self::body::BodyQueues;
 use self::connections::Timeouts;
 use self::foreign_flags::ForeignFlags;
+use self::lanes::Lanes;
 pub use self::spellings::{from_environment, spell_out};
 use self::thinking::{ThinkingFlags, Variables};
+use self::upload::Uploads;
 use super::generate::models::ModelFlags;
 use super::generate::room::{Room, RoomFlags};
 use super::generate::sampling::{SamplingFlags, SamplingSettings};
@@ -119,7 +122,8 @@ struct Server {
     started: u64,
     timeouts: Timeouts,
     ping_seconds: i32,
-    body_queues: BodyQueues,
+    uploads: Uploads,
+    lanes: Lanes,
     tokenizer: Arc<Tokenizer>,
     vocabulary: Vocabulary,
     /// Or why there is none.
@@ -163,7 +167,8 @@ impl Serve {
             started: response::now(),
             timeouts: Timeouts::new(self.timeout),
             ping_seconds: self.sse_ping_interval,
-            body_queues: BodyQueues::default(),
+            uploads: Uploads::default(),
+            lanes: Lanes::default(),
             tokenizer: opened.tokenizer.clone(),
             vocabulary: Vocabulary::new(opened.tokenizer.clone()),
             template_variables,

@@ -100,9 +100,9 @@ pub struct Prepared {
 
 impl Server {
     pub(super) fn prepare(&self, api: Api, body: &Body) -> Result<Prepared> {
-        fields::refuse_unsupported(body)?;
+        fields::refuse_unsupported(api, body)?;
         let (prompt, mut shape) = if api == Api::Chat {
-            let (text, shape) = self.render(body)?;
+            let (text, shape) = self.render(body, true)?;
             (self.encode(&text, false, 0)?, shape)
         } else {
             (self.prompt(body.require("prompt")?)?, Shape::default())

@@ -4,7 +4,9 @@ use std::env;
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-use clap::{Arg, Command};
+use clap::{Arg, Command, ValueEnum};
+
+use crate::global::Path;
 
 /// Every command takes these. clap would read `-hf` as `-h -f`, and print its help.
 const HUB_FORMS: &str =
@@ -29,8 +31,10 @@ const VARIABLES: &str = "BATCH batch-size, CHECKPOINT_MIN_SPACING_NT checkpoint-
     CHECKPOINT_EVERY_NT checkpoint-every-n-tokens, CTX_SIZE_DRAFT ctx-size-draft, ENDPOINT_METRICS metrics, \
     ENDPOINT_PROPS props, ENDPOINT_SLOTS slots, N_PARALLEL parallel, ROPE_SCALING_TYPE rope-scaling, \
     SPEC_DRAFT_CACHE_TYPE_K cache-type-k-draft, SPEC_DRAFT_CACHE_TYPE_V cache-type-v-draft, \
-    SPEC_DRAFT_HF_REPO hf-repo-draft, STATIC_PATH path, THINK reasoning-format, THINK_BUDGET reasoning-budget, \
+    SPEC_DRAFT_HF_REPO hf-repo-draft, THINK reasoning-format, THINK_BUDGET reasoning-budget, \
     THINK_BUDGET_MESSAGE reasoning-budget-message, UBATCH ubatch-size";
+
+const NO_FILES: &str = "the server has no web page, and serves no files";
 
 fn look_up(table: &'static str, key: &str) -> Option<&'static str> {
     table.split(", ").filter_map(|entry| entry.split_once(' ')).find(|(known, _)| *known == key).map(|(_, flag)| flag)
@@ -44,6 +48,9 @@ fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
 
 /// Turns such forms among the flags of `command` into long ones. clap would read `-ngl` as `-n gl`.
 pub fn spell_out(words: &mut [OsString], command: &Command, is_serving: bool) -> Result<()> {
+    if is_serving {
+        refuse_static_path(words)?;
+    }
     let mut is_text = false;
     for word in words {
         let given = word.to_string_lossy().into_owned();
@@ -67,6 +74,18 @@ pub fn spell_out(words: &mut [OsString], command: &Command, is_serving: bool) ->
     Ok(())
 }
 
+/// llama-server's `--path` names a folder of files to serve, and lanefuse's a kind of kernel.
+fn refuse_static_path(words: &[OsString]) -> Result<()> {
+    let apart = words.windows(2).filter(|pair| pair[0] == "--path").filter_map(|pair| pair[1].to_str());
+    let joined = words.iter().filter_map(|word| word.to_str()?.strip_prefix("--path="));
+    match apart.chain(joined).find(|value| Path::from_str(value, false).is_err()) {
+        Some(value) => {
+            bail!("--path {value} is not supported: {NO_FILES}. Here --path chooses the kernels: auto, mma or tile")
+        }
+        None => Ok(()),
+    }
+}
+
 /// The flags that `LLAMA_API_KEY` and the variables `LLAMA_ARG_*` stand for.
 pub fn from_environment(command: &Command) -> Result<Vec<OsString>> {
     let mut variables =
@@ -76,6 +95,8 @@ pub fn from_environment(command: &Command) -> Result<Vec<OsString>> {
     let mut words = Vec::new();
     for (variable, value) in variables {
         let name = match variable.strip_prefix("LLAMA_ARG_") {
+            Some("STATIC_PATH") if value.is_empty() => continue,
+            Some("STATIC_PATH") => bail!("{variable} is not supported: {NO_FILES}"),
             Some(rest) => flag_name(rest),
             None if variable == "LLAMA_API_KEY" => "api-key".into(),
             None => continue,
@@ -84,23 +105,22 @@ pub fn from_environment(command: &Command) -> Result<Vec<OsString>> {
             tracing::warn!("{variable} is ignored: llama-server has no such variable");
             continue;
         };
-        let word = if flag.get_num_args().is_some_and(|count| count.takes_values()) {
-            Some([format!("--{name}=").into(), value].into_iter().collect())
-        } else {
-            let negation = format!("no-{name}");
-            match value.to_str().unwrap_or_default() {
-                // Whatever its value, such a variable turns a switch off.
-                _ if name.strip_prefix("no-").is_some_and(|switch| switch != "host") => Some(format!("--{name}")),
-                "1" | "true" | "on" | "enabled" => Some(format!("--{name}")),
-                "0" | "false" | "off" | "disabled" => find(command, &negation).map(|_| format!("--{negation}")),
-                _ => bail!("{variable} is {value:?}, but must be 1, true, on, enabled, 0, false, off or disabled"),
-            }
-            .map(OsString::from)
-        };
-        if word.is_some() {
-            tracing::info!("{variable} sets --{name}");
+        if flag.get_num_args().is_some_and(|count| count.takes_values()) {
+            tracing::info!("{variable} stands for --{name}");
+            words.push([format!("--{name}=").into(), value].into_iter().collect());
+            continue;
         }
-        words.extend(word);
+        let switch = match value.to_str().unwrap_or_default() {
+            // Whatever its value, such a variable turns a switch off.
+            _ if name.strip_prefix("no-").is_some_and(|switch| switch != "host") => name,
+            "1" | "true" | "on" | "enabled" => name,
+            "0" | "false" | "off" | "disabled" => format!("no-{name}"),
+            _ => bail!("{variable} is {value:?}, but must be 1, true, on, enabled, 0, false, off or disabled"),
+        };
+        if find(command, &switch).is_some() {
+            tracing::info!("{variable} stands for --{switch}");
+            words.push(format!("--{switch}").into());
+        }
     }
     Ok(words)
 }

@@ -1,7 +1,8 @@
 //! Whether and how hard a model thinks: the flags and a request's members, as variables for the chat template.
 
 use anyhow::Context;
-use clap::Args;
+use clap::{Args, ValueEnum};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::body::Body;
@@ -19,8 +20,8 @@ pub struct ThinkingFlags {
     #[arg(long, value_name = "JSON")]
     chat_template_kwargs: Option<String>,
     /// Whether to ask the template for thoughts
-    #[arg(long, value_parser = ["on", "off", "auto"], default_value = "auto")]
-    reasoning: String,
+    #[arg(long, value_enum, default_value_t = Switch::Auto, allow_negative_numbers = true)]
+    reasoning: Switch,
     /// How hard to think, such as low or high, for a template that takes this; none for not at all
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<String>,
@@ -35,12 +36,33 @@ pub struct ThinkingFlags {
     no_reasoning_preserve: bool,
 }
 
+/// With llama-server's other words for each.
+#[derive(Clone, Copy, ValueEnum)]
+enum Switch {
+    #[value(aliases = ["true", "1", "enabled"])]
+    On,
+    #[value(aliases = ["false", "0", "disabled"])]
+    Off,
+    #[value(alias = "-1")]
+    Auto,
+}
+
+impl Switch {
+    fn is_on(self) -> Option<bool> {
+        match self {
+            Self::On => Some(true),
+            Self::Off => Some(false),
+            Self::Auto => None,
+        }
+    }
+}
+
 impl ThinkingFlags {
     pub fn variables(&self) -> anyhow::Result<Variables> {
         let mut variables: Variables = serde_json::from_str(self.chat_template_kwargs.as_deref().unwrap_or("{}"))
             .context("--chat-template-kwargs must be a JSON object")?;
-        if self.reasoning != "auto" {
-            variables.insert(ENABLE.into(), json!(self.reasoning == "on"));
+        if let Some(is_on) = self.reasoning.is_on() {
+            variables.insert(ENABLE.into(), json!(is_on));
         }
         if let Some(effort) = &self.reasoning_effort {
             set_effort(&mut variables, effort);
@@ -55,7 +77,7 @@ impl ThinkingFlags {
 
     /// Says which of the flags the template of this `source` does not read.
     pub fn explain(&self, source: &str) {
-        let has_effort = self.reasoning_effort.as_deref().is_some_and(|effort| !["none", "default"].contains(&effort));
+        let has_effort = self.reasoning_effort.as_deref().is_some_and(is_level);
         for (is_given, flag, variable) in
             [(self.reasoning_preserve, "preserve", PRESERVE), (has_effort, "effort", EFFORT)]
         {
@@ -66,26 +88,61 @@ impl ThinkingFlags {
     }
 }
 
+/// What OpenRouter's `reasoning`, Anthropic's `thinking` or Ollama's `think` asks for.
+#[derive(Default, Deserialize)]
+struct Wish {
+    enabled: Option<bool>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    effort: Option<String>,
+    #[serde(alias = "max_tokens")]
+    budget_tokens: Option<i64>,
+    exclude: Option<bool>,
+}
+
+impl Wish {
+    /// From an object, or from a switch or an effort alone.
+    fn of(body: &Body, name: &str) -> Result<Self> {
+        let mut wish = Self::default();
+        match body.value(name) {
+            Some(&Value::Bool(is_on)) => wish.enabled = Some(is_on),
+            Some(Value::String(word)) => match Switch::from_str(word, true) {
+                Ok(switch) => wish.enabled = switch.is_on(),
+                Err(_) => wish.effort = Some(word.clone()),
+            },
+            _ => wish = body.get(name)?.unwrap_or_default(),
+        }
+        if wish.exclude == Some(true) {
+            return Err(ApiError::invalid(format!("`{name}.exclude` is not supported; leave it out")));
+        }
+        Ok(Self { enabled: wish.kind.as_ref().map(|kind| kind != "disabled").or(wish.enabled), ..wish })
+    }
+}
+
 /// The server's `variables`, with what the request says on top.
 pub fn for_request(mut variables: Variables, body: &Body) -> Result<Variables> {
+    let (mut is_on, mut effort) = (body.get::<bool>(ENABLE)?, body.get::<String>(EFFORT)?);
+    let mut budgets = Vec::new();
+    for name in ["thinking", "reasoning", "think"] {
+        let wish = Wish::of(body, name)?;
+        (is_on, effort) = (is_on.or(wish.enabled), effort.or(wish.effort));
+        budgets.push((format!("the budget of `{name}`"), wish.budget_tokens));
+    }
+    // llama-server's two, vLLM's and Qwen's.
+    for name in ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget"] {
+        budgets.push((format!("`{name}`"), body.get(name)?));
+    }
+    // To ask for an effort is to ask for thoughts, unless the request itself turns them off.
+    if effort.as_deref().is_some_and(is_level) {
+        variables.insert(ENABLE.into(), json!(true));
+    }
     variables.extend(body.get::<Variables>("chat_template_kwargs")?.unwrap_or_default());
-    // Besides OpenAI's and llama-server's members, clients use OpenRouter's, Anthropic's, Qwen's and Ollama's.
-    let [reasoning, thinking] = ["reasoning", "thinking"].map(|name| body.value(name).unwrap_or(&Value::Null));
-    let switch = thinking["type"].as_str().map(|kind| kind != "disabled").or(reasoning["enabled"].as_bool());
-    let think = body.value("think").map(|think| think != false);
-    if let Some(is_on) = body.get(ENABLE)?.or(switch).or(think) {
-        variables.insert(ENABLE.into(), json!(is_on));
+    variables.extend(is_on.map(|is_on| (ENABLE.into(), json!(is_on))));
+    if let Some(effort) = effort {
+        set_effort(&mut variables, &effort);
     }
-    if let Some(effort) = body.get(EFFORT)?.or(reasoning["effort"].as_str()) {
-        set_effort(&mut variables, effort);
-    }
-    for (name, budget) in [
-        ("reasoning_budget_tokens", body.get("reasoning_budget_tokens")?),
-        ("thinking_budget_tokens", body.get("thinking_budget_tokens")?),
-        ("thinking.budget_tokens", thinking["budget_tokens"].as_i64()),
-        ("reasoning.max_tokens", reasoning["max_tokens"].as_i64()),
-    ] {
-        set_budget(&mut variables, budget.unwrap_or(-1)).map_err(|why| ApiError::invalid(format!("`{name}` {why}")))?;
+    for (name, budget) in budgets {
+        set_budget(&mut variables, budget.unwrap_or(-1)).map_err(|why| ApiError::invalid(format!("{name} {why}")))?;
     }
     if variables.get(ENABLE).is_some_and(Value::is_string) {
         return Err(ApiError::invalid(format!("`{ENABLE}` must be true or false, without quotes")));
@@ -95,6 +152,10 @@ pub fn for_request(mut variables: Variables, body: &Body) -> Result<Variables> {
 
 pub fn is_off(variables: &Variables) -> bool {
     variables.get(ENABLE) == Some(&Value::Bool(false))
+}
+
+fn is_level(effort: &str) -> bool {
+    !["", "default", "none"].contains(&effort)
 }
 
 fn set_effort(variables: &mut Variables, effort: &str) {

@@ -20,6 +20,8 @@ fn its_command_lines_start_the_server() {
         ("-m . --reasoning-budget 99", "--reasoning-budget 99 is not supported"),
         ("-m . --ssl-key-file key", "--ssl-key-file is not supported"),
         ("-m . -ot attn=CPU", "--override-tensor attn=CPU is not supported"),
+        ("-m . --path ./public", "--path ./public is not supported: the server has no web page"),
+        ("-m . --path=public", "--path public is not supported"),
         ("-m . -hfx a", "there is no flag -hfx"),
         ("-hf a/b:Q8_0 -hff m.gguf", "model \"a/b:m.gguf\""),
     ] {
@@ -42,6 +44,26 @@ fn its_variables_stand_for_flags_that_the_command_line_lacks() {
         server.log
     );
     refused(command.env("LLAMA_ARG_JINJA", "false"), &["--no-jinja is not supported"]);
+}
+
+#[test]
+fn a_flag_outranks_the_variable_for_its_opposite() {
+    let folder = model(CHATML);
+    let flags = "serve -m . --port 0 --no-context-shift --jinja --kv-offload --no-webui-mcp-proxy --path tile";
+    let mut command = command(folder.path(), "", flags);
+    let variables = [("CONTEXT_SHIFT", "1"), ("JINJA", "0"), ("KV_OFFLOAD", "0"), ("UI_MCP_PROXY", "1")];
+    let server = Server::start(command.envs(variables.map(|(name, value)| (format!("LLAMA_ARG_{name}"), value))));
+    assert!(server.log.contains("LLAMA_ARG_JINJA stands for --no-jinja"), "{}", server.log);
+    refused(command.env("LLAMA_ARG_STATIC_PATH", "public"), &["LLAMA_ARG_STATIC_PATH is not supported", "no web page"]);
+}
+
+#[test]
+fn reasoning_takes_each_of_its_words() {
+    let folder = model("is {{ enable_thinking }}");
+    for (word, expected) in [("true", "is True"), ("enabled", "is True"), ("0", "is False"), ("-1", "is ")] {
+        let server = Server::new(&folder, &format!("-rea {word}"));
+        assert_eq!(server.ask("/apply-template", &hello(json!({})))["prompt"], expected);
+    }
 }
 
 #[test]

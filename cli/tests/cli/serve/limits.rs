@@ -13,6 +13,20 @@ fn a_prompt_that_cannot_fit_is_refused_in_the_words_that_agents_look_for() {
     server.refuses(CHAT, &json!({"messages": messages}), "the limit is 10000");
 }
 
+/// With so many calls, whose arguments each hold so many `pairs` of lists.
+fn history_of_calls(calls: usize, pairs: usize) -> Value {
+    let call = json!({"function": {"name": "f", "arguments": format!(r#"{{"a":[{}0]}}"#, "[[0]],".repeat(pairs))}});
+    json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": vec![call; calls]}]})
+}
+
+#[test]
+fn json_inside_strings_counts_against_the_limits_of_the_body() {
+    let folder = model(CHATML);
+    let server = Server::new(&folder, "");
+    server.ask("/apply-template", &history_of_calls(1, 2000));
+    server.refuses("/apply-template", &history_of_calls(70, 2000), "lists and objects; the limits are");
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 fn the_largest_bodies_fit_in_a_gibibyte_and_others_are_served_meanwhile() {
@@ -30,6 +44,7 @@ fn the_largest_bodies_fit_in_a_gibibyte_and_others_are_served_meanwhile() {
         ("/apply-template", json!({"messages": [{"role": "user", "content": text}]}), 200),
         (CHAT, hello(json!({"tools": [wide_tool], "tool_choice": "none"})), 200),
         (CHAT, hello(json!({"chat_template_kwargs": {"a": vec![[[0]]; 1_000_000]}})), 400),
+        (CHAT, history_of_calls(1, 1_390_000), 400),
     ];
     std::thread::scope(|scope| {
         let server = &server;
@@ -75,4 +90,61 @@ fn a_stream_has_its_headers_and_pings_before_its_first_token() {
     };
     let _ahead = Vec::from_iter((0..100).map(|_| start()));
     assert_eq!(start().find(|line| line == ":" || line.starts_with("data:")).unwrap(), ":");
+}
+
+/// Far less than the timeouts of the servers that it is used with.
+#[track_caller]
+fn assert_served_soon(server: &Server, route: &str, body: &Value) {
+    let stream = server.send(&format!("POST {route}"), "", &body.to_string());
+    stream.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    assert_eq!(read_response(stream).status, 200);
+}
+
+fn stall(server: &Server, count: usize, start: &str) -> Vec<TcpStream> {
+    let open = |_| {
+        let mut stream = server.connect();
+        stream.write_all(start.as_bytes()).unwrap();
+        stream
+    };
+    (0..count).map(open).collect()
+}
+
+const UPLOAD: &str = "POST /tokenize HTTP/1.1\r\nContent-Length: 8000000\r\n\r\n{";
+
+#[test]
+#[cfg(unix)]
+fn connections_that_stall_anywhere_in_a_request_make_room() {
+    let folder = model(CHATML);
+    let second_head = format!("GET /health HTTP/1.1\r\n\r\n{}", &UPLOAD[..30]);
+    for start in [&UPLOAD[..30], &second_head, UPLOAD] {
+        let server = Server::start(&mut command(folder.path(), "ulimit -n 64", "serve -m . --port 0 --timeout 1000"));
+        let _stalled = stall(&server, 100, start);
+        assert_served_soon(&server, CHAT, &hello(json!({})));
+    }
+}
+
+#[test]
+fn large_uploads_that_stall_make_room() {
+    let folder = model(CHATML);
+    for (count, bytes) in [(140, 70_000), (17, 1_060_000)] {
+        let server = Server::new(&folder, "--timeout 1000");
+        let mut stalled = stall(&server, count, &format!("{UPLOAD}{}", " ".repeat(bytes)));
+        assert_served_soon(&server, "/tokenize", &json!({"content": "a", "padding": " ".repeat(bytes + 50_000)}));
+        assert_eq!(read_response(stalled.swap_remove(0)).status, 408);
+    }
+}
+
+#[test]
+fn light_requests_do_not_wait_for_heavy_ones() {
+    let folder = model(
+        "{% for a in messages %}{% for b in messages %}{{ b.content.strip()[1:] }}{% endfor %}{% endfor %}\
+         {{ messages[0].content }}",
+    );
+    let server = Server::new(&folder, "");
+    let heavy = json!({"messages": vec![json!({"role": "user", "content": "a"}); 9_999]}).to_string();
+    let _heavy = Vec::from_iter((0..12).map(|_| server.send("POST /apply-template", "", &heavy)));
+    std::thread::sleep(Duration::from_millis(500));
+    for padding in [0, 400_000] {
+        assert_served_soon(&server, CHAT, &hello(json!({"padding": " ".repeat(padding)})));
+    }
 }

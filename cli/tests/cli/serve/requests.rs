@@ -56,12 +56,18 @@ fn a_schema_that_is_deep_or_wide_through_its_references_gets_a_reply_or_400() {
 #[test]
 fn the_effort_reaches_the_template_and_none_turns_thinking_off() {
     let folder = model("{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} <think>{# </think> #}");
-    let [plain, flagged] =
-        ["", "--reasoning-effort high --reasoning-budget 0"].map(|flags| Server::new(&folder, flags));
+    let [plain, flagged, none] = ["", "--reasoning-effort high --reasoning-budget 0", "--reasoning-effort none"]
+        .map(|flags| Server::new(&folder, flags));
     let off = "False <think>\n</think>\n\n";
     for (server, changes, expected) in [
-        (&plain, json!({"reasoning_effort": "low"}), "Hi low  <think>".into()),
-        (&plain, json!({"reasoning": {"effort": "low"}}), "Hi low  <think>".into()),
+        (&plain, json!({"reasoning_effort": "low"}), "Hi low True <think>".into()),
+        (&plain, json!({"reasoning": {"effort": "low"}}), "Hi low True <think>".into()),
+        (&plain, json!({"think": "high"}), "Hi high True <think>".into()),
+        (&plain, json!({"thinking": false}), format!("Hi  {off}")),
+        (&plain, json!({"reasoning": false}), format!("Hi  {off}")),
+        (&plain, json!({"think": "low", "chat_template_kwargs": {"enable_thinking": false}}), format!("Hi low {off}")),
+        (&none, json!({}), format!("Hi  {off}")),
+        (&none, json!({"reasoning_effort": "high"}), "Hi high True <think>".into()),
         (&plain, json!({"reasoning_effort": "none"}), format!("Hi  {off}")),
         (&plain, json!({"thinking": {"type": "disabled"}}), format!("Hi  {off}")),
         (&flagged, json!({}), format!("Hi high {off}")),
@@ -82,9 +88,17 @@ fn a_member_that_would_change_the_reply_works_or_is_refused() {
         ("guided_regex", json!("a+")),
         ("modalities", json!(["text", "audio"])),
         ("adaptive_target", json!(0.5)),
+        ("skip_special_tokens", json!(false)),
+        ("prompt_logprobs", json!(0)),
+        ("add_special_tokens", json!(true)),
+        ("thinking_token_budget", json!(100)),
+        ("thinking", json!(7)),
+        ("reasoning", json!({"exclude": true})),
     ] {
         server.refuses(CHAT, &hello(json!({name: value})), name);
     }
+    server.ask(CHAT, &hello(json!({"skip_special_tokens": true, "add_special_tokens": false})));
+    server.ask("/v1/completions", &json!({"prompt": "a", "max_tokens": 1, "add_special_tokens": true}));
     let settings =
         json!({"prompt": "a", "n_predict": 1, "samplers": ["penalties", "dry", "top_k"], "repetition_penalty": 1.5});
     let found = &server.ask("/completion", &settings)["generation_settings"];
@@ -106,4 +120,19 @@ fn a_member_that_would_change_the_reply_works_or_is_refused() {
     assert!(
         prompt(json!({"add_generation_prompt": false, "continue_final_message": false})).ends_with("Go<|im_end|>\n")
     );
+}
+
+#[test]
+fn tools_are_checked_before_the_template_runs_and_simplified_if_it_rejects_them() {
+    let tools = "{% for t in tools or [] %}{{ t.function.parameters.title }}\
+                 {% for key in t.function.parameters.required %}{% endfor %}\
+                 {% for a in range(99999 if t.function.parameters.default else 0) %}\
+                 {% for b in range(99999) %}{% endfor %}{% endfor %}{% endfor %}";
+    let folder = model(&(tools.to_string() + &strict_template(CALLS[0])));
+    let server = Server::new(&folder, "");
+    let deep = (0..100).fold(json!(0), |inner, _| json!([inner]));
+    server.refuses(CHAT, &hello(json!({"tools": [tool(json!({"default": deep}))]})), "levels deep");
+    let odd = hello(json!({"tools": [tool(json!({"title": "Kept", "required": true}))]}));
+    server.ask(CHAT, &odd);
+    assert!(server.ask("/apply-template", &odd)["prompt"].as_str().unwrap().starts_with("Kept"));
 }
