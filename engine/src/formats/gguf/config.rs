@@ -44,7 +44,7 @@ impl<'a> GgufConfig<'a> {
 
     /// Keys outside the usual namespaces come from other converters, which may have changed what the weights mean.
     fn check_namespaces(&self) -> Result<()> {
-        let known = [self.family.name(), "general", "tokenizer", "split", "quantize"];
+        let known = [self.family.name(), "general", "tokenizer", "split", "quantize", "lanefuse"];
         let foreign =
             Vec::from_iter(self.settings.keys().filter(|key| !known.contains(&key.split('.').next().unwrap_or(key))));
         // With these, llama.cpp rotates the input of each product.
