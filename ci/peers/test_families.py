@@ -1,4 +1,4 @@
-"""Gemma 4, mixtures of experts and delta nets, against transformers, peft and llama.cpp. Needs no network.
+"""Gemma, mixtures of experts and delta nets, against transformers, peft and llama.cpp. Needs no network.
 
 test_training.py holds their training to the Trainer's.
 """
@@ -22,7 +22,7 @@ PROMPT = torch.randint(3, 296, (70,), generator=torch.Generator().manual_seed(0)
 REPLY_TOKENS = 12
 # Of a logprob. llama.cpp takes GELU from a table in f16.
 F32_TOLERANCE, LLAMA_CPP_TOLERANCE = 2e-4, 5e-3
-EXPORTABLE = [*tiny.HYBRID_FAMILIES, "gemma4_plain"]
+EXPORTABLE = [*tiny.HYBRID_FAMILIES, "gemma3_plain", "gemma4_plain"]
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,14 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+GEMMA3 = {
+    "hidden_size": 64,
+    "heads": (4, 2),
+    "num_hidden_layers": 6,
+    "head_dim": 64,
+    "query_pre_attn_scalar": 64,
+    "sliding_window": 9,
+}
 GEMMA4 = {
     "hidden_size": 64,
     "heads": (4, 2),
@@ -59,6 +67,15 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 128, "heads": (2, 1), "tie_word_embeddings": False, "rope_parameters": LLAMA3_ROPE},
     "qwen2": {"hidden_size": 448, "heads": (7, 1), "tie_word_embeddings": False},
     "qwen3": {"hidden_size": 96, "heads": (4, 2), "tie_word_embeddings": True, "head_dim": 128},
+    "gemma3": GEMMA3
+    | {
+        "model_type": "gemma3",
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1},
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    # A text model, with a head of its own and a cap.
+    "gemma3_plain": GEMMA3
+    | {"model_type": "gemma3_text", "tie_word_embeddings": False, "final_logit_softcapping": 4.0},
     "gemma4": GEMMA4
     | {
         "model_type": "gemma4_unified",
@@ -97,7 +114,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 FAMILIES = ["llama", "qwen2", "qwen3"]
 # Those with windows, experts or delta nets.
-HYBRID_FAMILIES = ["gemma4", "qwen3moe", "qwen35", "qwen35moe"]
+HYBRID_FAMILIES = ["gemma3", "gemma4", "qwen3moe", "qwen35", "qwen35moe"]
 
 
 def conversation(*texts: str, system: str | None = None) -> Conversation:
@@ -170,14 +187,14 @@ def mean_and_spread(shape: str, name: str, sizes: Sequence[int]) -> tuple[float,
     """transformers' own start would hide faults: its attention is nearly uniform, its biases 0 and its norms 1."""
     if len(sizes) > 1:
         return 0.0, sizes[-1] ** -0.5
-    if name.endswith("model.norm.weight") and shape in ("gemma4", "qwen35"):
+    if name.endswith("model.norm.weight") and shape in ("gemma3", "gemma4", "qwen35"):
         # Signs at random, or a tied head would only repeat the last token.
-        return (-1.0 if shape == "qwen35" else 0.0), 1.0
+        return (0.0 if shape == "gemma4" else -1.0), 1.0
     if name.endswith("q_norm.weight") and shape.startswith("gemma4"):
         # Gemma does not scale its scores, so with norms of 1 a query would see one key alone.
         return sizes[0] ** -0.5, 0.2 * sizes[0] ** -0.5
     if name.endswith("A_log"):
         # From heads that forget at once to heads that remember the whole prompt.
         return -1.5, 1.5
-    is_offset = shape.startswith("qwen35") and "linear_attn" not in name
+    is_offset = shape.startswith(("gemma3", "qwen35")) and "linear_attn" not in name
     return float(("norm" in name and not is_offset) or name.endswith("layer_scalar")), 0.2

@@ -7,12 +7,16 @@ mod global;
 mod interrupt;
 mod log;
 mod output;
+mod sampling;
+mod server;
 mod size;
 mod values;
 #[cfg(windows)]
 mod windows;
 
 use std::process::ExitCode;
+
+use lanefuse_engine::Setting;
 
 use crate::arguments::Arguments;
 use crate::interrupt::Interrupted;
@@ -21,6 +25,7 @@ fn main() -> ExitCode {
     #[cfg(windows)]
     windows::prepare_process();
     log::to_standard_error();
+    Setting::spell_with(|name| format!("--{}", name.replace('_', "-")));
     match Arguments::gather().and_then(|Arguments { command, global }| command.run(&global)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<Interrupted>() => {

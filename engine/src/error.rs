@@ -1,9 +1,9 @@
 //! The engine's error type. Each message stands alone: it names the place, the cause and, if there is one, the remedy.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
-use crate::data::Position;
+use crate::remedy::{Setting, Shortage};
 
 /// A result whose error is the engine's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -37,6 +37,10 @@ pub enum Error {
     #[error("{0}")]
     Setting(String),
 
+    /// A run does not fit in memory.
+    #[error("too little memory: {0}")]
+    Memory(Box<Shortage>),
+
     /// The chat template is missing, is broken, or rejects a conversation.
     #[error("{0}")]
     Template(String),
@@ -50,7 +54,8 @@ pub enum Error {
     /// Agents look for these words of llama-server's, and then shorten their history.
     #[error(
         "the request ({tokens} tokens) exceeds the available context size ({context} tokens); shorten it, or raise \
-         --ctx-size"
+         {}",
+        Setting("ctx_size")
     )]
     PromptTooLong { tokens: usize, context: usize },
 
@@ -83,5 +88,30 @@ impl Error {
 
     pub(crate) fn tensor(path: &Path, name: &str, problem: impl Into<String>) -> Self {
         Self::Tensor { path: path.into(), name: name.into(), problem: problem.into() }
+    }
+}
+
+/// Where a row is in its file. Rows and lines count from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// Its number among the rows.
+    pub row: usize,
+    /// The line that it starts on, in a text file.
+    pub line: Option<usize>,
+}
+
+impl Position {
+    pub(crate) fn error(self, path: &Path, problem: impl Into<String>) -> Error {
+        Error::Row { path: path.into(), position: self, problem: problem.into() }
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.line {
+            Some(line) if line == self.row => write!(f, "line {line}"),
+            Some(line) => write!(f, "row {} (line {line})", self.row),
+            None => write!(f, "row {}", self.row),
+        }
     }
 }

@@ -1,12 +1,10 @@
 //! What the memory plans of training and serving share: how much there is, and the dry twin that counts.
 
-use std::fmt;
-
 use lanefuse::Device;
 use lanefuse::internal::{arena_reach, dry_twin, free_memory, host_memory, set_aside, shares_host_memory};
 
 use crate::Result;
-use crate::formats::ModelConfig;
+use crate::architecture::ModelConfig;
 
 /// The runtime's own allocations, such as the kernels, come out of the free memory too.
 const RUNTIME_RESERVE: usize = 128 << 20;
@@ -14,20 +12,6 @@ const RUNTIME_RESERVE: usize = 128 << 20;
 const CONVERSION_BYTES: usize = 64 << 20;
 /// An arena that no run fills.
 const BOUNDLESS: usize = 1 << 60;
-
-/// A size that displays in MiB or GiB.
-#[derive(Clone, Copy, Debug)]
-pub struct Bytes(pub usize);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.0 as f64 / f64::from(1 << 20) {
-            mebibytes if mebibytes < 10.0 => write!(f, "{mebibytes:.2} MiB"),
-            mebibytes if mebibytes < 1024.0 => write!(f, "{mebibytes:.0} MiB"),
-            mebibytes => write!(f, "{:.2} GiB", mebibytes / 1024.0),
-        }
-    }
-}
 
 /// The memory that a run may take.
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use lanefuse::internal::{Finding, QuantType, Tuner, Workload};
 use lanefuse::{DType, Error};
-use lanefuse_engine::formats::{AttentionShape, FeedForward, ModelConfig, ModelFolder};
+use lanefuse_engine::architecture::{AttentionShape, FeedForward, ModelConfig};
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::model::head_chunk;
 use serde_json::json;
 
@@ -125,7 +126,7 @@ impl Decoder {
         })
     }
 
-    /// A token, and a token with a draft's guesses, after a short conversation and a long one.
+    /// A token, and a token with draft tokens, after a short conversation and a long one.
     fn over_the_cache(&self, dtype: DType) -> [Workload; 4] {
         [[1, 1024], [1, 16_384], [8, 1024], [8, 16_384]]
             .map(|lengths| Workload::decode_attention(dtype, self.heads, self.head_dim, lengths))

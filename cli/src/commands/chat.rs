@@ -8,18 +8,18 @@ use anyhow::{Result, bail};
 use clap::Args;
 use lanefuse_engine::Error;
 use lanefuse_engine::generate::{Event, Finish, Request, Scheduler, Timings};
-use lanefuse_engine::reply::{Parser, Part, Shape, Thinking};
-use lanefuse_engine::text::{Conversation, Message, Role, Tokenizer};
+use lanefuse_engine::reply::{Parser, Part, Shape};
+use lanefuse_engine::text::{Conversation, Message, Role, Thinking, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 use serde_json::{Value, json};
 use signal_hook::consts::SIGINT;
 
+use super::generate::cache;
 use super::generate::models::ModelFlags;
-use super::generate::room::Room;
-use super::generate::sampling::{SamplingFlags, SamplingSettings};
 use crate::global::Global;
 use crate::output;
+use crate::sampling::{SamplingFlags, SamplingSettings};
 
 const HELP: &str = "Ctrl-C stops a reply, /clear starts again, /help shows this, and Ctrl-D, /exit or /bye quits";
 
@@ -53,7 +53,7 @@ impl Chat {
             turns: global.json.then(Vec::new),
             interrupted: Arc::default(),
         };
-        opened.run(Room::for_chat(self.ctx_size, opened.config()), |scheduler| session.converse(scheduler))?;
+        opened.run(cache::for_chat(self.ctx_size, opened.config()), |scheduler| session.converse(scheduler))?;
         session.turns.map_or(Ok(()), |turns| global.report(&turns, String::new))
     }
 }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse_engine::export::{FileType, export, export_random};
-use lanefuse_engine::formats::{Adapter, ModelFolder};
+use lanefuse_engine::architecture::FileType;
+use lanefuse_engine::export::{export, export_random};
+use lanefuse_engine::files::{Adapter, ModelFolder};
 use serde_json::json;
 
 use crate::global::Global;

@@ -4,14 +4,14 @@ use anyhow::{Context, Result};
 use clap::Args;
 use lanefuse::Device;
 use lanefuse::internal::{BUILDS, host_memory};
-use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
-use lanefuse_engine::memory::{Bytes, Supply};
-use lanefuse_engine::train::{Planner, Recipe};
-use serde_json::json;
+use lanefuse_engine::loader::Planner;
+use lanefuse_engine::memory::Supply;
+use lanefuse_engine::train::Recipe;
+use lanefuse_engine::{Bytes, Shortage};
+use serde_json::{Value, json};
 
-use super::generate::models::advice;
-use super::generate::setup::Remedy;
 use super::serve::Serve;
 use super::train::Train;
 use crate::global::Global;
@@ -38,15 +38,15 @@ pub struct FitTraining {
 
 impl Fit {
     pub fn run(self, global: &Global) -> Result<()> {
-        let Serve { models, room, foreign, .. } = &self.serve;
+        let Serve { models, budget, foreign, .. } = &self.serve;
         foreign.refuse_unsupported()?;
         let (device, supply) = machine(global, models.memory)?;
         let models = models.models(device, |path| ModelFolder::open_header(path))?;
-        let setup = models.setup(room.room(models.folder.config())?);
-        let (service, plan) = (setup.service(), setup.service().measure()?);
-        let (fits, keep) = (plan.fits(&supply), plan.affordable(&service.layout, &supply));
-        let remedies = if fits { Vec::new() } else { models.remedies(&setup, &supply)? };
-        let kept = keep.parked_bytes + keep.snapshots * service.layout.slots * plan.snapshot_bytes;
+        let budget = budget.budget(models.folder.config())?;
+        let (plan, layout) = models.plan(budget)?;
+        let (fits, host_caches) = (plan.fits(&supply), plan.affordable(&layout, &supply));
+        let shortage = (!fits).then(|| models.shortage(budget, &plan, &supply)).transpose()?;
+        let kept = host_caches.prompt_cache_bytes + host_caches.snapshots * layout.slots * plan.snapshot_bytes;
 
         let (Share { weights, cache, total }, host) = (plan.device, plan.host);
         let summary = json!({
@@ -56,12 +56,12 @@ impl Fit {
                 "weights_bytes": host.weights, "kv_bytes": host.cache, "total_bytes": host.total,
                 "prompt_cache_bytes": kept, "available_bytes": supply.host_beside(total),
             },
-            "remedies": remedies,
+            "remedies": remedies(shortage.as_ref()),
         });
         global.report(&summary, || {
-            let verdict = match fits {
-                true => format!("It fits in {}.", Bytes(supply.device)),
-                false => format!("It does not fit: {}. {}", models.shortage(&plan, &supply), advice(&remedies)),
+            let verdict = match &shortage {
+                None => format!("It fits in {}.", Bytes(supply.device)),
+                Some(shortage) => format!("It does not fit: {shortage}"),
             };
             format!("device: {}\nhost:   {host}, and up to {} for earlier prompts\n{verdict}", plan.device, Bytes(kept))
         })
@@ -83,22 +83,21 @@ impl FitTraining {
         let least = planner.least()?;
         let fits = least.total_bytes <= supply.device;
         let plan = if fits { planner.plan_within(supply.device, None)? } else { least };
-        let remedy = (!fits).then(|| planner.remedy(supply.device)).transpose()?.flatten();
-        let remedies = Vec::from_iter(remedy.map(|(change, total_bytes)| Remedy { change, total_bytes }));
+        let shortage = (!fits).then(|| planner.shortage(least, supply.device)).transpose()?;
 
         let (optimizer, activations) = (plan.lasting_bytes - plan.weights_bytes, plan.total_bytes - plan.lasting_bytes);
         let summary = json!({
             "weights_bytes": plan.weights_bytes, "kv_bytes": 0, "activation_bytes": activations,
             "optimizer_bytes": optimizer, "total_bytes": plan.total_bytes, "available_bytes": supply.device,
-            "fits": fits, "least_bytes": least.total_bytes, "pass_tokens": plan.pass_tokens, "remedies": remedies,
+            "fits": fits, "least_bytes": least.total_bytes, "pass_tokens": plan.pass_tokens, "remedies": remedies(shortage.as_ref()),
         });
         global.report(&summary, || {
             let [total, weights, optimizer, activations, least, available] =
                 [plan.total_bytes, plan.weights_bytes, optimizer, activations, least.total_bytes, supply.device]
                     .map(Bytes);
-            let verdict = match fits {
-                true => format!("It fits in {available}, and with the smallest passes in {least}."),
-                false => format!("It does not fit in {available}. {}", advice(&remedies)),
+            let verdict = match &shortage {
+                None => format!("It fits in {available}, and with the smallest passes in {least}."),
+                Some(shortage) => format!("It does not fit: {shortage}"),
             };
             format!(
                 "device: {total} (weights {weights}, gradients and optimiser {optimizer}, activations {activations} \
@@ -107,6 +106,11 @@ impl FitTraining {
             )
         })
     }
+}
+
+fn remedies(shortage: Option<&Shortage>) -> Value {
+    let remedies = shortage.iter().flat_map(|shortage| &shortage.remedies);
+    remedies.map(|remedy| json!({"change": remedy.to_string(), "total_bytes": remedy.total_bytes})).collect()
 }
 
 /// The device to plan for, and its memory. `--memory` may describe a card that is larger than this machine's, or absent.

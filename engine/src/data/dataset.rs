@@ -10,7 +10,7 @@ use super::row::Row;
 use super::source::{self, Record};
 use super::{Example, Report};
 use crate::text::{ChatTemplate, Role, Tokenizer};
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 /// Rows are tokenised in parallel, a batch at a time, so that only their tokens pile up and never their text.
 const BATCH_ROWS: usize = 4096;
@@ -91,8 +91,9 @@ impl Dataset {
         let problem = match self.report {
             Report { rows, .. } if rows > before.rows => return Ok(()),
             Report { rows_cut_before_reply: cut, longest_row, .. } if cut > before.rows_cut_before_reply => format!(
-                "no token is labelled: every row is cut before its first reply. Raise --max-length from {max_length}; \
-                 the longest row has {longest_row} tokens"
+                "no token is labelled: every row is cut before its first reply. Raise {} from {max_length}; \
+                 the longest row has {longest_row} tokens",
+                Setting("max_length")
             ),
             Report { rows_without_reply, .. } if rows_without_reply > before.rows_without_reply => {
                 "no token is labelled: no row has an assistant turn or any text to learn".into()
@@ -106,8 +107,8 @@ impl Dataset {
         let Labelled { mut example, reasoning_left_out, has_changed } = row;
         self.has_changed |= has_changed;
         let new = Vec::from_iter(ignored.difference(&self.report.ignored_columns).cloned());
-        let room = MAX_LISTED_COLUMNS - self.report.ignored_columns.len();
-        self.report.ignored_columns.extend(new.into_iter().take(room));
+        let free = MAX_LISTED_COLUMNS - self.report.ignored_columns.len();
+        self.report.ignored_columns.extend(new.into_iter().take(free));
         let report = &mut self.report;
         let length = example.tokens.len();
         report.longest_row = report.longest_row.max(length);

@@ -10,7 +10,8 @@ use serde::Deserializer as _;
 use serde::de::{self, SeqAccess, Visitor};
 use serde_json::{Deserializer, Value};
 
-use super::source::{MAX_ROW_BYTES, Position, Record, too_long};
+use super::source::{MAX_ROW_BYTES, Record, too_long};
+use crate::error::Position;
 use crate::formats::json::decoded;
 use crate::{Error, Result};
 

@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use super::Example;
 use super::row::{Chat, Row};
-use crate::reply::ThoughtFormat;
 use crate::text::turns::TurnMarks;
-use crate::text::{ChatTemplate, Conversation, Message, Role, Tokenizer, training_template};
+use crate::text::{ChatTemplate, Conversation, Message, Role, ThoughtFormat, Tokenizer, training_template};
 use crate::{Error, Result};
 
 pub(super) struct Labeller<'a> {

@@ -13,4 +13,3 @@ mod source;
 pub use dataset::Dataset;
 pub use example::Example;
 pub use report::Report;
-pub use source::Position;

@@ -16,7 +16,8 @@ use serde_json::Value;
 
 use super::columns::MEANINGFUL;
 use super::row::COLUMNS;
-use super::source::{MAX_ROW_BYTES, Position, Record, too_long};
+use super::source::{MAX_ROW_BYTES, Record, too_long};
+use crate::error::Position;
 use crate::{Error, Result};
 
 pub(super) fn read(path: &Path, file: File, visit: &mut dyn FnMut(Record) -> Result<()>) -> Result<()> {

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::Setting;
+
 /// Counts that describe a loaded dataset. It displays as a few lines for the user.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -39,9 +41,10 @@ impl fmt::Display for Report {
         let percent = 100.0 * labelled_tokens as f64 / tokens.max(1) as f64;
         let noun = if rows == 1 { "row" } else { "rows" };
         write!(f, "{rows} {noun}, {tokens} tokens, {labelled_tokens} labelled ({percent:.0}%), longest {longest_row}")?;
+        let length = Setting("max_length");
         let notes = [
-            ("rows cut to --max-length", self.rows_cut),
-            ("rows dropped, as --max-length cuts them before any reply", self.rows_cut_before_reply),
+            (&*format!("rows cut to {length}"), self.rows_cut),
+            (&*format!("rows dropped, as {length} cuts them before any reply"), self.rows_cut_before_reply),
             ("rows dropped, as they have no reply or text", self.rows_without_reply),
             ("replies whose reasoning the chat template leaves out", self.reasoning_left_out),
         ];

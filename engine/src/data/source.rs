@@ -1,7 +1,6 @@
 //! Streams the rows of a dataset's file, whatever its format.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::path::Path;
@@ -10,35 +9,11 @@ use serde_json::Value;
 
 use super::row::Row;
 use super::{json, parquet};
+use crate::error::Position;
 use crate::{Error, Result};
 
 /// About four million tokens.
 pub(super) const MAX_ROW_BYTES: usize = 16 << 20;
-
-/// Where a row is in its file. Rows and lines count from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Position {
-    /// Its number among the rows.
-    pub row: usize,
-    /// The line that it starts on, in a text file.
-    pub line: Option<usize>,
-}
-
-impl Position {
-    pub(super) fn error(self, path: &Path, problem: impl Into<String>) -> Error {
-        Error::Row { path: path.into(), position: self, problem: problem.into() }
-    }
-}
-
-impl fmt::Display for Position {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.line {
-            Some(line) if line == self.row => write!(f, "line {line}"),
-            Some(line) => write!(f, "row {} (line {line})", self.row),
-            None => write!(f, "row {}", self.row),
-        }
-    }
-}
 
 /// A row as its file has it.
 pub(super) struct Record {

@@ -3,31 +3,30 @@
 mod progress;
 mod random;
 
-use std::collections::HashMap;
 use std::path::Path;
 
+use lanefuse::DType;
 use rayon::prelude::*;
 
 use self::progress::Progress;
 use self::random::RandomWeights;
+use crate::architecture::{Description, FeedForward, FileType, ModelConfig, ROPE_DIVISORS, WeightId, WeightRole};
+use crate::files::gguf::vocabulary;
+use crate::files::{Adapter, LoraWeights, ModelFolder};
 use crate::formats::atomic::Sink;
-pub use crate::formats::gguf::FileType;
-use crate::formats::gguf::{
-    Description, Metadata, Place, ROPE_DIVISORS, TensorInfo, TensorType, Value, vocabulary, writer,
-};
-use crate::formats::{Adapter, Dtype, FeedForward, LoraWeights, ModelConfig, ModelFolder, Tensor, Weights};
+use crate::formats::gguf::{Metadata, TensorInfo, TensorType, Value, writer};
+use crate::formats::{Floats, Tensor, Weights};
 use crate::text::Tokenizer;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 /// Rows are encoded in parallel, this many at a time, so that no tensor is ever in memory as f32.
 const BATCH_ROWS: usize = 2048;
 
 /// A tensor of the file.
-struct Slot {
-    /// In transformers, like the shape.
-    name: String,
+struct OutputTensor {
+    id: WeightId,
+    /// In transformers.
     shape: Vec<usize>,
-    place: Place,
     info: TensorInfo,
 }
 
@@ -44,16 +43,17 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
     let adapter = adapter.map(|folder| Adapter::open_for(folder, model)).transpose()?;
     let tokenizer = model.adapted_tokenizer(adapter.as_ref())?;
     let weights = model.weights()?;
-    let projections = config.all_projections().map(|one| (format!("{}.weight", one.module), one));
-    let projections = HashMap::<_, _>::from_iter(projections);
+    let projections = Vec::from_iter(config.all_projections());
 
     let metadata = other_metadata(model, adapter.as_ref(), Some(&tokenizer), file_type)?;
-    write(model, metadata, output, &slots(config, file_type), |slot, file| {
-        let original = Original::new(&weights, slot)?;
-        let lora =
-            adapter.as_ref().zip(projections.get(&slot.name)).map(|(adapter, projection)| adapter.get(projection));
+    write(model, metadata, output, &outputs(config, file_type), |out, file| {
+        let original = Original::new(&weights, config, out)?;
+        let lora = adapter
+            .as_ref()
+            .zip(projections.iter().find(|one| one.id == out.id))
+            .map(|(adapter, projection)| adapter.get(projection));
         let update = lora.transpose()?.flatten().map(Update::new);
-        let (convention, column_order) = (slot.place.convention(config), slot.place.column_order(config));
+        let (convention, column_order) = (config.gguf_convention(out.id), config.gguf_column_order(out.id));
         let row = |stored| {
             let row = convention.rows.map_or(stored, |order| order.original(stored));
             let mut values = original.row(row);
@@ -63,8 +63,8 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
             let column = |stored| column_order.map_or(stored, |order| order.original(stored));
             (0..values.len()).map(|stored| convention.values.stored(values[column(stored)])).collect()
         };
-        let refuse = |problem| Error::tensor(Path::new(model.name()), &slot.name, problem);
-        write_rows(file, slot.info.kind, slot.shape.iter().product::<usize>() / original.columns, row, refuse)
+        let refuse = |problem| Error::tensor(Path::new(model.name()), &config.name(out.id), problem);
+        write_rows(file, out.info.kind, out.shape.iter().product::<usize>() / original.columns, row, refuse)
     })
 }
 
@@ -72,51 +72,53 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
 pub fn export_random(model: &ModelFolder, output: &Path, file_type: FileType) -> Result<()> {
     refuse_gguf(model)?;
     let tokenizer = model.has_tokenizer()?.then(|| model.tokenizer()).transpose()?;
-    let slots = slots(model.config(), file_type);
-    let mut weights = RandomWeights::new(model.config(), &slots);
+    let outputs = outputs(model.config(), file_type);
+    let mut weights = RandomWeights::new(model.config(), &outputs);
     let metadata = other_metadata(model, None, tokenizer.as_ref(), file_type)?;
-    write(model, metadata, output, &slots, |slot, file| weights.write(slot, file))
+    write(model, metadata, output, &outputs, |out, file| weights.write(out, file))
 }
 
 fn refuse_gguf(model: &ModelFolder) -> Result<()> {
-    let problem = "it is a GGUF file already. Export from the folder or hub id that it was made from, which takes the \
-                   same --adapter; `generate`, `chat` and `serve` take an adapter beside a GGUF file";
-    if model.is_gguf() { Err(model.error(problem.into())) } else { Ok(()) }
+    let problem = format!(
+        "it is a GGUF file already. Export from the folder or hub id that it was made from, which takes the \
+                   same {}; `generate`, `chat` and `serve` take an adapter beside a GGUF file",
+        Setting("adapter")
+    );
+    if model.is_gguf() { Err(model.error(problem)) } else { Ok(()) }
 }
 
 /// The experts' gates and ups are apart, since llama.cpp does not take them fused for every family.
-fn slots(config: &ModelConfig, file_type: FileType) -> Vec<Slot> {
+fn outputs(config: &ModelConfig, file_type: FileType) -> Vec<OutputTensor> {
     let mut apart = config.clone();
     for feed_forward in &mut apart.feed_forwards {
         if let FeedForward::Experts(experts) = feed_forward {
             experts.fused = false;
         }
     }
-    let slot = |(name, shape): (String, Vec<usize>)| {
-        let place = Place::of(config, &name);
-        let kind = file_type.tensor_type(config, &place, &shape);
-        Slot { info: TensorInfo { name: place.gguf_name(), shape: place.shape(&shape), kind }, name, shape, place }
+    let out = |id| {
+        let (name, kind) = (config.family.gguf_name(id), file_type.tensor_type(config, id));
+        OutputTensor { id, shape: config.shape(id), info: TensorInfo { name, shape: config.gguf_shape(id), kind } }
     };
-    apart.tensors().into_iter().map(slot).collect()
+    apart.weights().into_iter().map(out).collect()
 }
 
 fn write(
     model: &ModelFolder,
     other_metadata: Metadata,
     output: &Path,
-    slots: &[Slot],
-    mut fill: impl FnMut(&Slot, &mut Sink) -> Result<()>,
+    outputs: &[OutputTensor],
+    mut fill: impl FnMut(&OutputTensor, &mut Sink) -> Result<()>,
 ) -> Result<()> {
     let description = Description::new(model.config()).map_err(|problem| model.error(problem))?;
     let metadata = [description.metadata(model.config()), other_metadata].concat();
-    let mut tensors = Vec::from_iter(slots.iter().map(|slot| slot.info.clone()));
-    let (divisors, kind) = (description.rope_divisors.unwrap_or_default(), TensorType::Float(Dtype::F32));
+    let mut tensors = Vec::from_iter(outputs.iter().map(|out| out.info.clone()));
+    let (divisors, kind) = (description.rope_divisors.unwrap_or_default(), TensorType::Float(DType::F32));
     if !divisors.is_empty() {
         tensors.push(TensorInfo { name: ROPE_DIVISORS.into(), shape: vec![divisors.len()], kind });
     }
     let mut progress = Progress::new(tensors.iter().map(TensorInfo::bytes).sum());
-    writer::write(output, &metadata, &tensors, |index, file| match slots.get(index) {
-        Some(slot) => fill(slot, file).map(|()| progress.add(slot.info.bytes())),
+    writer::write(output, &metadata, &tensors, |index, file| match outputs.get(index) {
+        Some(out) => fill(out, file).map(|()| progress.add(out.info.bytes())),
         None => file.write(&kind.encode(&divisors)),
     })
 }
@@ -176,7 +178,7 @@ fn other_metadata(
     Ok(metadata)
 }
 
-/// The rows that a slot is made from. A vector's rows are its elements.
+/// The rows that an output tensor is made from. A vector's rows are its elements.
 struct Original<'a> {
     tensor: Tensor<'a>,
     columns: usize,
@@ -185,14 +187,10 @@ struct Original<'a> {
 }
 
 impl<'a> Original<'a> {
-    fn new(weights: &'a Weights, Slot { name, shape, place, .. }: &Slot) -> Result<Self> {
-        let half = ["ffn_gate_exps", "ffn_up_exps"].iter().position(|&module| module == place.module());
-        let tensor = match (half, name.rsplit_once('.')) {
-            (Some(_), Some((experts, _))) => {
-                weights.get(&format!("{experts}.gate_up_proj"), &[shape[0], 2 * shape[1], shape[2]])?
-            }
-            _ => weights.get(name, shape)?,
-        };
+    fn new(weights: &'a Weights, config: &ModelConfig, OutputTensor { id, shape, .. }: &OutputTensor) -> Result<Self> {
+        let half = [WeightRole::ExpertsGate, WeightRole::ExpertsUp].iter().position(|&role| role == id.role);
+        let stored = WeightId { role: half.map_or(id.role, |_| WeightRole::ExpertsGateUp), ..*id };
+        let tensor = weights.get(&config.name(stored), &config.shape(stored))?;
         Ok(Self { tensor, columns: shape[1..].last().copied().unwrap_or(1), half: half.map(|half| (half, shape[1])) })
     }
 

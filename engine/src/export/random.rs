@@ -3,9 +3,9 @@
 use lanefuse::internal::Random;
 use rayon::prelude::*;
 
-use super::Slot;
+use super::OutputTensor;
 use crate::Result;
-use crate::formats::ModelConfig;
+use crate::architecture::{ModelConfig, WeightRole};
 use crate::formats::atomic::Sink;
 use crate::formats::gguf::{TensorType, random_blocks};
 
@@ -27,12 +27,12 @@ struct Pool {
 }
 
 impl<'a> RandomWeights<'a> {
-    pub(super) fn new(config: &'a ModelConfig, slots: &[Slot]) -> Self {
+    pub(super) fn new(config: &'a ModelConfig, outputs: &[OutputTensor]) -> Self {
         let mut pools = Vec::<Pool>::new();
-        for kind in slots.iter().map(|slot| slot.info.kind) {
+        for kind in outputs.iter().map(|out| out.info.kind) {
             if pools.iter().all(|pool| pool.kind != kind) {
-                let of_kind = slots.iter().filter(|slot| slot.info.kind == kind);
-                let elements: usize = of_kind.map(|slot| slot.shape.iter().product::<usize>()).sum();
+                let of_kind = outputs.iter().filter(|out| out.info.kind == kind);
+                let elements: usize = of_kind.map(|out| out.shape.iter().product::<usize>()).sum();
                 let unit = |unit| draw(kind, config, &mut Random::stream(kind.id().into(), unit as u64));
                 let units = (0..elements.div_ceil(UNIT).min(POOL_UNITS)).into_par_iter().flat_map_iter(unit);
                 pools.push(Pool { kind, bytes: units.collect(), next: 0 });
@@ -41,12 +41,12 @@ impl<'a> RandomWeights<'a> {
         Self { config, pools }
     }
 
-    pub(super) fn write(&mut self, slot: &Slot, file: &mut Sink) -> Result<()> {
-        if let Some(value) = self.constant(slot) {
-            return file.write(&value.to_le_bytes().repeat(slot.shape.iter().product()));
+    pub(super) fn write(&mut self, out: &OutputTensor, file: &mut Sink) -> Result<()> {
+        if let Some(value) = self.constant(out) {
+            return file.write(&value.to_le_bytes().repeat(out.shape.iter().product()));
         }
-        let pool = self.pools.iter_mut().find(|pool| pool.kind == slot.info.kind).expect("every type has a pool");
-        let mut left = slot.info.bytes();
+        let pool = self.pools.iter_mut().find(|pool| pool.kind == out.info.kind).expect("every type has a pool");
+        let mut left = out.info.bytes();
         while left > 0 {
             let length = left.min(pool.bytes.len() - pool.next);
             file.write(&pool.bytes[pool.next..][..length])?;
@@ -56,17 +56,20 @@ impl<'a> RandomWeights<'a> {
     }
 
     /// What all of an f32 tensor holds, as GGUF has it, where small values around zero would not make a sane model.
-    fn constant(&self, Slot { place, info, .. }: &Slot) -> Option<f32> {
-        let mixer = place.layer.map(|layer| &self.config.mixers[layer]);
-        match place.module() {
+    fn constant(&self, OutputTensor { id, .. }: &OutputTensor) -> Option<f32> {
+        let mixer = id.layer.map(|layer| &self.config.mixers[layer]);
+        match id.role {
             // The scores get a standard deviation of 1, whatever their scale.
-            "attn_q_norm" => mixer?.attention().map(|shape| (shape.head_dim as f32).sqrt().recip() / shape.scale),
-            "ssm_conv1d" => mixer?.delta_net().map(|shape| (shape.conv_width as f32).sqrt().recip()),
+            WeightRole::QueryNorm => {
+                mixer?.attention().map(|shape| (shape.head_dim as f32).sqrt().recip() / shape.scale)
+            }
+            WeightRole::DeltaConvolution => mixer?.delta_net().map(|shape| (shape.conv_width as f32).sqrt().recip()),
             // Together, a state that keeps about 95% from one token to the next.
-            "ssm_a" => Some(-1.0),
-            "ssm_dt" => Some(-3.0),
-            module if module.ends_with("_norm") || module == "layer_output_scale" => Some(1.0),
-            _ => info.name.ends_with(".bias").then_some(0.0),
+            WeightRole::DeltaDecay => Some(-1.0),
+            WeightRole::DeltaTimeBias => Some(-3.0),
+            WeightRole::DeltaNorm | WeightRole::LayerScalar => Some(1.0),
+            role if role.is_offset_norm() => Some(1.0),
+            _ => id.is_bias.then_some(0.0),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The ways in which a file's tensor may differ from transformers'.
 
-use super::Dtype;
+use lanefuse::DType;
+
+use super::Floats;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Convention {
@@ -30,7 +32,7 @@ pub(crate) enum Values {
 
 impl Convention {
     /// A copy of `stored` as transformers has it, unless the two are the same. Only floats can have other values.
-    pub(super) fn undo(self, stored: &[u8], rows: usize, dtype: Option<Dtype>) -> Option<Vec<u8>> {
+    pub(super) fn undo(self, stored: &[u8], rows: usize, dtype: Option<DType>) -> Option<Vec<u8>> {
         let reordered = self.rows.map(|order| {
             let row_bytes = stored.len() / rows;
             Vec::from_iter((0..rows).map(|row| &stored[order.stored(row) * row_bytes..][..row_bytes])).concat()

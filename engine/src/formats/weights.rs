@@ -6,11 +6,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use lanefuse::DType;
 use lanefuse::internal::QuantType;
 use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 
-use super::Dtype;
+use super::Floats;
 use super::convention::Convention;
 use crate::{Error, Result};
 
@@ -27,45 +28,45 @@ pub struct Weights {
 
 /// A mapped file.
 #[derive(Clone)]
-pub(super) struct Shard {
-    pub(super) path: PathBuf,
-    pub(super) map: Arc<Mmap>,
+pub(crate) struct Shard {
+    pub(crate) path: PathBuf,
+    pub(crate) map: Arc<Mmap>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Storage {
-    Float(Dtype),
+pub(crate) enum Storage {
+    Float(DType),
     Quantised(QuantType),
     Other(safetensors::Dtype),
 }
 
 #[derive(Clone)]
-pub(super) struct Entry {
-    pub(super) shard: usize,
-    pub(super) storage: Storage,
-    pub(super) shape: Vec<usize>,
-    pub(super) bytes: Range<usize>,
+pub(crate) struct Entry {
+    pub(crate) shard: usize,
+    pub(crate) storage: Storage,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) bytes: Range<usize>,
     /// The shards and places of the bytes that follow those, if the file has the tensor in pieces.
-    pub(super) further: Vec<(usize, Range<usize>)>,
-    pub(super) convention: Convention,
+    pub(crate) further: Vec<(usize, Range<usize>)>,
+    pub(crate) convention: Convention,
 }
 
 impl Entry {
     /// In one piece, and as transformers has it.
-    pub(super) fn new(shard: usize, storage: Storage, shape: Vec<usize>, bytes: Range<usize>) -> Self {
+    pub(crate) fn new(shard: usize, storage: Storage, shape: Vec<usize>, bytes: Range<usize>) -> Self {
         Self { shard, storage, shape, bytes, further: Vec::new(), convention: Convention::default() }
     }
 }
 
 impl Storage {
-    pub(super) fn dtype(self) -> Option<Dtype> {
+    pub(crate) fn dtype(self) -> Option<DType> {
         if let Self::Float(dtype) = self { Some(dtype) } else { None }
     }
 }
 
 /// A stored tensor of floats.
 pub struct Tensor<'a> {
-    dtype: Dtype,
+    dtype: DType,
     rows: Rows<'a>,
 }
 
@@ -89,7 +90,7 @@ pub struct Mapped {
 
 impl Mapped {
     /// The type of its elements, unless they are quantised.
-    pub fn dtype(&self) -> Option<Dtype> {
+    pub fn dtype(&self) -> Option<DType> {
         self.storage.dtype()
     }
 }
@@ -101,7 +102,7 @@ impl AsRef<[u8]> for Mapped {
 }
 
 impl Shard {
-    pub(super) fn map(path: &Path) -> Result<Self> {
+    pub(crate) fn map(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::io("read", path))?;
         // SAFETY: the map is read-only and nothing here writes to a weights file in place: outputs are renamed over
         // their target. Like every reader of mapped weights, this trusts other programs to do the same.
@@ -109,7 +110,7 @@ impl Shard {
         Ok(Self { path: path.into(), map: Arc::new(map) })
     }
 
-    pub(super) fn check_holds(&self, tensor: &str, bytes: &Range<usize>) -> Result<()> {
+    pub(crate) fn check_holds(&self, tensor: &str, bytes: &Range<usize>) -> Result<()> {
         match bytes.end <= self.map.len() {
             true => Ok(()),
             false => Err(Error::tensor(&self.path, tensor, "runs past the end of the file; download the file again")),
@@ -124,11 +125,11 @@ impl Weights {
     }
 
     /// The shards must hold their entries' bytes.
-    pub(super) fn new(path: &Path, shards: Vec<Shard>, entries: BTreeMap<String, Entry>) -> Self {
+    pub(crate) fn new(path: &Path, shards: Vec<Shard>, entries: BTreeMap<String, Entry>) -> Self {
         Self { path: path.into(), shards, entries }
     }
 
-    pub(super) fn open_shards(index: &Path, paths: &[PathBuf]) -> Result<Self> {
+    pub(crate) fn open_shards(index: &Path, paths: &[PathBuf]) -> Result<Self> {
         let mut weights = Self::new(index, Vec::new(), BTreeMap::new());
         for (shard, path) in paths.iter().enumerate() {
             let file = Shard::map(path)?;
@@ -139,7 +140,8 @@ impl Weights {
                 let (start, end) = info.data_offsets;
                 let bytes = start.saturating_add(data_start)..end.saturating_add(data_start);
                 file.check_holds(&name, &bytes)?;
-                let storage = Dtype::from_safetensors(info.dtype).map_or(Storage::Other(info.dtype), Storage::Float);
+                let storage =
+                    super::floats::from_safetensors(info.dtype).map_or(Storage::Other(info.dtype), Storage::Float);
                 let entry = Entry::new(shard, storage, info.shape.clone(), bytes);
                 if weights.entries.insert(name.clone(), entry).is_some() {
                     return Err(Error::tensor(path, &name, "is also in another shard; are they of one model?"));
@@ -166,7 +168,7 @@ impl Weights {
     }
 
     /// Checks what [`get`](Self::get) does, and reads nothing.
-    pub(super) fn float_type(&self, name: &str, shape: &[usize]) -> Result<Dtype> {
+    pub(crate) fn float_type(&self, name: &str, shape: &[usize]) -> Result<DType> {
         let entry = self.entry(name, shape)?;
         let kind = match entry.storage {
             Storage::Float(dtype) => return Ok(dtype),
@@ -200,13 +202,13 @@ impl Weights {
     }
 
     /// Gives each tensor the name that `new_name` does, and drops those that get none.
-    pub(super) fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
+    pub(crate) fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
         let entries = std::mem::take(&mut self.entries).into_iter();
         self.entries = entries.filter_map(|(name, entry)| Some((new_name(&name)?, entry))).collect();
     }
 
     /// Replaces `pieces`, which must be of one type and have `piece_shape`, with one tensor of them all.
-    pub(super) fn join(
+    pub(crate) fn join(
         &mut self,
         pieces: &[String],
         piece_shape: &[usize],
@@ -271,7 +273,7 @@ impl Rows<'_> {
 
 impl Tensor<'_> {
     /// The type of its elements.
-    pub fn dtype(&self) -> Dtype {
+    pub fn dtype(&self) -> DType {
         self.dtype
     }
 

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::Path;
 
+use lanefuse::DType;
 use serde_json::json;
 
+use super::atomic;
 use super::json::Object;
-use super::{Dtype, atomic};
 use crate::{Error, Result};
 
-pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
-pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The usual size of a shard.
 pub const SHARD_BYTES: usize = 5_000_000_000;
@@ -22,7 +23,7 @@ pub struct TensorSpec {
     /// Its name.
     pub name: String,
     /// The type of its elements.
-    pub dtype: Dtype,
+    pub dtype: DType,
     /// Its sizes, outermost first.
     pub shape: Vec<usize>,
 }
@@ -102,7 +103,8 @@ fn header(tensors: &[TensorSpec]) -> Vec<u8> {
     let mut end = 0;
     for tensor in tensors {
         let offsets = [end, end + tensor.bytes()];
-        let entry = json!({"dtype": tensor.dtype.to_safetensors(), "shape": tensor.shape, "data_offsets": offsets});
+        let entry =
+            json!({"dtype": super::stored_names(tensor.dtype).0, "shape": tensor.shape, "data_offsets": offsets});
         header.insert(tensor.name.clone(), entry);
         end = offsets[1];
     }

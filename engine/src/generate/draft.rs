@@ -12,9 +12,9 @@ use super::scheduler::Work;
 use super::task::Task;
 use crate::model::Model;
 use crate::text::Tokenizer;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
-const MAX_GUESSES: usize = 256;
+const MAX_DRAFT_TOKENS: usize = 256;
 /// After a step, the draft lacks the target's last token, and its own last guess if that was right.
 const USUAL_LAG: usize = 2;
 
@@ -23,18 +23,20 @@ const USUAL_LAG: usize = 2;
 pub struct Draft<'a> {
     /// Its tokens must pass [`check_draft_tokens`].
     pub model: &'a Model,
-    /// The fewest guesses that are worth a step.
+    /// The fewest draft tokens that are worth a step.
     pub min: usize,
-    /// The most guesses in a step.
+    /// The most draft tokens in a step.
     pub max: usize,
 }
 
 impl Draft<'_> {
-    /// Refuses numbers of guesses that cannot be made.
+    /// Refuses numbers of draft tokens that cannot be made.
     pub fn check_lengths(min: usize, max: usize) -> Result<()> {
-        if min > max || max > MAX_GUESSES {
+        if min > max || max > MAX_DRAFT_TOKENS {
             return Err(Error::Setting(format!(
-                "--draft-min is {min} and --draft-max is {max}; they must be in that order, and at most {MAX_GUESSES}"
+                "{} is {min} and {} is {max}; they must be in that order, and at most {MAX_DRAFT_TOKENS}",
+                Setting("draft_min"),
+                Setting("draft_max")
             )));
         }
         Ok(())
@@ -75,37 +77,45 @@ impl<'a> Drafter<'a> {
         })
     }
 
-    /// How many guesses to make after `accepted` of `made` were right.
+    /// How many draft tokens to make after `accepted` of `made` were right.
     pub fn next_length(&self, made: usize, accepted: usize) -> usize {
         (if accepted == made { made + 2 } else { made - 1 }).clamp(*self.lengths.start(), *self.lengths.end())
     }
 
-    /// Reads the tokens that the target is about to, and makes the guesses that there is room for.
+    /// Reads the tokens that the target is about to, and makes the draft tokens that there is room for.
     pub fn guess(&mut self, plan: &mut [Work], tasks: &[Task]) -> Result<()> {
         for work in plan.iter().filter(|work| work.with_draft) {
             let tokens = &tasks[work.task].tokens[..work.tokens.end];
-            if work.room == 0 || tokens.len() - self.paged.held(work.slot) > USUAL_LAG {
+            if work.max_draft_tokens == 0 || tokens.len() - self.paged.held(work.slot) > USUAL_LAG {
                 // The last token is left for the round that needs its logits.
                 self.paged.catch_up(work.slot, &tokens[..tokens.len() - usize::from(work.draws)])?;
             }
         }
         loop {
-            let guessing = Vec::from_iter(plan.iter_mut().filter(|work| work.guesses.len() < work.room));
-            if guessing.is_empty() {
+            let drafting =
+                Vec::from_iter(plan.iter_mut().filter(|work| work.draft_tokens.len() < work.max_draft_tokens));
+            if drafting.is_empty() {
                 return Ok(());
             }
-            let (feeds, draws): (Vec<_>, Vec<_>) = (guessing.iter())
+            let (feeds, draws): (Vec<_>, Vec<_>) = (drafting.iter())
                 .map(|work| {
                     let task = &tasks[work.task];
-                    let unread = task.tokens.iter().chain(&work.guesses).skip(self.paged.held(work.slot));
+                    let unread = task.tokens.iter().chain(&work.draft_tokens).skip(self.paged.held(work.slot));
                     let tokens = Vec::from_iter(unread.copied());
-                    let feed =
-                        Feed { slot: work.slot, guesses: work.guesses.len().min(tokens.len()), tokens, wanted: 1 };
-                    (feed, task.sampler.draw(&task.tokens, &work.guesses))
+                    let feed = Feed {
+                        slot: work.slot,
+                        draft_tokens: work.draft_tokens.len().min(tokens.len()),
+                        tokens,
+                        wanted: 1,
+                    };
+                    (feed, task.sampler.draw(&task.tokens, &work.draft_tokens))
                 })
                 .unzip();
             let logits = self.paged.run(&feeds)?.narrow(1, 0, self.vocabulary)?;
-            guessing.into_iter().zip(draw_tokens(&logits, &draws)?).for_each(|(work, token)| work.guesses.push(token));
+            drafting
+                .into_iter()
+                .zip(draw_tokens(&logits, &draws)?)
+                .for_each(|(work, token)| work.draft_tokens.push(token));
         }
     }
 }

@@ -40,8 +40,12 @@ impl<'a> Generator<'a> {
         loop {
             let start = self.paged.held(0);
             let end = length.min(start + self.layout.prompt_chunk);
-            let feed =
-                Feed { slot: 0, tokens: tokens[start..end].into(), guesses: 0, wanted: usize::from(end == length) };
+            let feed = Feed {
+                slot: 0,
+                tokens: tokens[start..end].into(),
+                draft_tokens: 0,
+                wanted: usize::from(end == length),
+            };
             let logits = self.paged.run(&[feed])?;
             if end == length {
                 return Ok(draw_tokens(&logits, &[sampler.draw(tokens, &[])])?[0]);

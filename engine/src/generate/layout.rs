@@ -18,35 +18,46 @@ pub struct Layout {
     /// Of the keys, and of the values.
     pub cache_types: [CacheType; 2],
     /// What is kept on the host.
-    pub keep: Keep,
+    pub host_caches: HostCacheLimits,
 }
 
 /// What is kept in the host's memory, so that later prompts need not be read again. The default is nothing.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Keep {
+pub struct HostCacheLimits {
     /// The most snapshots of a slot's sliding and recurrent state.
     pub snapshots: usize,
     /// One is taken after so many tokens without any, besides those near a prompt's start and end. Never, if 0.
     pub snapshot_step: usize,
     /// The room for conversations that had to leave the device.
-    pub parked_bytes: usize,
+    pub prompt_cache_bytes: usize,
 }
 
 impl Layout {
     /// For one request at a time, cached in the model's own type.
     pub fn single(model: &Model, context: usize) -> Self {
         let cache_types = [CacheType::of(model.dtype()); 2];
-        Self { slots: 1, context, capacity: context, prompt_chunk: 512, cache_types, keep: Keep::default() }
+        Self {
+            slots: 1,
+            context,
+            capacity: context,
+            prompt_chunk: 512,
+            cache_types,
+            host_caches: HostCacheLimits::default(),
+        }
     }
 
     /// For a draft model, which is quick enough to read a parked conversation again.
     pub(super) fn for_draft(self, draft: &Model) -> Self {
-        Self { cache_types: [CacheType::of(draft.dtype()); 2], keep: Keep { parked_bytes: 0, ..self.keep }, ..self }
+        Self {
+            cache_types: [CacheType::of(draft.dtype()); 2],
+            host_caches: HostCacheLimits { prompt_cache_bytes: 0, ..self.host_caches },
+            ..self
+        }
     }
 
-    /// With a draft model that makes up to `guesses` in a step.
-    pub(super) fn cache_size(&self, guesses: usize) -> CacheSize {
-        let longest_run = self.prompt_chunk.max(longest_step(guesses)).min(self.context);
+    /// With a draft model that makes up to `draft_tokens` in a step.
+    pub(super) fn cache_size(&self, draft_tokens: usize) -> CacheSize {
+        let longest_run = self.prompt_chunk.max(longest_step(draft_tokens)).min(self.context);
         CacheSize {
             slots: self.slots,
             tokens: self.capacity,
@@ -57,8 +68,8 @@ impl Layout {
     }
 }
 
-/// The most tokens of one reply in a pass: the last token and the guesses, and before them, for a recurrent model, the
-/// last step's guesses that were right.
-pub(super) fn longest_step(guesses: usize) -> usize {
-    2 * guesses + 1
+/// The most tokens of one reply in a pass: the last token and the draft tokens, and before them, for a recurrent model, the
+/// last step's draft tokens that were right.
+pub(super) fn longest_step(draft_tokens: usize) -> usize {
+    2 * draft_tokens + 1
 }

@@ -2,7 +2,7 @@
 
 use lanefuse::{DType, Tensor};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 /// Rules out `tokens` in every row.
 pub(super) fn suppress(logits: &Tensor, tokens: &[u32]) -> Result<()> {
@@ -26,6 +26,7 @@ pub(super) fn check_finite(logits: &Tensor) -> Result<()> {
     let Some(logit) = logits.to_vec::<f32>()?.into_iter().find(|logit| !logit.is_finite()) else { return Ok(()) };
     Err(Error::Diverged(format!(
         "the model's output is not finite ({logit}). Its weights or its adapter's are damaged or have diverged, or it \
-         overflows in f16 and needs --dtype bf16"
+         overflows in f16 and needs {} bf16",
+        Setting("dtype")
     )))
 }

@@ -3,30 +3,28 @@
 mod constraint;
 mod draft;
 mod generator;
+mod host_prompt_cache;
 mod layout;
 mod logits;
 mod paged;
-mod parked;
 mod plan;
 mod sampler;
 mod scheduler;
-mod stops;
+mod state_checkpoints;
 mod task;
-mod trail;
 
 use std::time::Duration;
 
 pub use constraint::{Constraint, Vocabulary};
 pub use draft::{Draft, check_draft_tokens};
 pub use generator::Generator;
-pub use layout::{Keep, Layout};
-pub use plan::{Service, ServingPlan, Share, first_of};
+pub use layout::{HostCacheLimits, Layout};
+pub use plan::{Service, ServingPlan, Share};
 pub use sampler::{Logprobs, Sampler};
 pub use scheduler::{Load, Scheduler, SlotUse};
 use serde_json::{Map, Value, json};
-pub use stops::StopStrings;
-pub(crate) use stops::before_partial;
 
+use crate::text::StopStrings;
 use crate::{Error, Result};
 
 /// The most alternatives that a request may ask to see for each token.
@@ -152,7 +150,7 @@ pub struct Timings {
     pub predicted: usize,
     /// From the first of those to the last.
     pub predicted_time: Duration,
-    /// The draft model's guesses.
+    /// The draft model's tokens.
     pub drafted: usize,
     /// Those that were right.
     pub accepted: usize,

@@ -6,9 +6,9 @@
 use lanefuse::Tensor;
 use lanefuse::internal::PAGE_TOKENS;
 
-use super::layout::{Keep, Layout};
-use super::parked::{Conversation, Parked, common_start};
-use super::trail::Trail;
+use super::host_prompt_cache::{Conversation, HostPromptCache, common_start};
+use super::layout::{HostCacheLimits, Layout};
+use super::state_checkpoints::StateCheckpoints;
 use crate::Result;
 use crate::model::{Cache, Model, Run, Snapshotter, StateParts};
 
@@ -24,8 +24,8 @@ pub struct PagedModel<'a> {
     /// How many slots hold each page.
     holders: Vec<u32>,
     free: Vec<u32>,
-    parked: Parked,
-    keep: Keep,
+    prompt_cache: HostPromptCache,
+    host_caches: HostCacheLimits,
     chunk: usize,
 }
 
@@ -34,7 +34,7 @@ struct Held {
     /// Those that the pages and the state hold.
     tokens: Vec<u32>,
     pages: Vec<u32>,
-    trail: Trail,
+    checkpoints: StateCheckpoints,
     /// The lengths that should stay within reach, in order.
     marks: Vec<usize>,
     /// Whether its request has ended, and it has not been parked since.
@@ -45,26 +45,26 @@ struct Held {
 pub struct Feed {
     pub slot: usize,
     pub tokens: Vec<u32>,
-    /// How many of the last ones are guesses, which a recurrent model does not keep.
-    pub guesses: usize,
+    /// How many of the last ones are draft tokens, which a recurrent model does not keep.
+    pub draft_tokens: usize,
     /// How many of the last ones need logits.
     pub wanted: usize,
 }
 
 impl<'a> PagedModel<'a> {
-    /// A feed may have up to `guesses`.
-    pub fn new(model: &'a Model, layout: &Layout, guesses: usize) -> Result<Self> {
-        let cache = Cache::new(model, layout.cache_size(guesses))?;
+    /// A feed may have up to `draft_tokens`.
+    pub fn new(model: &'a Model, layout: &Layout, draft_tokens: usize) -> Result<Self> {
+        let cache = Cache::new(model, layout.cache_size(draft_tokens))?;
         let states = StateParts::of(&cache)?;
-        let pinned_bytes = if layout.keep.snapshots > 0 { states.pinned_bytes() } else { 0 };
+        let pinned_bytes = if layout.host_caches.snapshots > 0 { states.pinned_bytes() } else { 0 };
         Ok(Self {
             model,
             snapshotter: Snapshotter::new(states, model.device(), pinned_bytes),
             slots: vec![Held::default(); layout.slots],
             holders: vec![0; cache.pages()],
             free: (0..cache.pages() as u32).rev().collect(),
-            parked: Parked::new(layout.keep.parked_bytes),
-            keep: layout.keep,
+            prompt_cache: HostPromptCache::new(layout.host_caches.prompt_cache_bytes),
+            host_caches: layout.host_caches,
             chunk: layout.prompt_chunk,
             cache,
         })
@@ -80,26 +80,26 @@ impl<'a> PagedModel<'a> {
         common_start(&self.slots[slot].tokens, tokens)
     }
 
-    /// Whether right guesses have to be fed again.
-    pub fn forgets_guesses(&self) -> bool {
+    /// Whether right draft tokens have to be fed again.
+    pub fn forgets_draft_tokens(&self) -> bool {
         self.cache.is_recurrent()
     }
 
-    pub fn parked_bytes(&self) -> usize {
-        self.parked.bytes()
+    pub fn prompt_cache_bytes(&self) -> usize {
+        self.prompt_cache.bytes()
     }
 
     /// Gives the slot the longest start of `tokens` that any slot or parked conversation can go on from, in place of
     /// what it held. `idle` slots give up pages for it. After an error the slot holds a shorter start.
     pub fn adopt(&mut self, slot: usize, tokens: &[u32], idle: &[usize]) -> Result<()> {
-        let reach = |donor: usize| self.slots[donor].trail.reach(self.shared(donor, tokens));
+        let reach = |donor: usize| self.slots[donor].checkpoints.reach(self.shared(donor, tokens));
         let donors = (0..self.slots.len()).map(|donor| (reach(donor), donor == slot, donor));
         let (length, _, donor) = donors.max().expect("there is a slot");
-        let parked = self.parked.find(tokens, length);
+        let prompt_cache = self.prompt_cache.find(tokens, length);
         if 2 * self.shared(slot, tokens) < self.held(slot) {
             self.park(slot);
         }
-        let adopted = match parked {
+        let adopted = match prompt_cache {
             Some((conversation, length)) => self.unpark(slot, &conversation, length, idle),
             None => self.borrow(slot, donor, length),
         };
@@ -109,7 +109,7 @@ impl<'a> PagedModel<'a> {
         let edits = LIKELY_EDITS.iter().filter_map(|back| (tokens.len() + 1).checked_sub(*back));
         held.marks = [start].into_iter().chain(edits.filter(|&mark| mark > start)).collect();
         held.may_park = false;
-        if self.keep.snapshots == 0 {
+        if self.host_caches.snapshots == 0 {
             held.marks.clear();
         }
         adopted
@@ -145,8 +145,8 @@ impl<'a> PagedModel<'a> {
     /// Keeps at most `length` tokens, and fewer if the state cannot go back to just there. Other tokens may follow only
     /// in place of those that were added since the last [`adopt`](Self::adopt) of any slot.
     pub fn take_back(&mut self, slot: usize, length: usize) {
-        let Held { tokens, trail, .. } = &mut self.slots[slot];
-        tokens.truncate(trail.go_back(length.min(tokens.len())));
+        let Held { tokens, checkpoints, .. } = &mut self.slots[slot];
+        tokens.truncate(checkpoints.go_back(length.min(tokens.len())));
     }
 
     /// Takes a snapshot, so that the slot can come back to the tokens that it holds now. No later pass pays for it.
@@ -161,7 +161,7 @@ impl<'a> PagedModel<'a> {
             && start < tokens.len()
         {
             let end = self.next_stop(slot, tokens.len().min(start + self.chunk));
-            self.run(&[Feed { slot, tokens: tokens[start..end].into(), guesses: 0, wanted: 0 }])?;
+            self.run(&[Feed { slot, tokens: tokens[start..end].into(), draft_tokens: 0, wanted: 0 }])?;
         }
         Ok(())
     }
@@ -183,13 +183,13 @@ impl<'a> PagedModel<'a> {
 
     fn run_of<'r>(&'r self, feed: &Feed, tokens: &'r [u32]) -> Run<'r> {
         let (slot, held) = (feed.slot, &self.slots[feed.slot]);
-        Run { slot, pages: &held.pages, cached: held.tokens.len(), tokens, guesses: feed.guesses }
+        Run { slot, pages: &held.pages, cached: held.tokens.len(), tokens, draft_tokens: feed.draft_tokens }
     }
 
     fn take_snapshot(&mut self, slot: usize) {
-        let Held { tokens, trail, .. } = &mut self.slots[slot];
+        let Held { tokens, checkpoints, .. } = &mut self.slots[slot];
         if self.cache.has_state() {
-            trail.save(&mut self.snapshotter, slot, tokens.len(), self.keep.snapshots);
+            checkpoints.save(&mut self.snapshotter, slot, tokens.len(), self.host_caches.snapshots);
         }
     }
 
@@ -205,13 +205,15 @@ impl<'a> PagedModel<'a> {
     /// A snapshot is put off until the pass that would lose what it is for, which for a ring may never come.
     fn prepare_slot(&mut self, feed: &Feed) -> Result<()> {
         let (slot, earliest) = (feed.slot, self.cache.earliest_after(&self.run_of(feed, &feed.tokens)));
-        let (Held { trail, marks, .. }, Keep { snapshots, snapshot_step, .. }) = (&self.slots[slot], self.keep);
-        let is_due =
-            snapshots > 0 && snapshot_step > 0 && self.held(slot) >= trail.last_saved().saturating_add(snapshot_step);
-        if is_due || marks.iter().any(|&mark| mark <= self.held(slot) && trail.would_lose(mark, earliest)) {
+        let (Held { checkpoints, marks, .. }, HostCacheLimits { snapshots, snapshot_step, .. }) =
+            (&self.slots[slot], self.host_caches);
+        let is_due = snapshots > 0
+            && snapshot_step > 0
+            && self.held(slot) >= checkpoints.last_saved().saturating_add(snapshot_step);
+        if is_due || marks.iter().any(|&mark| mark <= self.held(slot) && checkpoints.would_lose(mark, earliest)) {
             self.take_snapshot(slot);
         }
-        self.slots[slot].trail.prepare(&mut self.snapshotter, slot, earliest)
+        self.slots[slot].checkpoints.prepare(&mut self.snapshotter, slot, earliest)
     }
 
     fn infer(&self, feeds: &[Feed]) -> Result<Tensor> {
@@ -230,16 +232,16 @@ impl<'a> PagedModel<'a> {
 
     /// Gives the slot the first `length` tokens of `donor`, which may be itself.
     fn borrow(&mut self, slot: usize, donor: usize, length: usize) -> Result<()> {
-        let (full, Held { tokens, pages, trail, .. }) = (length / PAGE_TOKENS, &self.slots[donor]);
-        let trail = if donor == slot {
-            trail.clone()
+        let (full, Held { tokens, pages, checkpoints, .. }) = (length / PAGE_TOKENS, &self.slots[donor]);
+        let checkpoints = if donor == slot {
+            checkpoints.clone()
         } else {
-            trail.detached(&mut self.snapshotter, donor, tokens.len(), length)
+            checkpoints.detached(&mut self.snapshotter, donor, tokens.len(), length)
         };
         let (tokens, pages) = (tokens[..length].to_vec(), pages[..length.div_ceil(PAGE_TOKENS)].to_vec());
         pages.iter().for_each(|&page| self.holders[page as usize] += 1);
         self.release_after(slot, 0);
-        self.slots[slot] = Held { tokens, pages, trail, ..Held::default() };
+        self.slots[slot] = Held { tokens, pages, checkpoints, ..Held::default() };
 
         // The slot will write to the rest of its last page, so that one must be its own.
         if let Some(&original) = self.slots[slot].pages.get(full).filter(|&&page| self.holders[page as usize] > 1) {
@@ -265,14 +267,18 @@ impl<'a> PagedModel<'a> {
     }
 
     fn try_to_park(&mut self, slot: usize) -> Result<()> {
-        let Held { tokens, pages, trail, .. } = &self.slots[slot];
+        let Held { tokens, pages, checkpoints, .. } = &self.slots[slot];
         let pages = &pages[..tokens.len().div_ceil(PAGE_TOKENS)];
         let (page_bytes, state_bytes) = (self.cache.page_bytes()?, self.snapshotter.state_bytes());
-        let bytes = size_of_val(&tokens[..]) + pages.len() * page_bytes + state_bytes + trail.bytes();
-        if bytes <= self.parked.limit {
-            self.parked.make_room(bytes);
-            let trail = trail.detached(&mut self.snapshotter, slot, tokens.len(), tokens.len());
-            self.parked.add(Conversation { tokens: tokens.clone(), pages: self.cache.save_pages(pages)?, trail });
+        let bytes = size_of_val(&tokens[..]) + pages.len() * page_bytes + state_bytes + checkpoints.bytes();
+        if bytes <= self.prompt_cache.limit {
+            self.prompt_cache.make_room(bytes);
+            let checkpoints = checkpoints.detached(&mut self.snapshotter, slot, tokens.len(), tokens.len());
+            self.prompt_cache.add(Conversation {
+                tokens: tokens.clone(),
+                pages: self.cache.save_pages(pages)?,
+                checkpoints,
+            });
         }
         Ok(())
     }
@@ -282,7 +288,7 @@ impl<'a> PagedModel<'a> {
         self.reserve(slot, length, idle);
         let held = &mut self.slots[slot];
         held.tokens = conversation.tokens[..length.min(held.pages.len() * PAGE_TOKENS)].into();
-        held.trail = conversation.trail.clone();
+        held.checkpoints = conversation.checkpoints.clone();
         self.cache.restore_pages(&conversation.pages, &held.pages)
     }
 

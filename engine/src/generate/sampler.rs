@@ -29,10 +29,10 @@ impl Sampler {
         Self { settings: Sampling { temperature: 0.0, ..Sampling::default() }, window: 0, seed: 0 }
     }
 
-    /// The draw that follows `tokens` and then `guesses`.
-    pub(super) fn draw(&self, tokens: &[u32], guesses: &[u32]) -> Sampling {
-        let position = tokens.len() + guesses.len();
-        let recent = tokens.iter().chain(guesses).skip(position.saturating_sub(self.window)).copied().collect();
+    /// The draw that follows `tokens` and then `draft_tokens`.
+    pub(super) fn draw(&self, tokens: &[u32], draft_tokens: &[u32]) -> Sampling {
+        let position = tokens.len() + draft_tokens.len();
+        let recent = tokens.iter().chain(draft_tokens).skip(position.saturating_sub(self.window)).copied().collect();
         Sampling { recent, uniform: self.uniform(2 * position), ..self.settings.clone() }
     }
 

@@ -34,7 +34,7 @@ pub struct Load {
     /// The longest sequence so far.
     pub longest: usize,
     /// The size of the conversations that wait in the host's memory.
-    pub parked_bytes: usize,
+    pub prompt_cache_bytes: usize,
     /// The most that has been taken of the device's.
     pub peak_bytes: usize,
 }
@@ -58,15 +58,15 @@ pub(super) struct Work {
     pub draws: bool,
     /// Whether the draft model has pages for them.
     pub with_draft: bool,
-    /// The most guesses.
-    pub room: usize,
-    pub guesses: Vec<u32>,
+    /// The most draft tokens.
+    pub max_draft_tokens: usize,
+    pub draft_tokens: Vec<u32>,
 }
 
 impl Work {
     /// Its rows of logits.
     fn rows(&self) -> usize {
-        usize::from(self.draws) + self.guesses.len()
+        usize::from(self.draws) + self.draft_tokens.len()
     }
 }
 
@@ -89,7 +89,7 @@ impl<'a> Scheduler<'a> {
     /// Allocates the caches. Both models must have been built for `layout.context` positions.
     pub fn new(model: &'a Model, draft: Option<Draft<'a>>, tokenizer: &'a Tokenizer, layout: Layout) -> Result<Self> {
         if layout.slots == 0 || layout.prompt_chunk == 0 || !(1..=layout.capacity).contains(&layout.context) {
-            return Err(Error::Setting(format!("{layout:?} leaves no room for a request")));
+            return Err(Error::Setting(format!("{layout:?} leaves no max_draft_tokens for a request")));
         }
         Ok(Self {
             drafter: draft.map(|draft| Drafter::new(draft, model, &layout)).transpose()?,
@@ -138,7 +138,7 @@ impl<'a> Scheduler<'a> {
         Load {
             slots: slots.collect(),
             waiting: self.waiting.len(),
-            parked_bytes: self.target.parked_bytes(),
+            prompt_cache_bytes: self.target.prompt_cache_bytes(),
             peak_bytes: self.target.model.device().memory_use().peak,
             ..self.history.clone()
         }
@@ -188,7 +188,7 @@ impl<'a> Scheduler<'a> {
         let mut victims = self.idle.clone();
         victims.extend(self.tasks.iter().rev().map(|task| task.slot));
         let (mut plan, mut budget) = (Vec::new(), self.layout.prompt_chunk);
-        let forgotten = self.drafter.as_ref().filter(|_| self.target.forgets_guesses());
+        let forgotten = self.drafter.as_ref().filter(|_| self.target.forgets_draft_tokens());
         let forgotten = forgotten.map_or(0, |drafter| *drafter.lengths.end());
         for (index, task) in self.tasks.iter_mut().enumerate() {
             victims.pop();
@@ -217,7 +217,7 @@ impl<'a> Scheduler<'a> {
                 continue;
             }
             budget -= if is_decoding { 0 } else { end - held };
-            let (mut with_draft, mut room) = (false, 0);
+            let (mut with_draft, mut max_draft_tokens) = (false, 0);
             if let Some(Drafter { paged, lengths, .. }) = &mut self.drafter {
                 with_draft = paged.reserve(slot, end, &victims);
                 let wanted = task.draft_length.min(task.remaining().saturating_sub(1));
@@ -226,11 +226,19 @@ impl<'a> Scheduler<'a> {
                 let is_worthwhile =
                     with_draft && is_decoding && task.timings.predicted > 0 && lengths.contains(&wanted);
                 if is_worthwhile && has_room(&mut self.target) && has_room(paged) {
-                    room = wanted;
+                    max_draft_tokens = wanted;
                 }
             }
             let (tokens, draws) = (held..end, end == length);
-            plan.push(Work { task: index, slot, tokens, draws, with_draft, room, guesses: Vec::new() });
+            plan.push(Work {
+                task: index,
+                slot,
+                tokens,
+                draws,
+                with_draft,
+                max_draft_tokens,
+                draft_tokens: Vec::new(),
+            });
         }
         plan
     }
@@ -268,8 +276,8 @@ impl<'a> Scheduler<'a> {
             self.target.catch_up(work.slot, &self.tasks[work.task].tokens[..work.tokens.start])?;
         }
         let feed = |work: &Work| {
-            let tokens = [&self.tasks[work.task].tokens[work.tokens.clone()], &work.guesses].concat();
-            Feed { slot: work.slot, tokens, guesses: work.guesses.len(), wanted: work.rows() }
+            let tokens = [&self.tasks[work.task].tokens[work.tokens.clone()], &work.draft_tokens].concat();
+            Feed { slot: work.slot, tokens, draft_tokens: work.draft_tokens.len(), wanted: work.rows() }
         };
         let logits = self.target.run(&Vec::from_iter(plan.iter().map(feed)))?;
         if logits.is_empty() {
@@ -287,7 +295,7 @@ impl<'a> Scheduler<'a> {
                 check_finite(&logits.select(0, draws.len())?)?;
             }
             task.add_bias(&scratch.narrow(0, draws.len(), work.rows())?)?;
-            draws.extend((0..work.rows()).map(|row| task.sampler.draw(&task.tokens, &work.guesses[..row])));
+            draws.extend((0..work.rows()).map(|row| task.sampler.draw(&task.tokens, &work.draft_tokens[..row])));
         }
         suppress(&scratch, &self.tokenizer.suppressed)?;
         let drawn = draw_tokens(&scratch, &draws)?;
@@ -308,20 +316,20 @@ impl<'a> Scheduler<'a> {
             task.clock();
             return Ok(Some(Finish::Limit));
         }
-        task.timings.drafted += work.guesses.len();
+        task.timings.drafted += work.draft_tokens.len();
         for (row, &drawn) in drawn.iter().enumerate() {
             let (token, finish) = task.advance(drawn, &logits.select(0, row)?)?;
-            let was_guessed = work.guesses.get(row) == Some(&token.id);
-            task.timings.accepted += usize::from(was_guessed);
+            let was_drafted = work.draft_tokens.get(row) == Some(&token.id);
+            task.timings.accepted += usize::from(was_drafted);
             events.push((task.id, Event::Token(token)));
-            if finish.is_some() || !was_guessed {
-                if let Some(drafter) = self.drafter.as_ref().filter(|_| !work.guesses.is_empty()) {
-                    task.draft_length = drafter.next_length(work.guesses.len(), row);
+            if finish.is_some() || !was_drafted {
+                if let Some(drafter) = self.drafter.as_ref().filter(|_| !work.draft_tokens.is_empty()) {
+                    task.draft_length = drafter.next_length(work.draft_tokens.len(), row);
                 }
                 return Ok(finish);
             }
         }
-        unreachable!("there is one more draw than there are guesses")
+        unreachable!("there is one more draw than there are draft_tokens")
     }
 }
 

@@ -5,9 +5,9 @@ use std::time::Instant;
 use lanefuse::Tensor;
 
 use super::sampler::draw_tokens;
-use super::{Constraint, Finish, Logprobs, Request, RequestId, Sampler, StopStrings, Timings, Token};
+use super::{Constraint, Finish, Logprobs, Request, RequestId, Sampler, Timings, Token};
 use crate::reply::MARKS;
-use crate::text::{StreamDecoder, Tokenizer};
+use crate::text::{StopStrings, StreamDecoder, Tokenizer};
 use crate::{Error, Result};
 
 pub struct Task<'a> {
@@ -17,7 +17,7 @@ pub struct Task<'a> {
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
     pub reuse_cache: bool,
-    /// How many guesses to ask of a draft model next.
+    /// How many draft tokens to ask of a draft model next.
     pub draft_length: usize,
     pub timings: Timings,
     /// When the prompt's turn came, and later when the first token did.

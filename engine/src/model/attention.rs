@@ -4,12 +4,14 @@ use lanefuse::internal::ops::{Activation, Rope, gated_activation, gated_activati
 use lanefuse::internal::{NormedInput, Rotation};
 use lanefuse::{Attention, DType, Sequences, Tensor};
 
-use super::beside;
-use super::builder::{Builder, Weight};
+use super::builder::Builder;
 use super::linear::{self, Linear};
 use super::pass::{Mixing, Pass};
+use super::tensors::empty_like;
+use super::weight::Weight;
 use crate::Result;
-use crate::formats::AttentionShape;
+use crate::architecture::AttentionShape;
+use crate::architecture::WeightRole::{self, AttentionOutput, Key, KeyNorm, Query, QueryNorm, Value};
 
 pub struct SelfAttention {
     layer: usize,
@@ -53,20 +55,17 @@ struct Parts {
 impl SelfAttention {
     pub fn new(builder: &mut Builder, layer: usize, shape: &AttentionShape) -> Result<Self> {
         let config = builder.config;
-        let projection = |of: &&str| config.projection(layer, &format!("self_attn.{of}_proj"));
-        let inputs = &["q", "k", "v"][..if shape.keys_are_values { 2 } else { 3 }];
-        let mut norm =
-            |of| builder.weight(&format!("model.layers.{layer}.self_attn.{of}_norm.weight"), &[shape.head_dim]);
+        let mut norm = |role: WeightRole| builder.weight(&[role.in_layer(layer)]);
         Ok(Self {
             layer,
             shape: shape.clone(),
-            norms: if shape.qk_norm { Some([norm("q")?, norm("k")?]) } else { None },
+            norms: if shape.qk_norm { Some([norm(QueryNorm)?, norm(KeyNorm)?]) } else { None },
             zeros: shape.value_norm.then(|| builder.zeros(&[shape.head_dim])).transpose()?,
             norm_offset: config.norm_offset,
             eps: config.norm_eps,
             rotations: builder.rotations(&shape.rope)?,
-            qkv: Linear::new(builder, &Vec::from_iter(inputs.iter().map(projection)))?,
-            output: Linear::new(builder, &[projection(&"o")])?,
+            qkv: Linear::new(builder, layer, &[Query, Key, Value])?,
+            output: Linear::new(builder, layer, &[AttentionOutput])?,
         })
     }
 
@@ -75,19 +74,19 @@ impl SelfAttention {
         let (tokens, AttentionShape { heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
         let projected = projected.unflatten(1, *head_dim)?;
         let Parts { queries, gates, keys, values } = self.parts(&projected)?;
-        let mixed = beside(&queries, queries.shape())?;
+        let mixed = empty_like(&queries, queries.shape())?;
         let attended = match &pass.mixing {
             Mixing::Packed(sequences) => Some(self.attend(&projected, sequences, pass, &mixed)?),
-            Mixing::Cached(visit) => {
+            Mixing::Cached(metadata) => {
                 let rotation =
                     Rotation { rope: self.rope(0, pass), value_norm: self.zeros.as_ref().map(|zeros| (zeros, 1.0)) };
-                visit.attend(self.layer, &self.shape, rotation, [&queries, &keys, &values], pass, &mixed)?;
+                metadata.attend(self.layer, &self.shape, rotation, [&queries, &keys, &values], pass, &mixed)?;
                 None
             }
         };
         let mut gated = mixed.clone();
         if let Some(gates) = &gates {
-            gated = beside(&mixed, mixed.shape())?;
+            gated = empty_like(&mixed, mixed.shape())?;
             gated_activation(Activation::Sigmoid, gates, &mixed, &gated)?;
         }
         let (stream, output) = self.output.forward(gated.reshape(&[tokens, heads * head_dim])?, pass, residual)?;
@@ -98,16 +97,16 @@ impl SelfAttention {
         let (tokens, AttentionShape { heads, kv_heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
         let Parts { gates, mut values, .. } = self.parts(projected)?;
         if let Some(zeros) = &self.zeros {
-            let normed = beside(&values, values.shape())?;
+            let normed = empty_like(&values, values.shape())?;
             self.value_norm(zeros, &self.rotations.narrow(1, 0, 0)?, pass).forward(&values, &normed)?;
             values = normed;
         }
-        let is_needed = (self.norms.is_some() && pass.noise.is_some()) || self.shape.keys_are_values;
+        let is_needed = (self.norms.is_some() && pass.is_training()) || self.shape.keys_are_values;
         let rotated = match is_needed || gates.is_some() {
-            true => beside(projected, &[tokens, heads + kv_heads, *head_dim])?,
+            true => empty_like(projected, &[tokens, heads + kv_heads, *head_dim])?,
             false => projected.narrow(1, 0, heads + kv_heads)?,
         };
-        for (first, unrotated) in self.turning(projected)? {
+        for (first, unrotated) in self.rotated_heads(projected)? {
             self.rope(first, pass).forward(&unrotated, &rotated.narrow(1, first, unrotated.shape()[1])?)?;
         }
         let [queries, keys] = self.queries_and_keys(&rotated)?;
@@ -123,10 +122,10 @@ impl SelfAttention {
         };
         let ([tokens, all_heads], head_dim) = ([0, 1].map(|axis| projected.shape()[axis]), self.shape.head_dim);
         let mut mixed_gradient = self.output.backward(output, output_gradient)?.unflatten(1, head_dim)?;
-        let gradient = beside(&projected, projected.shape())?;
+        let gradient = empty_like(&projected, projected.shape())?;
         let (inputs, mut of) = (self.parts(&projected)?, self.parts(&gradient)?);
         if let Some((gates, of_gates)) = inputs.gates.as_ref().zip(of.gates.as_ref()) {
-            let gated_gradient = std::mem::replace(&mut mixed_gradient, beside(&mixed, mixed.shape())?);
+            let gated_gradient = std::mem::replace(&mut mixed_gradient, empty_like(&mixed, mixed.shape())?);
             gated_activation_backward(
                 Activation::Sigmoid,
                 [gates, &mixed],
@@ -135,7 +134,7 @@ impl SelfAttention {
             )?;
         }
         if self.shape.keys_are_values {
-            of.values = beside(&values, values.shape())?;
+            of.values = empty_like(&values, values.shape())?;
         }
         let [queries, keys] = self.queries_and_keys(&rotated)?;
         let attention = self.packed([&queries, &keys, &values], sequences);
@@ -143,7 +142,9 @@ impl SelfAttention {
 
         let norm_gradients =
             self.norms.as_ref().and_then(|[query, key]| query.gradient.as_ref().zip(key.gradient.as_ref()));
-        for ((first, unrotated), (_, gradient)) in self.turning(&projected)?.into_iter().zip(self.turning(&gradient)?) {
+        for ((first, unrotated), (_, gradient)) in
+            self.rotated_heads(&projected)?.into_iter().zip(self.rotated_heads(&gradient)?)
+        {
             self.rope(first, pass).backward(&unrotated, &gradient, norm_gradients)?;
         }
         if let Some(zeros) = &self.zeros {
@@ -179,8 +180,8 @@ impl SelfAttention {
         })
     }
 
-    /// The heads that RoPE turns, as views that each start at the given one of the queries and keys.
-    fn turning(&self, projected: &Tensor) -> Result<Vec<(usize, Tensor)>> {
+    /// The heads that RoPE rotates, as views that each start at the given one of the queries and keys.
+    fn rotated_heads(&self, projected: &Tensor) -> Result<Vec<(usize, Tensor)>> {
         let (AttentionShape { heads, kv_heads, .. }, parts) = (&self.shape, self.parts(projected)?);
         Ok(match parts.gates {
             Some(_) => vec![(0, parts.queries), (*heads, parts.keys)],

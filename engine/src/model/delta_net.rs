@@ -9,12 +9,14 @@ use lanefuse::internal::ops::{
     gated_activation_backward,
 };
 
-use super::beside;
-use super::builder::{Builder, Weight};
+use super::builder::Builder;
 use super::linear::{self, Linear};
 use super::pass::Pass;
+use super::tensors::empty_like;
+use super::weight::Weight;
 use crate::Result;
-use crate::formats::DeltaNetShape;
+use crate::architecture::DeltaNetShape;
+use crate::architecture::WeightRole::{self, *};
 
 pub struct DeltaNet {
     layer: usize,
@@ -47,22 +49,20 @@ struct Parts {
 
 impl DeltaNet {
     pub fn new(builder: &mut Builder, layer: usize, shape: &DeltaNetShape) -> Result<Self> {
-        let &DeltaNetShape { key_heads, value_heads, key_dim, value_dim, conv_width, tiled_output } = shape;
+        let &DeltaNetShape { key_heads, value_heads, key_dim, value_dim, tiled_output, .. } = shape;
         let (config, heads) = (builder.config, DeltaHeads { key_heads, value_heads, key_dim, value_dim });
         heads.check()?;
-        let projection = |name: &str| config.projection(layer, &format!("linear_attn.{name}"));
-        let input = Linear::new(builder, &["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"].map(projection))?;
-        let output = Linear::new(builder, &[projection("out_proj")])?;
-        let mut weight =
-            |name, shape: &[usize]| builder.weight(&format!("model.layers.{layer}.linear_attn.{name}"), shape);
+        let input = Linear::new(builder, layer, &[DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha])?;
+        let output = Linear::new(builder, layer, &[DeltaOutput])?;
+        let mut weight = |role: WeightRole| builder.weight(&[role.in_layer(layer)]);
         Ok(Self {
             layer,
             heads,
             input,
-            filter: weight("conv1d.weight", &[heads.channels(), 1, conv_width])?.view(|filter| filter.select(1, 0))?,
-            a_log: weight("A_log", &[value_heads])?,
-            dt_bias: weight("dt_bias", &[value_heads])?,
-            norm: weight("norm.weight", &[value_dim])?,
+            filter: weight(DeltaConvolution)?.view(|filter| filter.select(1, 0))?,
+            a_log: weight(DeltaDecay)?,
+            dt_bias: weight(DeltaTimeBias)?,
+            norm: weight(DeltaNorm)?,
             eps: config.norm_eps,
             output: if tiled_output { output.with_tiled_input(key_heads, value_heads) } else { output },
         })
@@ -71,7 +71,8 @@ impl DeltaNet {
     pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
         let (projected, input) = self.input.forward_normed(input, pass)?;
         let (parts, (history, memory)) = (self.parts(&projected)?, pass.states(self.layer).unzip());
-        let (qkv, mixed) = (beside(&projected, parts.unfiltered.shape())?, beside(&projected, parts.z.shape())?);
+        let (qkv, mixed) =
+            (empty_like(&projected, parts.unfiltered.shape())?, empty_like(&projected, parts.z.shape())?);
         let step = DeltaNetStep {
             rule: self.rule(&parts.unfiltered, &parts, pass),
             filter: &self.filter.value,
@@ -100,7 +101,7 @@ impl DeltaNet {
         let gradient = linear::aligned_rows(&projected, projected.shape()[1])?;
         let (parts, of) = (self.parts(&projected)?, self.parts(&gradient)?);
         let mixed_gradient = self.gated_norm_backward(mixed, [&parts.z, &of.z], gated_gradient)?;
-        let qkv_gradient = beside(&qkv, qkv.shape())?;
+        let qkv_gradient = empty_like(&qkv, qkv.shape())?;
         let weights = self.a_log.gradient.as_ref().zip(self.dt_bias.gradient.as_ref());
         let gradients = DeltaGradients { qkv: &qkv_gradient, gates: &of.gates, weights };
         self.rule(&qkv, &parts, pass).backward(&mixed_gradient, gradients)?;
@@ -118,7 +119,7 @@ impl DeltaNet {
     }
 
     fn normed(&self, mixed: &Tensor) -> Result<Tensor> {
-        let normed = beside(mixed, mixed.shape())?;
+        let normed = empty_like(mixed, mixed.shape())?;
         self.norm().forward(&self.by_head(mixed)?, &self.by_head(&normed)?)?;
         Ok(normed)
     }

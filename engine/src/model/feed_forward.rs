@@ -4,11 +4,12 @@ use lanefuse::Tensor;
 use lanefuse::internal::ops::{Activation, gated_activation, gated_activation_backward};
 use lanefuse::internal::{GatedWeights, NormedInput};
 
-use super::beside;
 use super::builder::Builder;
 use super::linear::{self, Linear};
 use super::pass::Pass;
+use super::tensors::empty_like;
 use crate::Result;
+use crate::architecture::WeightRole;
 
 pub struct Dense {
     gate_up: Linear,
@@ -23,17 +24,23 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn shed(&mut self) {
-        self.down.shed();
+    pub fn drop_output_only(&mut self) {
+        self.down.drop_output_only();
     }
 }
 
 impl Dense {
-    /// `module` is its name within the layer, such as `mlp`.
-    pub fn new(builder: &mut Builder, layer: usize, module: &str, activation: Activation) -> Result<Self> {
-        let [gate, up, down] =
-            ["gate", "up", "down"].map(|of| builder.config.projection(layer, &format!("{module}.{of}_proj")));
-        Ok(Self { gate_up: Linear::new(builder, &[gate, up])?, activation, down: Linear::new(builder, &[down])? })
+    pub fn new(
+        builder: &mut Builder,
+        layer: usize,
+        [gate, up, down]: [WeightRole; 3],
+        activation: Activation,
+    ) -> Result<Self> {
+        Ok(Self {
+            gate_up: Linear::new(builder, layer, &[gate, up])?,
+            activation,
+            down: Linear::new(builder, layer, &[down])?,
+        })
     }
 
     /// Its weights, if it has nothing but two quantised matrices.
@@ -42,11 +49,11 @@ impl Dense {
     }
 
     pub fn record(&self, input: NormedInput, pass: &Pass) -> Result<Record> {
-        let is_decoding = pass.noise.is_none() && input.input.shape()[0] == 1;
+        let is_decoding = !pass.is_training() && input.input.shape()[0] == 1;
         let Some(matrix) = self.gate_up.bare_quantised().filter(|_| is_decoding) else {
             return self.activate(self.gate_up.forward_normed(input, pass)?, pass);
         };
-        let gated = beside(input.input, &[1, matrix.rows() / 2])?;
+        let gated = empty_like(input.input, &[1, matrix.rows() / 2])?;
         matrix.apply_gated(input, self.activation, &gated)?;
         Ok(Record { gate_up: None, down: self.down.record(gated, pass)? })
     }
@@ -57,8 +64,8 @@ impl Dense {
     }
 
     fn activate(&self, (gates_and_ups, gate_up): (Tensor, linear::Record), pass: &Pass) -> Result<Record> {
-        let [gates, ups] = halves(&gates_and_ups)?;
-        let gated = beside(&ups, ups.shape())?;
+        let [gates, ups] = split_columns(&gates_and_ups)?;
+        let gated = empty_like(&ups, ups.shape())?;
         gated_activation(self.activation, &gates, &ups, &gated)?;
         Ok(Record { gate_up: Some((gate_up, gates_and_ups)), down: self.down.record(gated, pass)? })
     }
@@ -72,7 +79,7 @@ impl Dense {
         let Record { gate_up: Some((gate_up, gates_and_ups)), down } = record else {
             unreachable!("training keeps them")
         };
-        let (in_place, gated_gradient) = (halves(&gates_and_ups)?, self.down.backward(down, output_gradient)?);
+        let (in_place, gated_gradient) = (split_columns(&gates_and_ups)?, self.down.backward(down, output_gradient)?);
         gated_activation_backward(self.activation, in_place.each_ref(), &gated_gradient, in_place.each_ref())?;
         drop(gated_gradient);
         self.gate_up.backward(gate_up, &gates_and_ups)
@@ -80,7 +87,7 @@ impl Dense {
 }
 
 /// The first half of each row, and the second.
-pub fn halves(matrix: &Tensor) -> Result<[Tensor; 2]> {
+pub fn split_columns(matrix: &Tensor) -> Result<[Tensor; 2]> {
     let width = matrix.shape()[1] / 2;
     Ok([matrix.narrow(1, 0, width)?, matrix.narrow(1, width, width)?])
 }

@@ -1,16 +1,19 @@
 //! A decoder layer: `x += mixer(norm(x))`, then `x += feed_forward(norm(x))`.
 //!
-//! With post norms, each half's output goes through another norm before it is added, and the sum is scaled at the end.
+//! With post norms, each sublayer's output goes through another norm before it is added. A layer scalar multiplies
+//! the sum at the end.
 
 use lanefuse::Tensor;
 use lanefuse::internal::ops::scale;
 
-use super::beside;
-use super::builder::{Builder, Group};
-use super::halves::{FeedForward, FeedForwardRecord, Mixer, MixerRecord};
+use super::builder::Builder;
 use super::norm::{Norm, Stream};
 use super::pass::Pass;
+use super::sublayers::{FeedForward, FeedForwardRecord, Mixer, MixerRecord};
+use super::tensors::empty_like;
+use super::weight::Group;
 use crate::Result;
+use crate::architecture::WeightRole;
 
 pub struct Layer {
     mixer_norm: Norm,
@@ -28,7 +31,7 @@ struct PostNorms {
 
 pub struct Record {
     mixer: MixerRecord,
-    /// The residual stream between the two halves.
+    /// The residual stream between the two sublayers.
     middle: Tensor,
     feed_forward: FeedForwardRecord,
     /// The inputs of the post norms.
@@ -38,28 +41,26 @@ pub struct Record {
 impl Record {
     /// Without what only the output needed.
     pub fn for_backward(mut self) -> Self {
-        self.feed_forward.shed();
+        self.feed_forward.drop_output_only();
         self
     }
 }
 
 impl Layer {
     pub fn new(builder: &mut Builder, index: usize) -> Result<Self> {
-        builder.start(Group::Layer(index));
-        let norm =
-            |builder: &mut Builder, name| Norm::new(builder, &format!("model.layers.{index}.{name}_layernorm.weight"));
-        let has_post_norms = builder.config.post_norms;
+        builder.start(Group::Layer(index))?;
+        let (config, id) = (builder.config, |role: WeightRole| role.in_layer(index));
         Ok(Self {
-            mixer_norm: norm(builder, "input")?,
+            mixer_norm: Norm::new(builder, id(WeightRole::MixerNorm))?,
             mixer: Mixer::new(builder, index)?,
-            feed_forward_norm: norm(builder, if has_post_norms { "pre_feedforward" } else { "post_attention" })?,
+            feed_forward_norm: Norm::new(builder, id(WeightRole::FeedForwardNorm))?,
             feed_forward: FeedForward::new(builder, index)?,
-            post: match has_post_norms {
+            post: match config.post_norms {
                 false => None,
                 true => Some(PostNorms {
-                    mixer: norm(builder, "post_attention")?,
-                    feed_forward: norm(builder, "post_feedforward")?,
-                    scale: builder.constant(&format!("model.layers.{index}.layer_scalar"))?,
+                    mixer: Norm::new(builder, id(WeightRole::MixerPostNorm))?,
+                    feed_forward: Norm::new(builder, id(WeightRole::FeedForwardPostNorm))?,
+                    scale: if config.layer_scalar { builder.constant(id(WeightRole::LayerScalar))? } else { 1.0 },
                 }),
             },
         })
@@ -87,12 +88,12 @@ impl Layer {
             return self.output(&self.record(input, pass)?);
         };
         let middle = self.mix(input, pass)?.0.finish()?;
-        let output = beside(&middle, middle.shape())?;
+        let output = empty_like(&middle, middle.shape())?;
         experts.decode(&middle, Some(&middle), &output)?;
         Ok(output.into())
     }
 
-    /// The residual stream after the first half, and the mixer's output and record.
+    /// The residual stream after the mixer, and the mixer's output and record.
     fn mix(&self, input: &Stream, pass: &Pass) -> Result<(Stream<'_>, Tensor, MixerRecord)> {
         let residual = self.post.is_none().then_some(input.values());
         let (mixed, mixer) = self.mixer.forward(self.mixer_norm.of_stream(input), residual, pass)?;
@@ -107,7 +108,9 @@ impl Layer {
         let post = self.post.as_ref().zip(outputs);
         let mut upstream = gradient.clone();
         if let Some((post, [_, fed])) = &post {
-            scale(gradient, post.scale, None, gradient)?;
+            if post.scale != 1.0 {
+                scale(gradient, post.scale, None, gradient)?;
+            }
             upstream = post.feed_forward.backward(fed, gradient)?;
         }
         self.feed_forward_norm.backward_onto(

@@ -1,6 +1,6 @@
 //! The sizes that the kernels can take, checked before anything is loaded.
 
-use crate::formats::{FeedForward, Mixer, ModelConfig};
+use crate::architecture::{FeedForward, Mixer, ModelConfig};
 use crate::{Error, Result};
 
 /// A size's name in `config.json`, its value, what it must be a multiple of, and its limit.

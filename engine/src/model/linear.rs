@@ -1,15 +1,17 @@
 //! A linear layer: one or several projections of the same input, with their biases and adapters.
 
+use lanefuse::Tensor;
 use lanefuse::internal::ops::column_sum;
 use lanefuse::internal::{NormedInput, QuantMatrix};
-use lanefuse::{Matmul, Tensor};
 
-use super::builder::{Builder, Weight};
-use super::matrix::{Matrix, Tiling};
+use super::builder::Builder;
+use super::lora;
+use super::matrix::{ColumnOrder, Matrix};
 use super::pass::Pass;
-use super::{beside, lora};
+use super::tensors::empty_like;
+use super::weight::Weight;
 use crate::Result;
-use crate::formats::Projection;
+use crate::architecture::WeightRole;
 
 pub struct Linear {
     /// One for each run of projections of one type, with the first output that it gives.
@@ -28,24 +30,16 @@ pub struct Record {
 
 impl Record {
     /// Drops what only the output needed. A layer with an adapter has frozen weights.
-    pub fn shed(&mut self) {
+    pub fn drop_output_only(&mut self) {
         if self.adapter.is_some() {
             self.input = None;
         }
     }
 }
 
-impl Weight {
-    /// Adds the gradient of `output = scale * input @ weight'`, if the weight is trained.
-    pub fn add_gradient(&self, output_gradient: &Tensor, input: &Tensor, scale: f32) -> Result<()> {
-        let Some(gradient) = &self.gradient else { return Ok(()) };
-        Ok(Matmul::new(&output_gradient.t()?, input).scale(scale).addend(gradient).run(gradient)?)
-    }
-}
-
 /// As many rows as `like` has, which start where wide loads can, whatever their width.
 pub fn aligned_rows(like: &Tensor, width: usize) -> Result<Tensor> {
-    Ok(beside(like, &[like.shape()[0], width.next_multiple_of(8)])?.narrow(1, 0, width)?)
+    Ok(empty_like(like, &[like.shape()[0], width.next_multiple_of(8)])?.narrow(1, 0, width)?)
 }
 
 /// The part of the last axis that belongs to `matrix`, whose outputs start at `first`.
@@ -54,41 +48,42 @@ fn columns(all: &Tensor, first: usize, matrix: &Matrix) -> Result<Tensor> {
 }
 
 impl Linear {
-    pub fn new(builder: &mut Builder, projections: &[Projection]) -> Result<Self> {
-        let parts = |kind| Vec::from_iter(projections.iter().map(|of| (format!("{}.{kind}", of.module), of.outputs)));
-        let (config, inputs) = (builder.config, projections[0].inputs);
-        let (mut matrices, mut outputs) = (Vec::new(), 0);
-        for run in parts("weight").chunk_by(|(a, _), (b, _)| config.quantised.get(a) == config.quantised.get(b)) {
-            matrices.push((outputs, builder.matrix(run, inputs)?));
-            outputs += run.iter().map(|(_, rows)| rows).sum::<usize>();
+    /// Of those of `roles` that `layer` has, which must have the same input.
+    pub fn new(builder: &mut Builder, layer: usize, roles: &[WeightRole]) -> Result<Self> {
+        let (config, mut matrices, mut outputs) = (builder.config, Vec::new(), 0);
+        let projections =
+            Vec::from_iter(config.projections(layer).into_iter().filter(|of| roles.contains(&of.id.role)));
+        let ids = Vec::from_iter(projections.iter().map(|of| of.id));
+        for run in ids.chunk_by(|&a, &b| config.quant_type(a) == config.quant_type(b)) {
+            let matrix = builder.matrix(run)?;
+            let first = outputs;
+            outputs += matrix.shape()[0];
+            matrices.push((first, matrix));
         }
-        Ok(Self {
-            matrices,
-            inputs,
-            outputs,
-            bias: projections[0].bias.then(|| builder.fused(&parts("bias"), &[])).transpose()?,
-            adapter: builder.add_adapter(projections)?,
-        })
+        let biases = Vec::from_iter(ids.iter().map(|id| id.bias()));
+        let bias = projections[0].bias.then(|| builder.weight(&biases)).transpose()?;
+        Ok(Self { matrices, inputs: projections[0].inputs, outputs, bias, adapter: builder.adapter(&projections)? })
     }
 
     /// For weights whose columns have a delta net's value heads in GGUF's order. Its input, and its adapter, keep
     /// transformers' order.
     pub fn with_tiled_input(mut self, key_heads: usize, value_heads: usize) -> Self {
-        let tiling = Tiling { outer: key_heads, inner: value_heads / key_heads };
-        for (_, matrix) in self.matrices.iter_mut().filter(|_| tiling.outer > 1 && tiling.inner > 1) {
-            *matrix = Matrix::Tiled(Box::new(matrix.clone()), tiling);
+        let order = ColumnOrder { outer: key_heads, inner: value_heads / key_heads };
+        for (_, matrix) in self.matrices.iter_mut().filter(|_| order.outer > 1 && order.inner > 1) {
+            *matrix = Matrix::Permuted(Box::new(matrix.clone()), order);
         }
         self
     }
 
     /// All that `backward` needs, which is less work than the output.
     pub fn record(&self, input: Tensor, pass: &Pass) -> Result<Record> {
-        let adapter = self.adapter.as_ref().map(|adapter| adapter.record(&input, pass.noise)).transpose()?;
+        let adapter = self.adapter.as_ref().filter(|_| pass.options.uses_adapters);
+        let adapter = adapter.map(|adapter| adapter.record(&input, pass.options.mode.noise())).transpose()?;
         Ok(Record { input: Some(input), adapter })
     }
 
     pub fn output(&self, record: &Record, residual: Option<&Tensor>) -> Result<Tensor> {
-        let input = record.input.as_ref().expect("a record is shed only after its output");
+        let input = record.input.as_ref().expect("the input is dropped only after the output is computed");
         let output = aligned_rows(input, self.outputs)?;
         for (first, matrix) in &self.matrices {
             let [bias, residual] = [self.bias(), residual].map(|all| all.map(|all| columns(all, *first, matrix)));
@@ -104,7 +99,7 @@ impl Linear {
     pub fn forward(&self, input: Tensor, pass: &Pass, residual: Option<&Tensor>) -> Result<(Tensor, Record)> {
         let mut record = self.record(input, pass)?;
         let output = self.output(&record, residual)?;
-        record.shed();
+        record.drop_output_only();
         Ok((output, record))
     }
 
@@ -145,7 +140,7 @@ impl Linear {
         if let Some(gradient) = self.bias.as_ref().and_then(|bias| bias.gradient.as_ref()) {
             column_sum(output_gradient, gradient)?;
         }
-        let gradient = beside(output_gradient, &[output_gradient.shape()[0], self.inputs])?;
+        let gradient = empty_like(output_gradient, &[output_gradient.shape()[0], self.inputs])?;
         let mut so_far = None;
         if let Some((adapter, record)) = self.adapter.as_ref().zip(record.adapter) {
             adapter.backward(record, output_gradient, &gradient)?;

@@ -9,11 +9,14 @@ use lanefuse::internal::ops::dropout;
 use lanefuse::internal::{Random, is_dry};
 use lanefuse::{DType, Device, Matmul, Tensor};
 
-use super::beside;
-use super::builder::{Blueprint, Gradients, Group, Lora, NamedWeight, Weight, load};
+use super::blueprint::{Blueprint, Gradients, Lora};
 use super::pass::Noise;
+use super::tensors::{empty_like, load};
+use super::weight::{Group, NamedWeight, Weight};
 use crate::Result;
-use crate::formats::{self, Dtype, LoraConfig, Projection};
+use crate::architecture::Projection;
+use crate::files::{self, LoraConfig};
+use crate::formats::Floats;
 
 /// A matrix starts on a multiple of this many elements, for the kernels' wide loads.
 const ALIGNMENT: usize = 8;
@@ -51,7 +54,7 @@ impl Adapters {
     /// The A and B of a module, and their scale.
     pub fn of_module(&self, module: &str) -> Option<([&Tensor; 2], f32)> {
         let find = |name: String| self.weights.iter().find(|weight| weight.name == name).map(|weight| &weight.value);
-        let [a, b] = formats::Adapter::tensor_names(module).map(find);
+        let [a, b] = files::Adapter::tensor_names(module).map(find);
         Some(([a?, b?], self.config.rank_and_scale(module)?.1))
     }
 
@@ -59,6 +62,7 @@ impl Adapters {
         Ok(self.masters.gradient.as_ref().map_or(Ok(()), Tensor::fill_with_zeros)?)
     }
 
+    /// Converts the trained values to the model's type.
     pub fn refresh(&self) -> Result<()> {
         if self.working.dtype() != DType::F32 {
             self.working.copy_from(&self.masters.value)?;
@@ -81,7 +85,7 @@ impl Adapters {
                 let (master_b, b) = self.take([projection.outputs, rank])?;
                 let masters = [all_a.narrow(first_rank, rank)?, master_b];
                 self.fill(projection, lora, &masters)?;
-                let names = formats::Adapter::tensor_names(&projection.module);
+                let names = files::Adapter::tensor_names(&projection.module);
                 self.weights.extend(masters.into_iter().zip(names).map(|(master, name)| master.named(name, group)));
                 parts.push(Part { b, scale, first_rank, first_output });
                 first_rank += rank;
@@ -113,7 +117,7 @@ impl Adapters {
                     (Random::stream(seed, self.weights.len() as u64), (projection.inputs as f64).powf(-0.5));
                 let values: Vec<_> =
                     (0..a.value.len()).map(|_| ((2.0 * random.uniform() - 1.0) * bound) as f32).collect();
-                Ok(a.value.write_bytes(&Dtype::F32.encode(&values))?)
+                Ok(a.value.write_bytes(&DType::F32.encode(&values))?)
             }
         }
     }
@@ -156,10 +160,10 @@ impl Adapter {
         let noise = noise.filter(|_| self.dropout > 0.0).map(own);
         let mut kept = input.clone();
         if let Some(noise) = noise {
-            kept = beside(input, input.shape())?;
+            kept = empty_like(input, input.shape())?;
             dropout(input, self.dropout, noise.seed, noise.first_token, false, &kept)?;
         }
-        let low_rank = beside(input, &[input.shape()[0], self.a.value.shape()[0]])?;
+        let low_rank = empty_like(input, &[input.shape()[0], self.a.value.shape()[0]])?;
         Matmul::new(&kept, &self.a.value.t()?).run(&low_rank)?;
         Ok(Record { kept, low_rank, noise })
     }
@@ -173,7 +177,7 @@ impl Adapter {
 
     /// Adds to its own gradients, and writes its part of the input's.
     pub fn backward(&self, record: Record, output_gradient: &Tensor, input_gradient: &Tensor) -> Result<()> {
-        let low_rank_gradient = beside(&record.low_rank, record.low_rank.shape())?;
+        let low_rank_gradient = empty_like(&record.low_rank, record.low_rank.shape())?;
         for part in &self.parts {
             let (low_rank, upstream) = part.columns_of(&record.low_rank, output_gradient)?;
             let (gradient, _) = part.columns_of(&low_rank_gradient, output_gradient)?;

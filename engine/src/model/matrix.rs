@@ -4,8 +4,8 @@ use lanefuse::internal::QuantMatrix;
 use lanefuse::internal::ops::gather_rows;
 use lanefuse::{Matmul, Tensor};
 
-use super::beside;
-use super::builder::Weight;
+use super::tensors::empty_like;
+use super::weight::Weight;
 use crate::Result;
 
 /// It has a row for each output. Cloning it shares its memory.
@@ -15,17 +15,17 @@ pub enum Matrix {
     /// Never trained.
     Quantised(Box<QuantMatrix>),
     /// One whose columns are in another order than its input's. Never trained.
-    Tiled(Box<Matrix>, Tiling),
+    Permuted(Box<Matrix>, ColumnOrder),
 }
 
 /// The input's columns are `[outer, inner, rest]`, and the matrix's are `[inner, outer, rest]`.
 #[derive(Clone, Copy)]
-pub struct Tiling {
+pub struct ColumnOrder {
     pub outer: usize,
     pub inner: usize,
 }
 
-impl Tiling {
+impl ColumnOrder {
     /// Some rows with their columns in the input's order, as `[rows, outer, inner, rest]`.
     fn split(self, rows: &Tensor) -> Result<Tensor> {
         Ok(rows.unflatten(1, rows.shape()[1] / (self.outer * self.inner))?.unflatten(1, self.inner)?)
@@ -47,7 +47,7 @@ impl Matrix {
         match self {
             Self::Dense(weight) => [0, 1].map(|axis| weight.value.shape()[axis]),
             Self::Quantised(matrix) => [matrix.rows(), matrix.columns()],
-            Self::Tiled(matrix, _) => matrix.shape(),
+            Self::Permuted(matrix, _) => matrix.shape(),
         }
     }
 
@@ -68,7 +68,7 @@ impl Matrix {
         Ok(match self {
             Self::Dense(weight) => product(input, &weight.value.t()?, bias, addend, out),
             Self::Quantised(matrix) => matrix.apply(input, bias, addend, out),
-            Self::Tiled(matrix, tiling) => return matrix.apply(&tiling.apply(input)?, bias, addend, out),
+            Self::Permuted(matrix, order) => return matrix.apply(&order.apply(input)?, bias, addend, out),
         }?)
     }
 
@@ -77,10 +77,10 @@ impl Matrix {
         Ok(match self {
             Self::Dense(weight) => product(gradient, &weight.value, None, addend, out),
             Self::Quantised(matrix) => matrix.apply_transposed(gradient, addend, out),
-            Self::Tiled(matrix, tiling) => {
-                let tiled = addend.map_or_else(|| beside(out, out.shape()), |addend| tiling.apply(addend))?;
-                matrix.apply_transposed(gradient, addend.and(Some(&tiled)), &tiled)?;
-                return tiling.undo(&tiled, out);
+            Self::Permuted(matrix, order) => {
+                let permuted = addend.map_or_else(|| empty_like(out, out.shape()), |addend| order.apply(addend))?;
+                matrix.apply_transposed(gradient, addend.and(Some(&permuted)), &permuted)?;
+                return order.undo(&permuted, out);
             }
         }?)
     }
@@ -89,7 +89,7 @@ impl Matrix {
         Ok(match self {
             Self::Dense(weight) => gather_rows(&weight.value, indices, out),
             Self::Quantised(matrix) => matrix.gather_rows(indices, out),
-            Self::Tiled(..) => unreachable!("no embedding is tiled"),
+            Self::Permuted(..) => unreachable!("no embedding is permuted"),
         }?)
     }
 }

@@ -4,9 +4,11 @@ use lanefuse::Tensor;
 use lanefuse::internal::ops::RmsNorm;
 use lanefuse::internal::{NormedInput, PostNorm};
 
-use super::beside;
-use super::builder::{Builder, Weight};
+use super::builder::Builder;
+use super::tensors::empty_like;
+use super::weight::Weight;
 use crate::Result;
+use crate::architecture::WeightId;
 
 pub struct Norm {
     weight: Weight,
@@ -14,7 +16,8 @@ pub struct Norm {
     eps: f32,
 }
 
-/// The residual stream. A post norm that is to write it waits for the next norm, since a matvec can do both on its way.
+/// The residual stream. A post norm that updates it is put off until the next norm, because one matvec launch can
+/// compute both norms along with its product.
 pub struct Stream<'a> {
     values: Tensor,
     pending: Option<Pending<'a>>,
@@ -57,9 +60,9 @@ impl Stream<'_> {
 }
 
 impl Norm {
-    pub fn new(builder: &mut Builder, name: &str) -> Result<Self> {
+    pub fn new(builder: &mut Builder, id: WeightId) -> Result<Self> {
         let config = builder.config;
-        Ok(Self { weight: builder.weight(name, &[config.hidden])?, offset: config.norm_offset, eps: config.norm_eps })
+        Ok(Self { weight: builder.weight(&[id])?, offset: config.norm_offset, eps: config.norm_eps })
     }
 
     pub fn of<'a>(&'a self, input: &'a Tensor) -> NormedInput<'a> {
@@ -74,12 +77,12 @@ impl Norm {
     /// `(norm(input) + residual) * scale`
     pub fn onto(&self, input: &Tensor, residual: &Tensor, scale: f32) -> Result<Stream<'_>> {
         let pending = Pending { norm: self, x: input.clone(), residual: residual.clone(), scale };
-        Ok(Stream { values: beside(input, input.shape())?, pending: Some(pending) })
+        Ok(Stream { values: empty_like(input, input.shape())?, pending: Some(pending) })
     }
 
     /// The input's gradient.
     pub fn backward(&self, input: &Tensor, output_gradient: &Tensor) -> Result<Tensor> {
-        let gradient = beside(input, input.shape())?;
+        let gradient = empty_like(input, input.shape())?;
         self.op().backward(input, output_gradient, None, &gradient, self.weight.gradient.as_ref())?;
         Ok(gradient)
     }

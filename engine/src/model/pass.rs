@@ -5,7 +5,7 @@ use std::ops::Range;
 use lanefuse::internal::{Span, Spans};
 use lanefuse::{Device, Sequences, Tensor};
 
-use super::cache::Visit;
+use super::cache::AttentionMetadata;
 use crate::Result;
 
 /// Which random numbers dropout uses. They belong to a token's place in its step, however the step is cut into passes.
@@ -17,11 +17,47 @@ pub struct Noise {
     pub first_token: u64,
 }
 
+/// What a forward pass is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Mode {
+    /// Its result alone. There is no dropout.
+    Inference,
+    /// A backward pass.
+    Training {
+        /// What LoRA's dropout draws from.
+        noise: Noise,
+        /// Whether to keep only each layer's input, and compute the rest again.
+        checkpointing: bool,
+    },
+}
+
+impl Mode {
+    pub(super) fn noise(self) -> Option<Noise> {
+        if let Self::Training { noise, .. } = self { Some(noise) } else { None }
+    }
+}
+
+/// How tokens go through the model.
+#[derive(Clone, Copy, Debug)]
+pub struct PassOptions {
+    /// What for.
+    pub mode: Mode,
+    /// Without its adapters, a model is its base.
+    pub uses_adapters: bool,
+}
+
+impl From<Mode> for PassOptions {
+    fn from(mode: Mode) -> Self {
+        Self { mode, uses_adapters: true }
+    }
+}
+
+/// Which earlier tokens a token sees.
 pub enum Mixing<'a> {
     /// Whole sequences, one after another.
     Packed(Sequences),
     /// The next tokens of sequences whose earlier ones are in a cache.
-    Cached(Box<Visit<'a>>),
+    Cached(Box<AttentionMetadata<'a>>),
 }
 
 /// The indices that a pass needs on its device, gathered for one upload.
@@ -40,8 +76,7 @@ impl Indices {
 pub struct Pass<'a> {
     pub positions: Tensor,
     pub mixing: Mixing<'a>,
-    /// Only while training.
-    pub noise: Option<Noise>,
+    pub options: PassOptions,
     /// The sequences, as a recurrent layer needs them. A model without one has none.
     pub spans: Spans,
     indices: Tensor,
@@ -54,11 +89,15 @@ impl<'a> Pass<'a> {
         positions: &[u32],
         spans: &[Span],
         mixing: Mixing<'a>,
-        noise: Option<Noise>,
+        options: PassOptions,
     ) -> Result<Self> {
         let own = indices.add(positions.iter().copied());
         let (spans, indices) = Spans::with_indices(device, spans, &indices.0)?;
-        Ok(Self { positions: indices.narrow(0, own.start, own.len())?, mixing, noise, spans, indices })
+        Ok(Self { positions: indices.narrow(0, own.start, own.len())?, mixing, options, spans, indices })
+    }
+
+    pub fn is_training(&self) -> bool {
+        matches!(self.options.mode, Mode::Training { .. })
     }
 
     pub fn indices(&self, range: &Range<usize>) -> Result<Tensor> {
@@ -69,7 +108,7 @@ impl<'a> Pass<'a> {
     pub fn states(&self, layer: usize) -> Option<(&Tensor, &Tensor)> {
         match &self.mixing {
             Mixing::Packed(_) => None,
-            Mixing::Cached(visit) => visit.states(layer),
+            Mixing::Cached(metadata) => metadata.states(layer),
         }
     }
 }

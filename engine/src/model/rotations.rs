@@ -5,7 +5,7 @@ use lanefuse::{DType, Device, Tensor};
 use rayon::prelude::*;
 
 use crate::Result;
-use crate::formats::Rope;
+use crate::architecture::Rope;
 
 /// The angles are rounded to f32 before their sines are taken, as in transformers.
 pub fn table(device: &Device, rope: &Rope, positions: usize) -> Result<Tensor> {

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use lanefuse::{DType, Matmul, Tensor};
 
-use super::{Model, NamedWeight, bytes};
-use crate::formats::{Adapter, Dtype, SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
+use super::tensors::bytes;
+use super::{Model, NamedWeight};
+use crate::files::Adapter;
+use crate::formats::{SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
 use crate::{Error, Result};
 
 /// How many of a weight's elements are merged at a time, so that saving needs less memory than a training pass.
@@ -14,7 +16,7 @@ const MERGED_ELEMENTS: usize = 1 << 20;
 impl Model {
     /// Whether it has LoRA adapters.
     pub fn has_adapters(&self) -> bool {
-        self.adapters.is_some()
+        self.last_stage().adapters.is_some()
     }
 
     /// Writes the weights into `folder`, with any adapters merged into them.
@@ -22,10 +24,10 @@ impl Model {
         if !self.config.quantised.is_empty() {
             return Err(Error::Setting("quantised weights cannot be saved as safetensors".into()));
         }
-        let all = Vec::from_iter(self.weights.iter().chain(&self.constants));
+        let all = Vec::from_iter(self.stages.iter().flat_map(|stage| stage.weights.iter().chain(&stage.constants)));
         write_model_weights(folder, &specs(all.iter().copied()), SHARD_BYTES, |index| {
             let NamedWeight { name, value, .. } = all[index];
-            let adapters = self.adapters.as_ref().zip(name.strip_suffix(".weight"));
+            let adapters = self.last_stage().adapters.as_ref().zip(name.strip_suffix(".weight"));
             match adapters.and_then(|(adapters, module)| adapters.of_module(module)) {
                 Some((matrices, scale)) => merged(value, matrices, scale),
                 None => bytes(value),
@@ -35,7 +37,7 @@ impl Model {
 
     /// Writes the adapters, if there are any, and their config into `folder`.
     pub fn save_adapters(&self, folder: &Path, base_model: &str) -> Result<()> {
-        let Some(adapters) = &self.adapters else { return Ok(()) };
+        let Some(adapters) = &self.last_stage().adapters else { return Ok(()) };
         let weights = adapters.weights();
         let mut specs = specs(weights);
         specs.iter_mut().for_each(|spec| spec.name = adapters.config.stored_name(&spec.name));
@@ -47,7 +49,7 @@ impl Model {
 fn specs<'a>(weights: impl IntoIterator<Item = &'a NamedWeight>) -> Vec<TensorSpec> {
     let spec = |NamedWeight { name, value, .. }: &NamedWeight| TensorSpec {
         name: name.clone(),
-        dtype: Dtype::of(value.dtype()),
+        dtype: value.dtype(),
         shape: value.shape().into(),
     };
     weights.into_iter().map(spec).collect()

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use super::schema::{self, NAMED_PARTS, PARTS};
+use super::schema;
+use crate::text::tool_schema::{NAMED_PARTS, PARTS, target};
 
 /// The most levels of objects and lists in a schema's own JSON.
 pub const MAX_SCHEMA_DEPTH: usize = 64;
@@ -43,7 +44,7 @@ pub(super) fn check_references(root: &Value) -> Result<(), String> {
     let (mut seen, mut levels) = (HashSet::new(), 0);
     for reference in references(root).into_iter().filter(|reference| seen.insert(reference["$ref"].as_str())) {
         // One that refers to nothing ends a chain, and counts little so that the time to look at all has a bound too.
-        levels += match schema::target(reference, root) {
+        levels += match target(reference, root) {
             Some(target) if !references(target).is_empty() => 16 * depth(target),
             _ => 1,
         };
@@ -212,7 +213,7 @@ impl<'a> Expansion<'a> {
                 ..Size::ONE
             });
         }
-        if let Some((name, target)) = schema["$ref"].as_str().zip(schema::target(schema, self.root)) {
+        if let Some((name, target)) = schema["$ref"].as_str().zip(target(schema, self.root)) {
             if !self.known.contains_key(name) {
                 self.known.insert(name, Size::ONE);
                 let size = self.of(target);

@@ -1,7 +1,8 @@
 //! A reply's shape as a grammar.
 
 use super::rules::{Rules, literal};
-use super::{CallFormat, Calls, Shape, Thinking, ThoughtFormat, complexity, elements, gemma, json};
+use super::{CallFormat, Calls, Shape, complexity, elements, gemma, json};
+use crate::text::{Thinking, ThoughtFormat};
 use crate::{Error, Result};
 
 impl Shape {

@@ -49,7 +49,7 @@ impl Reader {
 /// Moves the inside of a string from `text` to `json`, as far as it is settled, and says whether its `end` has come.
 pub(super) fn pass_string(text: &mut &str, end: &str, json: &mut String) -> bool {
     let found = text.find(end);
-    let (settled, rest) = text.split_at(found.unwrap_or_else(|| crate::generate::before_partial(text, end)));
+    let (settled, rest) = text.split_at(found.unwrap_or_else(|| crate::text::before_partial(text, end)));
     let quoted = Value::from(settled).to_string();
     *json += &quoted[1..quoted.len() - 1];
     *text = rest.strip_prefix(end).unwrap_or(rest);

@@ -3,17 +3,16 @@
 //! Clients send tools that they did not write, and one odd keyword must not cost them the whole request. The model still
 //! sees the schema as it was sent, unless the chat template rejects it; only the grammar gets the looser one.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::schema::{self, COMBINATIONS, NAMED_PARTS, PARTS};
 use super::{Calls, Shape, Tool, complexity};
+use crate::text::tool_schema::{Members, for_each_schema, keep_structure, remove_malformed};
 use crate::{Error, Result, cancel};
 
 const MAX_TOOLS: usize = 512;
 /// Of the keywords that are tried on their own in one request.
 const MAX_TRIALS: usize = 512;
 
-const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 /// Keywords that may or may not compile, depending on their values. Those of a group are kept or left out together.
 const DOUBTFUL: [&[&str]; 7] = [
     &["minLength", "maxLength"],
@@ -24,8 +23,6 @@ const DOUBTFUL: [&[&str]; 7] = [
     &["format"],
     &["multipleOf"],
 ];
-
-type Members = Map<String, Value>;
 
 impl Calls {
     /// Refuses too many tools, or a schema that is too deep or too long. This takes little time.
@@ -124,65 +121,6 @@ fn free_costliest(tools: &mut [Tool]) {
     }
 }
 
-/// Ever simpler forms of a wrapped tool, for a chat template that rejects it: without what is malformed, with only the
-/// structure of its arguments, and with none of them.
-pub(crate) fn simpler_tools(tool: Value) -> impl Iterator<Item = Value> {
-    let steps: [fn(&mut Value); 3] = [
-        |parameters| {
-            let root = parameters.clone();
-            for_each_schema(parameters, &mut |schema| remove_malformed(schema, &root));
-        },
-        |parameters| for_each_schema(parameters, &mut keep_structure),
-        |parameters| *parameters = json!({"type": "object", "properties": {}}),
-    ];
-    let function = &tool["function"];
-    let description = function["description"].as_str().unwrap_or_default();
-    let function = json!({"name": function["name"], "description": description, "parameters": function["parameters"]});
-    steps.into_iter().scan(function, |function, step| {
-        step(&mut function["parameters"]);
-        Some(json!({"type": "function", "function": function}))
-    })
-}
-
-/// Calls `change` with the keywords of `schema`, and then with those of each schema in it.
-fn for_each_schema(schema: &mut Value, change: &mut impl FnMut(&mut Members)) {
-    let Value::Object(members) = schema else {
-        if !schema.is_boolean() {
-            *schema = json!({});
-        }
-        return;
-    };
-    change(members);
-    for (keyword, value) in members {
-        let is_named = NAMED_PARTS.contains(&&**keyword) || ["$defs", "definitions"].contains(&&**keyword);
-        let is_unnamed = PARTS.contains(&&**keyword) || COMBINATIONS.contains(&&**keyword);
-        match value {
-            Value::Object(named) if is_named => named.values_mut().for_each(|inner| for_each_schema(inner, change)),
-            Value::Array(listed) if is_unnamed => listed.iter_mut().for_each(|inner| for_each_schema(inner, change)),
-            inner if is_unnamed => for_each_schema(inner, change),
-            _ => {}
-        }
-    }
-}
-
-fn remove_malformed(schema: &mut Members, root: &Value) {
-    let is_type = |name: &Value| name.as_str().is_some_and(|name| TYPES.contains(&name));
-    let is_list_of = |value: &Value, is_item: &dyn Fn(&Value) -> bool| {
-        value.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_item))
-    };
-    schema.retain(|keyword, value| match keyword.as_str() {
-        "type" => is_type(value) || is_list_of(value, &is_type),
-        "required" => is_list_of(value, &Value::is_string),
-        "enum" | "anyOf" | "oneOf" | "allOf" | "prefixItems" => is_list_of(value, &|_| true),
-        "properties" | "patternProperties" | "$defs" | "definitions" => value.is_object(),
-        "$ref" => schema::target(&json!({"$ref": value}), root).is_some_and(|target| target.is_object()),
-        "const" => true,
-        // These choose another dialect, or another base for references.
-        "$schema" | "$id" | "x-guidance" => false,
-        _ => !value.is_null(),
-    });
-}
-
 /// Adds the doubtful keywords back a group at a time, as long as `works` says that they compile.
 fn keep_what_compiles(schema: &mut Members, works: &mut impl FnMut(&Members) -> bool) {
     let groups = DOUBTFUL
@@ -197,18 +135,4 @@ fn keep_what_compiles(schema: &mut Members, works: &mut impl FnMut(&Members) -> 
         }
     }
     schema.extend(kept);
-}
-
-/// Keeps the types, the constants and the members.
-fn keep_structure(schema: &mut Members) {
-    schema
-        .retain(|keyword, _| ["type", "enum", "const", "items", "properties", "required"].contains(&keyword.as_str()));
-    schema.values_mut().filter_map(|value| value.as_object_mut()).flat_map(|named| named.values_mut()).for_each(
-        |inner| {
-            // A member that is both required and ruled out would leave nothing to write.
-            if *inner == false {
-                *inner = json!({});
-            }
-        },
-    );
 }

@@ -13,16 +13,13 @@ mod loosen;
 mod parser;
 mod rules;
 mod schema;
-mod thoughts;
 
 pub use complexity::MAX_SCHEMA_DEPTH;
-pub(crate) use loosen::simpler_tools;
 pub use parser::{Parser, Part};
 use serde_json::{Value, json};
-pub use thoughts::{Thinking, ThoughtFormat};
 
-use crate::text::{ChatTemplate, Message, Role, ToolCall};
-use crate::{Error, Result};
+use crate::text::{ChatTemplate, Message, Role, Thinking, ToolCall};
+use crate::{Error, Result, Setting};
 
 /// The tokens that divide a reply. They reach its text even where a tokenizer calls them special.
 pub(crate) const MARKS: [&str; 10] = [
@@ -96,12 +93,11 @@ impl CallFormat {
             text.contains(format.head("probe").trim_end()) && (*format == Self::Bare || text.contains(format.opening()))
         };
         [Self::Tagged, Self::Bare, Self::Elements, Self::Gemma].into_iter().find(is_written).ok_or_else(|| {
-            Error::Template(
+            Error::Template(format!(
                 "the model's chat template writes tool calls in none of the supported formats, which are those of \
-                 Qwen, Hermes, Llama 3 and Gemma 4. Leave out the tools, or pass another template with \
-                 --chat-template-file"
-                    .into(),
-            )
+                 Qwen, Hermes, Llama 3 and Gemma 4. Leave out the tools, or pass another template with {}",
+                Setting("chat_template_file")
+            ))
         })
     }
 

@@ -1,7 +1,7 @@
 //! Takes a reply apart as it arrives. The parts, joined, do not depend on where the pieces were split.
 
-use super::{CallFormat, Shape, Thinking, ThoughtFormat, Tool, elements, gemma, json};
-use crate::generate::before_partial;
+use super::{CallFormat, Shape, Tool, elements, gemma, json};
+use crate::text::{Thinking, ThoughtFormat, before_partial};
 
 /// A piece of a reply.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,6 +4,8 @@ use std::ptr;
 
 use serde_json::Value;
 
+use crate::text::tool_schema::target;
+
 /// Beyond this many references, the schema of one value allows anything.
 const MAX_REFERENCES: usize = 256;
 
@@ -72,25 +74,6 @@ fn add_type<'a>(name: Option<&str>, schema: &'a Value, forms: &mut Vec<Form<'a>>
         }
     }
 }
-
-/// What the `$ref` of `schema` points to. As in llguidance, the path has no escapes.
-pub(super) fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
-    let step = |value: &'a Value, key: &str| match value {
-        Value::Array(items) => items.get(key.parse::<usize>().ok()?),
-        _ => value.get(key),
-    };
-    match schema["$ref"].as_str()? {
-        "#" | "#/" => Some(root),
-        path => path.strip_prefix("#/")?.split('/').try_fold(root, step),
-    }
-}
-
-/// The keywords whose values are schemas, or lists of them, for the parts of a value.
-pub(super) const PARTS: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
-/// Those whose values map names to such schemas.
-pub(super) const NAMED_PARTS: [&str; 2] = ["properties", "patternProperties"];
-/// Those that list schemas for the value itself.
-pub(super) const COMBINATIONS: [&str; 3] = ["anyOf", "oneOf", "allOf"];
 
 /// A bound on a length, unless it is one that no reply comes near.
 pub(super) fn count(schema: &Value, keyword: &str) -> Option<u32> {

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use super::tool_schema::simpler_tools;
 use super::{ChatTemplate, Conversation, Message, Role};
-use crate::reply::simpler_tools;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 /// Each keeps every message's text. They are tried one on top of the other, the smallest change first.
 const REPAIRS: [fn(Vec<Message>) -> Vec<Message>; 6] =
@@ -40,11 +40,11 @@ impl ChatTemplate {
             }
         }
         if first.is_ok() && !self.keeps_results(&repaired) {
-            first = Err(Error::Template(
+            first = Err(Error::Template(format!(
                 "the model's chat template leaves out messages with the role `tool`. Send their text as the user's, or \
-                 pass another template with --chat-template-file"
-                    .into(),
-            ));
+                 pass another template with {}",
+                Setting("chat_template_file")
+            )));
         }
         for repair in REPAIRS {
             let messages = repair(repaired.messages.clone());

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::reply::ThoughtFormat;
+use super::ThoughtFormat;
 
 /// The most messages in a conversation. The time that some templates take grows with the square of their number.
 pub const MAX_MESSAGES: usize = 10_000;

@@ -69,6 +69,14 @@ impl Tokenizer {
         &self.stop_tokens
     }
 
+    /// Whether a model must have a row for `id`. It need not for an added token that neither the chat template nor the
+    /// end of a reply uses, such as an image's placeholder in a text model. A text that has one is refused later.
+    pub(crate) fn is_needed(&self, id: u32) -> bool {
+        let Some(token) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) else { return true };
+        self.stop_tokens.contains(&id)
+            || self.template.iter().any(|template| template.source().contains(&token.content))
+    }
+
     /// The id of the token that is spelt exactly `token` in the vocabulary.
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)

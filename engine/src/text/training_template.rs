@@ -5,8 +5,7 @@
 use serde_json::json;
 
 use super::turns::{PROBES, TurnMarks};
-use super::{ChatTemplate, Conversation, Message, Role};
-use crate::reply::{Thinking, ThoughtFormat};
+use super::{ChatTemplate, Conversation, Message, Role, Thinking, ThoughtFormat};
 
 /// Stand in for the marks of a think block while the model's own template, which would cut the block out, runs.
 const KEPT: [&str; 2] = ["<keep_thought>", "</keep_thought>"];

@@ -8,8 +8,7 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::{ChatTemplate, Conversation, Message, Role, Tokenizer, ToolCall};
-use crate::reply::ThoughtFormat;
+use super::{ChatTemplate, Conversation, Message, Role, ThoughtFormat, Tokenizer, ToolCall};
 use crate::{Error, Result};
 
 /// The texts of a probe's turns: user, assistant, user, assistant. No template has them, and none alters them.

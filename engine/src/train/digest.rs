@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
+use crate::architecture::ModelConfig;
 use crate::data::Example;
-use crate::formats::{ModelConfig, Weights};
+use crate::formats::Weights;
 use crate::{Error, Result};
 
 /// How much of each end of a tensor tells one model from another.

@@ -5,9 +5,10 @@ use lanefuse::{Adafactor, AdamW, Algorithm, DType, Device, GradientNorm, Optimiz
 
 use super::settings::{Optim, Settings};
 use crate::Result;
+use crate::architecture::ModelConfig;
 use crate::data::Example;
-use crate::formats::{Adapter, ModelConfig};
-use crate::model::{Blueprint, Gradients, Group, Lora, Model, NamedWeight, Noise, Source, Training};
+use crate::files::Adapter;
+use crate::model::{Blueprint, Gradients, Group, Lora, Mode, Model, NamedWeight, Noise, Source};
 
 /// Evaluation takes this many rows at a time, so that their losses take next to no memory.
 pub(super) const EVALUATED_ROWS: usize = 64;
@@ -132,9 +133,9 @@ impl Learner {
         };
         let losses = in_passes(model, rows, self.pass_tokens, |pass| {
             let (noise, checkpointing) = (Noise { seed, first_token: pass.first_token as u64 }, self.checkpointing);
-            let training =
-                Training { loss_weight: pass.loss_weight, checkpointing, noise, on_gradient: &mut on_gradient };
-            model.learn(pass.rows, &pass.losses, Some(training))
+            let forward = model.forward(pass.rows, Mode::Training { noise, checkpointing }.into())?;
+            // The objective of supervised fine-tuning: every labelled token of the step counts alike.
+            forward.backward(&vec![1.0 / pass.labels_in_all as f32; pass.losses.len()], &pass.losses, &mut on_gradient)
         })?;
         if let [whole @ Unit { group: None, .. }] = &mut units[..] {
             whole.update(rate)?;
@@ -149,8 +150,9 @@ impl Learner {
     pub fn evaluate(&self, rows: &[Example]) -> Result<f64> {
         let (mut sum, mut count) = (0.0, 0);
         for rows in rows.chunks(EVALUATED_ROWS) {
-            let learn = |pass: Pass| self.model.learn(pass.rows, &pass.losses, None);
-            let losses = in_passes(&self.model, &Vec::from_iter(rows), self.pass_tokens, learn)?;
+            let score =
+                |pass: Pass| self.model.forward(pass.rows, Mode::Inference.into())?.negative_log_probs(&pass.losses);
+            let losses = in_passes(&self.model, &Vec::from_iter(rows), self.pass_tokens, score)?;
             (sum, count) = (sum + mean(&losses)? * losses.len() as f64, count + losses.len());
         }
         Ok(sum / count as f64)
@@ -181,7 +183,8 @@ struct Pass<'a> {
     rows: &'a [&'a Example],
     first_token: usize,
     losses: Tensor,
-    loss_weight: f32,
+    /// The labelled tokens of this pass and the others.
+    labels_in_all: usize,
 }
 
 /// Packs consecutive rows into passes, and returns all of their labelled tokens' losses.
@@ -202,7 +205,7 @@ fn in_passes(
         let pass = rows.split_off(..count).expect("there are that many");
         let own_losses = losses.narrow(0, first_label, labels(pass))?;
         first_label += own_losses.len();
-        let pass = Pass { rows: pass, first_token, losses: own_losses, loss_weight: 1.0 / losses.len() as f32 };
+        let pass = Pass { rows: pass, first_token, losses: own_losses, labels_in_all: losses.len() };
         run_pass(model.device(), || run(pass))?;
         first_token += tokens;
     }

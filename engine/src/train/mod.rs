@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use lanefuse::{DType, Device};
 pub use learner::{Learner, Measured, Recipe};
-pub use memory::{MemoryPlan, Planner};
+pub use memory::MemoryPlan;
 pub use output::Resume;
 pub use rows::Rows;
 pub use settings::{Optim, Precision, Schedule, Settings};
@@ -21,10 +21,11 @@ pub use state::LogEntry;
 
 use self::output::{OutputFolder, index_of, read_optimizer, write_optimizer};
 use self::state::State;
-use crate::formats::{Adapter, Dtype, ModelFolder, SideFiles, Weights, atomic};
+use crate::files::{Adapter, ModelFolder, SideFiles};
+use crate::formats::{Weights, atomic};
 use crate::model::Source;
 use crate::text::ChatTemplate;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 /// How long to train.
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +75,7 @@ pub struct Job<'a> {
     pub save_total_limit: usize,
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
     /// The steps of one epoch. The last may have fewer rows.
     pub fn steps_per_epoch(&self) -> usize {
         self.rows.training.len().div_ceil(self.settings.rows_per_step())
@@ -97,19 +98,18 @@ impl Job<'_> {
             tracing::warn!(
                 "LoRA cannot teach this model to write {}, so its replies may never end: the output head has the same \
                  row for other tokens, as a base model's has for those that it never saw. Start from the model's \
-                 instruct version, or train all of its weights by leaving out --lora-r",
-                tokens[..tokens.len().min(8)].join(", ")
+                 instruct version, or train all of its weights by leaving out {}",
+                tokens[..tokens.len().min(8)].join(", "),
+                Setting("lora_r")
             );
         }
         Ok(())
     }
 
-    /// Plans its memory, without loading any weights.
-    pub fn planner(&self) -> Result<Planner<'_>> {
-        self.settings.validate_for(self.model)?;
-        let Self { device, settings, checkpointing, rows, .. } = *self;
-        let recipe = Recipe { config: self.model.config(), settings, checkpointing, longest_row: rows.longest() };
-        Ok(Planner { device, recipe, step_tokens: rows.most_tokens(settings.rows_per_step()), cap: self.memory })
+    /// What it trains, and how.
+    pub fn recipe(&self) -> Recipe<'a> {
+        let Self { model, settings, checkpointing, rows, .. } = *self;
+        Recipe { config: model.config(), settings, checkpointing, longest_row: rows.longest() }
     }
 }
 
@@ -141,13 +141,18 @@ pub struct Trainer<'a> {
 }
 
 impl<'a> Trainer<'a> {
-    /// Loads the model, once all that can be checked without it has passed.
-    pub fn new(job: Job<'a>, output: &Path, resume: Option<&Resume>) -> Result<Self> {
-        let planner = job.planner()?;
+    /// Loads the model, once all that can be checked without it has passed. `fit` plans the memory, with passes of the
+    /// given number of tokens if it can.
+    pub(crate) fn new(
+        job: Job<'a>,
+        output: &Path,
+        resume: Option<&Resume>,
+        fit: impl Fn(Option<usize>) -> Result<MemoryPlan>,
+    ) -> Result<Self> {
         let (mut output, start) = OutputFolder::inspect(output, resume)?;
         // A run that cannot fit is refused before its weights are downloaded.
-        let mut plan = planner.plan(None)?;
-        let (dtype, has_adapters) = (Dtype::of(DType::from(job.settings.dtype)), job.settings.lora_r > 0);
+        let mut plan = fit(None)?;
+        let (dtype, has_adapters) = (DType::from(job.settings.dtype), job.settings.lora_r > 0);
         let model_files =
             if job.model.is_gguf() { SideFiles::default() } else { job.model.side_files(dtype, job.template)? };
         let adapter_files = if has_adapters { job.model.tokenizer_files(job.template)? } else { SideFiles::default() };
@@ -172,7 +177,7 @@ impl<'a> Trainer<'a> {
                 let (before, now) = (saved.max_steps, job.total_steps());
                 tracing::warn!("the run had {before} steps and now has {now}, which the schedule follows from here on");
             }
-            plan = planner.plan(Some(saved.own.pass_tokens))?;
+            plan = fit(Some(saved.own.pass_tokens))?;
             if plan.pass_tokens != saved.own.pass_tokens {
                 tracing::warn!("passes differ in size from the checkpoint's, so the run will round differently");
             }
@@ -190,7 +195,7 @@ impl<'a> Trainer<'a> {
         job.device.set_memory_limit(job.memory.unwrap_or(usize::MAX));
         plan.reserve(job.device)?;
         let mut learner =
-            Learner::new(job.device, planner.recipe, Source::Saved(&weights), adapter.as_ref(), plan.pass_tokens)?;
+            Learner::new(job.device, job.recipe(), Source::Saved(&weights), adapter.as_ref(), plan.pass_tokens)?;
         match &start {
             Some(folder) => read_optimizer(folder, &state.own.optimizer, &learner.state())?,
             None => state.own.optimizer = index_of(&learner.state()),
@@ -312,9 +317,13 @@ impl<'a> Trainer<'a> {
         let Error::Io { action: "write", cause, .. } = error else { return error };
         let remedy = match self.output.checkpoints().unwrap_or_default().pop() {
             Some((_, latest)) => {
-                format!("{} is intact: make room, and go on with --resume-from-checkpoint", latest.display())
+                format!(
+                    "{} is intact: make room, and go on with {}",
+                    latest.display(),
+                    Setting("resume_from_checkpoint")
+                )
             }
-            None => "Make room, or choose another --output-dir".into(),
+            None => format!("Make room, or choose another {}", Setting("output_dir")),
         };
         Error::file(path, format!("cannot be written: {cause}. {remedy}"))
     }
@@ -340,8 +349,10 @@ impl<'a> Trainer<'a> {
         let Some((what, value)) = figures.into_iter().find(|(_, value)| !value.is_finite()) else { return Ok(()) };
         let remedy = match self.output.checkpoints()?.pop() {
             _ if self.state.global_step == 0 => "Nothing has been trained yet, so check the model's weights".into(),
-            Some((_, path)) => format!("Start again with a lower --learning-rate; {} is as it was", path.display()),
-            None => "Start again with a lower --learning-rate".into(),
+            Some((_, path)) => {
+                format!("Start again with a lower {}; {} is as it was", Setting("learning_rate"), path.display())
+            }
+            None => format!("Start again with a lower {}", Setting("learning_rate")),
         };
         Err(Error::Diverged(format!("the {what} is not finite ({value}) at step {step}. {remedy}")))
     }

@@ -8,7 +8,7 @@ use lanefuse::Tensor;
 
 use crate::formats::atomic;
 use crate::system::lock_folder;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 const CHECKPOINT_PREFIX: &str = "checkpoint-";
 /// Is there while a run without checkpoints writes its result, to show whose files are left if it is killed.
@@ -71,7 +71,10 @@ impl OutputFolder {
     fn lock(&mut self) -> Result<()> {
         self.lock = match self.lock.take().map_or_else(|| lock_folder(&self.path), Ok) {
             Err(fs::TryLockError::WouldBlock) => {
-                return Err(Error::file(&self.path, "another run is writing here; choose another --output-dir"));
+                return Err(Error::file(
+                    &self.path,
+                    format!("another run is writing here; choose another {}", Setting("output_dir")),
+                ));
             }
             // The folder may not exist yet, and not every file system locks.
             locked => locked.ok(),
@@ -85,8 +88,15 @@ impl OutputFolder {
             return Ok(());
         }
         let cannot_resume = self.checkpoints()?.is_empty() && !self.path.join(UNFINISHED).exists();
-        let or_resume = if cannot_resume { "" } else { ", or go on with --resume-from-checkpoint" };
-        Err(Error::file(&self.path, format!("is not empty; choose another --output-dir, or empty it{or_resume}")))
+        let or_resume = if cannot_resume {
+            String::new()
+        } else {
+            format!(", or go on with {}", Setting("resume_from_checkpoint"))
+        };
+        Err(Error::file(
+            &self.path,
+            format!("is not empty; choose another {}, or empty it{or_resume}", Setting("output_dir")),
+        ))
     }
 
     /// Comes before the result's files are written.
@@ -157,7 +167,10 @@ pub fn read_optimizer(folder: &Path, index: &[(String, usize)], state: &[(String
     let failed = Error::io("read", &path);
     let mut file = File::open(&path).map_err(&failed)?;
     if index != index_of(state) {
-        return Err(Error::file(&path, "is the state of another model's optimiser; check --model"));
+        return Err(Error::file(
+            &path,
+            format!("is the state of another model's optimiser; check {}", Setting("model")),
+        ));
     }
     for_each_piece(state, |piece, bytes| {
         file.read_exact(bytes).map_err(&failed)?;

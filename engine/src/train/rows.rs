@@ -5,7 +5,7 @@ use lanefuse::internal::Random;
 use super::learner::Use;
 use super::settings::Settings;
 use crate::data::Example;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 /// The rows to train on and to evaluate with.
 pub struct Rows {
@@ -22,7 +22,8 @@ impl Rows {
         if !(fraction > 0.0 && count < all.len()) {
             let rows = all.len();
             return Err(Error::Setting(format!(
-                "--eval-split is {fraction}, but must be above 0 and leave some of the {rows} rows"
+                "{} is {fraction}, but must be above 0 and leave some of the {rows} rows",
+                Setting("eval_split")
             )));
         }
         let ranks = shuffled(all.len(), Use::Split.random(seed, 0));
@@ -38,7 +39,7 @@ impl Rows {
     }
 
     /// The most tokens that `count` rows can have, and no fewer than any one row.
-    pub(super) fn most_tokens(&self, count: usize) -> usize {
+    pub(crate) fn most_tokens(&self, count: usize) -> usize {
         let mut lengths: Vec<_> = self.training.iter().map(|row| row.tokens.len()).collect();
         lengths.sort_unstable();
         lengths.iter().rev().take(count).sum::<usize>().max(self.longest())

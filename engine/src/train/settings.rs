@@ -3,8 +3,9 @@
 use lanefuse::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::formats::{LoraConfig, ModelConfig, ModelFolder};
-use crate::{Error, Result};
+use crate::architecture::ModelConfig;
+use crate::files::{LoraConfig, ModelFolder};
+use crate::{Error, Result, Setting};
 
 /// Each field is the flag of the same name, and means what it does in transformers' `TrainingArguments`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,9 +80,12 @@ impl Settings {
     pub fn validate_for(&self, model: &ModelFolder) -> Result<()> {
         self.validate()?;
         if model.is_gguf() && self.lora_r == 0 {
-            let problem = "a GGUF file cannot be fine-tuned in full. Train an adapter on it with --lora-r 16, or pass \
-                           the folder or hub id that it was made from";
-            return Err(model.error(problem.into()));
+            let problem = format!(
+                "a GGUF file cannot be fine-tuned in full. Train an adapter on it with {} 16, or pass \
+                           the folder or hub id that it was made from",
+                Setting("lora_r")
+            );
+            return Err(model.error(problem));
         }
         if model.config().balancing_loss {
             let problem = "`output_router_logits` asks for the routers' load-balancing loss, which is not supported; set it \
@@ -113,31 +117,33 @@ impl Settings {
     /// Refuses values and combinations that have no meaning.
     pub fn validate(&self) -> Result<()> {
         let amounts = [
-            ("learning-rate", self.learning_rate),
-            ("weight-decay", self.weight_decay),
-            ("max-grad-norm", self.max_grad_norm),
+            ("learning_rate", self.learning_rate),
+            ("weight_decay", self.weight_decay),
+            ("max_grad_norm", self.max_grad_norm),
         ];
-        if let Some((flag, value)) =
+        if let Some((name, value)) =
             amounts.into_iter().find(|&(_, value)| !((value as f32).is_finite() && value >= 0.0))
         {
-            return Err(Error::Setting(format!("--{flag} is {value}, but must be finite and not negative")));
+            return Err(Error::Setting(format!("{} is {value}, but must be finite and not negative", Setting(name))));
         }
-        let fused = "--fused-backward updates each layer as soon as its gradient appears, so";
+        let [fused, batch, accumulation] =
+            ["fused_backward", "per_device_train_batch_size", "gradient_accumulation_steps"].map(Setting);
+        let updates = "updates each layer as soon as its gradient appears, so";
         Err(Error::Setting(match self {
             _ if self.rows_per_step() == 0 => {
-                "--per-device-train-batch-size and --gradient-accumulation-steps must be at least 1".into()
+                format!("{batch} and {accumulation} must be at least 1")
             }
             Self { lora_r: 1.., lora_targets, .. } if lora_targets.is_empty() => {
-                "--lora-targets names no projection".into()
+                format!("{} names no projection", Setting("lora_targets"))
             }
-            Self { fused_backward: true, gradient_accumulation_steps: 2.., .. } => format!(
-                "{fused} it cannot accumulate; drop --gradient-accumulation-steps, or raise --per-device-train-batch-size instead"
-            ),
+            Self { fused_backward: true, gradient_accumulation_steps: 2.., .. } => {
+                format!("{fused} {updates} it cannot accumulate; drop {accumulation}, or raise {batch} instead")
+            }
             Self { fused_backward: true, max_grad_norm, .. } if *max_grad_norm > 0.0 => {
-                format!("{fused} it cannot clip by the global norm; drop --max-grad-norm")
+                format!("{fused} {updates} it cannot clip by the global norm; drop {}", Setting("max_grad_norm"))
             }
             Self { fused_backward: true, lora_r: 1.., .. } => {
-                "--fused-backward is for full fine-tuning: LoRA's gradient is small already".into()
+                format!("{fused} is for full fine-tuning: LoRA's gradient is small already")
             }
             _ => return Ok(()),
         }))

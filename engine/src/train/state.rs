@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::digest;
 use super::settings::Settings;
 use crate::formats::{atomic, json};
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 const FILE: &str = "trainer_state.json";
 const VERSION: u64 = 1;
@@ -98,10 +98,10 @@ impl State {
             Some(version) => {
                 Err(format!("has format version {version}, and this release reads version {VERSION}; update lanefuse"))
             }
-            None => {
-                Err("was not written by lanefuse, so the run cannot be resumed; pass its folder as --model instead"
-                    .into())
-            }
+            None => Err(format!(
+                "was not written by lanefuse, so the run cannot be resumed; pass its folder as {} instead",
+                Setting("model")
+            )),
         }
         .map_err(|problem| Error::file(&path, problem))
     }
@@ -113,8 +113,10 @@ impl State {
     /// Refuses a folder that is no checkpoint, or whose tensors are not the ones that were written.
     pub fn check_files(&self, folder: &Path) -> Result<()> {
         if self.own.checksums.is_empty() {
-            let problem =
-                "is a run's result, without its optimiser; resume from a checkpoint-N in it, or pass it as --model";
+            let problem = format!(
+                "is a run's result, without its optimiser; resume from a checkpoint-N in it, or pass it as {}",
+                Setting("model")
+            );
             return Err(Error::file(folder, problem));
         }
         for (name, &checksum) in &self.own.checksums {
@@ -148,13 +150,14 @@ impl State {
         let (saved, given) = (json!(self.own.settings), json!(asked.settings));
         let differences = saved.as_object().into_iter().flatten().filter(|&(name, value)| *value != given[name]);
         let mut differences: Vec<_> = differences
-            .map(|(name, value)| format!("--{} was {value} and is now {}", name.replace('_', "-"), given[name]))
+            .map(|(name, value)| format!("{} was {value} and is now {}", Setting(name), given[name]))
             .collect();
         if self.own.data_digest != asked.data_digest {
-            differences.push("the rows differ (--data, --max-length, --eval-split or the tokenizer)".into());
+            let [data, length, split] = ["data", "max_length", "eval_split"].map(Setting);
+            differences.push(format!("the rows differ ({data}, {length}, {split} or the tokenizer)"));
         }
         if self.own.model_digest != asked.model_digest {
-            differences.push("--model is not the model that it started from".into());
+            differences.push(format!("{} is not the model that it started from", Setting("model")));
         }
         if differences.is_empty() {
             return Ok(());
@@ -167,5 +170,5 @@ impl State {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> String {
-    format!("the checkpoint is damaged ({cause}); give --resume-from-checkpoint an earlier one")
+    format!("the checkpoint is damaged ({cause}); give {} an earlier one", Setting("resume_from_checkpoint"))
 }

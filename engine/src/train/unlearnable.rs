@@ -7,8 +7,9 @@
 use std::collections::BTreeSet;
 
 use crate::Result;
+use crate::architecture::ModelConfig;
 use crate::data::Example;
-use crate::formats::{ModelConfig, Weights};
+use crate::formats::{Floats, Weights};
 use crate::text::Tokenizer;
 
 /// The head's last rows are compared too, since spare rows come last.
@@ -28,7 +29,7 @@ pub(super) fn tokens(
     if taught.is_empty() {
         return Ok(Vec::new());
     }
-    let head = weights.mapped(config.head_name(), &[vocabulary, config.hidden])?;
+    let head = weights.mapped(&config.name(config.head()), &[vocabulary, config.hidden])?;
     let row_bytes = head.as_ref().len() / vocabulary;
     let bytes = |id: usize| &head.as_ref()[id * row_bytes..][..row_bytes];
     // Quantised rows are compared by their bytes alone.

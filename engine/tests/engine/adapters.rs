@@ -1,7 +1,9 @@
 //! peft's adapters.
 
+use lanefuse::DType;
 use lanefuse_engine::Result;
-use lanefuse_engine::formats::{Adapter, Dtype, LoraConfig, TensorSpec, write_safetensors};
+use lanefuse_engine::files::{Adapter, LoraConfig};
+use lanefuse_engine::formats::{TensorSpec, write_safetensors};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -62,7 +64,7 @@ fn an_adapter_must_fit_its_model() {
     let folder = tempfile::tempdir().unwrap();
     let module = "model.layers.1.self_attn.k_proj";
     let specs = Adapter::tensor_names(module).into_iter().zip([[2, 16], [8, 2]]);
-    let specs = Vec::from_iter(specs.map(|(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape: shape.into() }));
+    let specs = Vec::from_iter(specs.map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape: shape.into() }));
     write_safetensors(&folder.path().join(Adapter::WEIGHTS_FILE), &specs, |i| Ok(vec![0; specs[i].bytes()])).unwrap();
     let model = crate::config::read(json!({})).unwrap();
     let open = |rank, target| {

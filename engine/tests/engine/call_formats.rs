@@ -2,6 +2,7 @@
 
 use lanefuse_engine::reply::CallFormat::{Elements, Gemma};
 use lanefuse_engine::reply::*;
+use lanefuse_engine::text::{Thinking, ThoughtFormat};
 use serde_json::{Value, json};
 
 use crate::fixtures::with;

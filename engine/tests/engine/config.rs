@@ -1,7 +1,9 @@
 //! `config.json`, and finding a model.
 
+use approx::abs_diff_eq;
 use lanefuse_engine::Result;
-use lanefuse_engine::formats::{AttentionShape, Family, ModelConfig, ModelFolder};
+use lanefuse_engine::architecture::{AttentionShape, ModelConfig};
+use lanefuse_engine::files::ModelFolder;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -22,14 +24,14 @@ fn each_family_has_its_biases_and_norms() {
     let traits = |changes| {
         let c = read(changes).unwrap();
         let (a, dense) = (attention(&c), c.feed_forwards[0].dense().unwrap());
-        (c.family, a.head_dim, [a.qkv_bias, a.output_bias, dense.bias, a.qk_norm], c.tensors().len())
+        (c.family.name, a.head_dim, [a.qkv_bias, a.output_bias, dense.bias, a.qk_norm], c.tensors().len())
     };
-    assert_eq!(traits(json!({})), (Family::Llama, 4, [false; 4], 21));
+    assert_eq!(traits(json!({})), ("llama", 4, [false; 4], 21));
     let biased = json!({"attention_bias": true, "mlp_bias": true, "tie_word_embeddings": true});
-    assert_eq!(traits(biased), (Family::Llama, 4, [true, true, true, false], 34));
+    assert_eq!(traits(biased), ("llama", 4, [true, true, true, false], 34));
     let qwen2 = json!({"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": false});
-    assert_eq!(traits(qwen2), (Family::Qwen2, 4, [true, false, false, false], 27));
-    assert_eq!(traits(json!({"model_type": "qwen3"})), (Family::Qwen3, 128, [false, false, false, true], 25));
+    assert_eq!(traits(qwen2), ("qwen2", 4, [true, false, false, false], 27));
+    assert_eq!(traits(json!({"model_type": "qwen3"})), ("qwen3", 128, [false, false, false, true], 25));
 }
 
 #[test]
@@ -48,7 +50,7 @@ fn rope_frequencies_in_both_spellings() {
         assert_eq!(older, newer.unwrap());
         assert_eq!(attention(&older).rope.frequencies().len(), 4);
         for (found, expected) in attention(&older).rope.frequencies().into_iter().zip(expected) {
-            assert!((found / expected - 1.0).abs() < 1e-6, "{found} is not {expected}");
+            assert!(abs_diff_eq!(found / expected, 1.0, epsilon = 1e-6), "{found} is not {expected}");
         }
     }
     assert_eq!(attention(&read(json!({"rope_parameters": {"rope_theta": 5e5}})).unwrap()).rope.theta, 5e5);

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
+use lanefuse::DType;
 use lanefuse_engine::Result;
 use lanefuse_engine::export::{export, export_random};
-use lanefuse_engine::formats::{
-    Adapter, Dtype, LoraConfig, ModelFolder, TensorSpec, write_model_weights, write_safetensors,
-};
+use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
+use lanefuse_engine::formats::{Floats, TensorSpec, write_model_weights, write_safetensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -65,7 +65,7 @@ impl Gguf {
     pub fn first_column(&self, name: &str) -> Vec<f32> {
         let (sizes, kind, offset) = &self.tensors[name];
         assert_eq!(*kind, 0);
-        let values = Dtype::F32.decode(&self.data[*offset..][..4 * sizes.iter().product::<usize>()]);
+        let values = DType::F32.decode(&self.data[*offset..][..4 * sizes.iter().product::<usize>()]);
         values.into_iter().step_by(if sizes.len() == 2 { sizes[0] } else { 1 }).collect()
     }
 }
@@ -75,10 +75,10 @@ pub fn numbered_model(changes: Value, scale: f32) -> TempDir {
     let folder = model_folder(json!({"chat_template": CHATML}));
     write_json(folder.path().join("config.json"), &with(config(), changes));
     let tensors = ModelFolder::open(folder.path()).unwrap().config().tensors();
-    let specs = Vec::from_iter(tensors.into_iter().map(|(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape }));
+    let specs = Vec::from_iter(tensors.into_iter().map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape }));
     write_model_weights(folder.path(), &specs, usize::MAX, |index| {
         let (rows, columns) = (specs[index].shape[0], specs[index].shape[1..].iter().product());
-        Ok(Dtype::F32.encode(&Vec::from_iter((0..rows).flat_map(|row| vec![scale * row as f32; columns]))))
+        Ok(DType::F32.encode(&Vec::from_iter((0..rows).flat_map(|row| vec![scale * row as f32; columns]))))
     })
     .unwrap();
     folder
@@ -115,9 +115,9 @@ fn an_adapter_is_merged_and_brings_its_template() {
     LoraConfig::new(2, 6.0, 0.0, &[module]).unwrap().write(&adapter, "base").unwrap();
     fs::write(adapter.join("chat_template.jinja"), LLAMA).unwrap();
     let specs = Adapter::tensor_names(module).into_iter().zip([[2, 16], [8, 2]]);
-    let specs = Vec::from_iter(specs.map(|(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape: shape.into() }));
+    let specs = Vec::from_iter(specs.map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape: shape.into() }));
     let matrices = [[[1.0; 16], [10.0; 16]].concat(), IN_ORDER.map(|row| [row, 1.0]).concat()];
-    write_safetensors(&adapter.join(Adapter::WEIGHTS_FILE), &specs, |i| Ok(Dtype::F32.encode(&matrices[i]))).unwrap();
+    write_safetensors(&adapter.join(Adapter::WEIGHTS_FILE), &specs, |i| Ok(DType::F32.encode(&matrices[i]))).unwrap();
 
     let file = exported(&folder, Some(&adapter), "f32").unwrap();
     assert_eq!(file.first_column("blk.0.attn_k.weight"), INTERLEAVED.map(|row| row + 3.0 * (row + 10.0)));

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use lanefuse::DType;
 use lanefuse::internal::QuantType;
-use lanefuse_engine::formats::{
-    Adapter, Dtype, LoraConfig, ModelConfig, ModelFolder, TensorSpec, write_model_weights, write_safetensors,
-};
+use lanefuse_engine::architecture::ModelConfig;
+use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
+use lanefuse_engine::formats::{Floats, TensorSpec, write_model_weights, write_safetensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -52,8 +52,8 @@ fn parameters(config: &ModelConfig) -> usize {
 
 /// Each tensor holds its index.
 fn save(folder: &Path, tensors: Vec<(String, Vec<usize>)>) {
-    let specs = Vec::from_iter(tensors.into_iter().map(|(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape }));
-    write_model_weights(folder, &specs, 2000, |at| Ok(Dtype::F32.encode(&vec![at as f32; specs[at].bytes() / 4])))
+    let specs = Vec::from_iter(tensors.into_iter().map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape }));
+    write_model_weights(folder, &specs, 2000, |at| Ok(DType::F32.encode(&vec![at as f32; specs[at].bytes() / 4])))
         .unwrap();
 }
 
@@ -138,7 +138,7 @@ fn of_a_multimodal_checkpoint_the_text_model_is_loaded_and_saved() {
     assert_eq!(weights.get("model.layers.0.input_layernorm.weight", &[16]).unwrap().to_f32(), [1.0; 16]);
     assert_eq!((model.config().tied, model.eos_tokens().unwrap()), (true, vec![7]));
 
-    model.side_files(Dtype::F32, None).unwrap().write(saved.path()).unwrap();
+    model.side_files(DType::F32, None).unwrap().write(saved.path()).unwrap();
     assert_eq!(ModelFolder::open(saved.path()).unwrap().config(), model.config());
     let written: Value = fs::read_to_string(saved.path().join("config.json")).unwrap().parse().unwrap();
     let found = json!(["model_type", "architectures", "mtp_num_hidden_layers"].map(|key| &written[key]));
@@ -196,13 +196,20 @@ fn an_adapter_of_a_multimodal_model_fits_its_text_model() {
     write_json(folder.path().join("adapter_config.json"), &options);
     let open = |other| {
         let names = ["model.language_model.layers.1.self_attn.o_proj", other].map(Adapter::tensor_names).concat();
-        let spec = |(name, shape): (String, [usize; 2])| TensorSpec { name, dtype: Dtype::F32, shape: shape.into() };
+        let spec = |(name, shape): (String, [usize; 2])| TensorSpec { name, dtype: DType::F32, shape: shape.into() };
         let specs = Vec::from_iter(names.into_iter().zip([[2, 32], [16, 2]].repeat(2)).map(spec));
         write_safetensors(&folder.path().join(Adapter::WEIGHTS_FILE), &specs, |at| Ok(vec![0; specs[at].bytes()]))?;
         Adapter::open(folder.path(), &model)
     };
     let adapter = open("model.visual.blocks.0.attn.proj").unwrap();
-    assert_eq!(adapter.get(&model.projection(1, "self_attn.o_proj")).unwrap().unwrap().scale, 3.0);
+    assert_eq!(
+        adapter
+            .get(&model.all_projections().find(|of| of.module == "model.layers.1.self_attn.o_proj").unwrap())
+            .unwrap()
+            .unwrap()
+            .scale,
+        3.0
+    );
     assert_refused(open("model.language_model.layers.0.mlp.experts"), &["routed experts"]);
     write_json(folder.path().join("adapter_config.json"), &with(options, json!({"target_parameters": ["down_proj"]})));
     assert_refused(LoraConfig::read(folder.path()), &["target_parameters", "routed experts"]);

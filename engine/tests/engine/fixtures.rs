@@ -5,7 +5,7 @@ use std::path::Path;
 
 use lanefuse_engine::Result;
 use lanefuse_engine::data::Dataset;
-use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::text::Tokenizer;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use lanefuse::internal::Random;
 use lanefuse_engine::generate::Vocabulary;
 use lanefuse_engine::reply::*;
+use lanefuse_engine::text::{Thinking, ThoughtFormat};
 
 use crate::fixtures::*;
 use crate::random_requests::{pick, schema, text};

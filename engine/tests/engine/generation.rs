@@ -4,7 +4,7 @@ use lanefuse::internal::{PAGE_TOKENS, Random};
 use lanefuse::{DType, Device, Tensor};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::generate::{Generator, Sampler};
-use lanefuse_engine::model::{Blueprint, Gradients, Model, Source};
+use lanefuse_engine::model::{Blueprint, Gradients, Mode, Model, Source};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -47,7 +47,8 @@ fn the_greedy_token_is_the_one_of_least_training_loss() {
         let prompt = random_row(length, &mut random).tokens;
         let losses = Vec::from_iter((0..VOCABULARY as u32).map(|next| {
             let labelled = (0..=length).map(|at| at == length).collect();
-            model.learn(&[&Example { tokens: [&prompt[..], &[next]].concat(), labelled }], &loss, None).unwrap();
+            let row = Example { tokens: [&prompt[..], &[next]].concat(), labelled };
+            model.forward(&[&row], Mode::Inference.into()).unwrap().negative_log_probs(&loss).unwrap();
             loss.to_vec::<f32>().unwrap()[0]
         }));
         let token = Generator::new(&model, CONTEXT).unwrap().next(&prompt, &Sampler::greedy()).unwrap();

@@ -1,6 +1,7 @@
 //! Which tokens are learnt.
 
-use lanefuse_engine::formats::{Dtype, ModelFolder};
+use lanefuse::DType;
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::text::{Message, Role};
 use serde_json::{Value, json};
 
@@ -69,7 +70,7 @@ fn cut_rows_are_counted_and_no_labels_is_an_error() {
     assert_eq!((report.tokens, report.labelled_tokens, report.longest_row), (23 + 30, 2 + 10, 122));
     assert!(report.to_string().contains("before any reply: 1"));
     assert_eq!(load_bytes(&tokenizer, rows.to_string(), 21).unwrap().report.labelled_tokens, 2);
-    assert_refused(load_bytes(&tokenizer, rows.to_string(), 20), &["no token is labelled", "--max-length"]);
+    assert_refused(load_bytes(&tokenizer, rows.to_string(), 20), &["no token is labelled", "max_length"]);
     assert_refused(load(&tokenizer, &[chat(&[("user", "a")])]), &["no token is labelled"]);
 }
 
@@ -86,7 +87,7 @@ fn data_without_reasoning_gets_no_think_block_and_a_matching_template() {
         assert!(dataset.report.think_block_removed && !tokenizer.decode(tokens).unwrap().contains("think>"));
 
         let output = folder.path().join("output");
-        model.side_files(Dtype::Bf16, dataset.template.as_ref()).unwrap().write(&output).unwrap();
+        model.side_files(DType::BF16, dataset.template.as_ref()).unwrap().write(&output).unwrap();
         let saved = ModelFolder::open(&output).unwrap().tokenizer().unwrap();
         let turns = [(Role::System, "Be brief"), (Role::User, "One?"), (Role::Assistant, "Red"), (Role::User, "Two?")];
         for (length, rest) in [(2, "Red"), (4, "Blue")] {

@@ -9,10 +9,12 @@ mod export;
 mod families;
 mod fixtures;
 mod fuzz;
+mod gemma3;
 mod generation;
 mod gguf;
 mod labels;
 mod layouts;
+mod objectives;
 #[allow(dead_code, reason = "the command's tests use the rest")]
 mod random_requests;
 mod real_templates;

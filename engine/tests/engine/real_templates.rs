@@ -4,9 +4,8 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-use lanefuse_engine::formats::ModelFolder;
-use lanefuse_engine::reply::{Thinking, ThoughtFormat};
-use lanefuse_engine::text::{Message, Role, Tokenizer, ToolCall};
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::text::{Message, Role, Thinking, ThoughtFormat, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lanefuse_engine::generate::{Finish, Request, Vocabulary};
 use lanefuse_engine::reply::*;
-use lanefuse_engine::text::{Message, Role};
+use lanefuse_engine::text::{Message, Role, Thinking, ThoughtFormat};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;

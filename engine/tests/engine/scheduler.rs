@@ -6,10 +6,11 @@ use std::sync::Arc;
 use lanefuse::internal::{CacheType, PAGE_TOKENS, Random, Sampling};
 use lanefuse::{DType, Device};
 use lanefuse_engine::Error;
-use lanefuse_engine::formats::{ModelConfig, ModelFolder};
+use lanefuse_engine::architecture::ModelConfig;
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::*;
 use lanefuse_engine::model::{Blueprint, Gradients, Model, Source};
-use lanefuse_engine::text::Tokenizer;
+use lanefuse_engine::text::{StopStrings, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -188,7 +189,7 @@ fn a_draft_that_is_the_target_is_always_right_even_when_sampling() {
 fn sampling_with_a_draft_keeps_the_targets_distribution() {
     const DRAWS: u64 = 600;
     let (setup, stranger, prompt) = (setup(), model(json!({"num_hidden_layers": 1}), 1), text(5, 4));
-    // The second token is the first that the draft guesses. Its probabilities are summed over what came before it.
+    // The second token is the first that the draft draft tokens. Its probabilities are summed over what came before it.
     let mut scheduler = setup.scheduler(32, Some(&stranger));
     for seed in 0..DRAWS {
         let request = Request { logprobs: Some(MAX_LOGPROBS), ..Request::new(prompt.clone(), 4, sampler(seed)) };
@@ -270,7 +271,7 @@ fn replies_end_at_their_limits_and_bad_requests_are_refused() {
     assert_eq!(end(ending()), (7, false, Finish::Limit));
     assert_eq!(end(Request { ignore_end: false, ..ending() }), (1, true, Finish::End));
 
-    assert_refused(scheduler.submit(greedy(&text(CONTEXT, 1), 1)), &["256 tokens", "--ctx-size"]);
+    assert_refused(scheduler.submit(greedy(&text(CONTEXT, 1), 1)), &["256 tokens", "ctx_size"]);
     assert_refused(scheduler.submit(greedy(&[], 1)), &["empty"]);
     assert_refused(scheduler.submit(greedy(&[288], 1)), &["token 288"]);
     assert_refused(scheduler.submit(Request { logit_bias: vec![(999, 1.0)], ..greedy(&[1], 1) }), &["token 999"]);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::fixtures::with;
 use crate::scheduler::*;
 
-const KEEP: Keep = Keep { snapshots: 8, snapshot_step: 0, parked_bytes: 0 };
+const KEEP: HostCacheLimits = HostCacheLimits { snapshots: 8, snapshot_step: 0, prompt_cache_bytes: 0 };
 
 pub fn sliding() -> Value {
     json!({
@@ -31,8 +31,8 @@ fn setups() -> [Setup; 2] {
     [sliding(), recurrent()].map(|shape| Setup { model: model(shape, 1), ..setup() })
 }
 
-fn keeping<'a>(setup: &'a Setup, slots: usize, keep: Keep) -> Scheduler<'a> {
-    Scheduler::new(&setup.model, None, &setup.tokenizer, Layout { keep, ..setup.layout(slots) }).unwrap()
+fn keeping<'a>(setup: &'a Setup, slots: usize, host_caches: HostCacheLimits) -> Scheduler<'a> {
+    Scheduler::new(&setup.model, None, &setup.tokenizer, Layout { host_caches, ..setup.layout(slots) }).unwrap()
 }
 
 /// How many tokens came from the cache. The reply and its probabilities must be those of a cold run.
@@ -56,7 +56,7 @@ fn an_edit_near_the_end_does_not_reread_the_prompt() {
             cached(&setup, &mut scheduler, &first, 55);
             assert!((184..=196).contains(&cached(&setup, &mut scheduler, &edited, 8).0));
         }
-        let mut forgetful = keeping(&setup, 1, Keep::default());
+        let mut forgetful = keeping(&setup, 1, HostCacheLimits::default());
         cached(&setup, &mut forgetful, &first, 55);
         assert_eq!(cached(&setup, &mut forgetful, &edited, 8).0, 0);
     }
@@ -78,7 +78,7 @@ fn a_conversation_goes_on_and_its_last_message_can_be_replaced() {
 fn a_long_prompt_has_snapshots_along_its_way() {
     let first = text(250, 1);
     for setup in setups() {
-        let mut scheduler = keeping(&setup, 1, Keep { snapshot_step: 64, ..KEEP });
+        let mut scheduler = keeping(&setup, 1, HostCacheLimits { snapshot_step: 64, ..KEEP });
         cached(&setup, &mut scheduler, &first, 2);
         let edited = [&first[..170], &text(9, 2)].concat();
         assert!((160..=170).contains(&cached(&setup, &mut scheduler, &edited, 4).0));
@@ -90,13 +90,13 @@ fn a_reply_goes_on_from_its_snapshots_with_the_same_bits() {
     // Snapshots fall due at 75, 150 and 225 tokens. With a ring of 160 the last one reaches back to 164, for which it
     // needs the very token that the step after it overwrites.
     let shapes = [(with(sliding(), json!({"sliding_window": 100})), [164, 150, 75]), (recurrent(), [225, 150, 75])];
-    let keep = Keep { snapshot_step: 75, parked_bytes: usize::MAX, ..KEEP };
+    let host_caches = HostCacheLimits { snapshot_step: 75, prompt_cache_bytes: usize::MAX, ..KEEP };
     let request = |prompt: &[u32], count| Request { logprobs: Some(0), ..greedy(prompt, count) };
     let bits = |logprobs: &[Logprobs]| Vec::from_iter(logprobs.iter().map(|of| of.drawn.to_bits()));
     for (device, dtype, slots) in [("cpu", DType::F32, 1), ("cpu", DType::F32, 2), ("sim:gfx1151", DType::BF16, 1)] {
         for (shape, lengths) in &shapes {
             let setup = Setup { model: model_on(&Device::open(device).unwrap(), dtype, shape.clone(), 1), ..setup() };
-            let (mut scheduler, prompt) = (keeping(&setup, slots, keep), text(10, 1));
+            let (mut scheduler, prompt) = (keeping(&setup, slots, host_caches), text(10, 1));
             let first = run(&mut scheduler, request(&prompt, 225));
             let tokens = [&prompt[..], &first.tokens].concat();
             for &length in lengths {
@@ -113,8 +113,10 @@ fn a_reply_goes_on_from_its_snapshots_with_the_same_bits() {
 #[test]
 fn a_cancelled_requests_snapshot_survives_the_next_request() {
     let setup = Setup { model: model(with(sliding(), json!({"sliding_window": 100})), 1), ..setup() };
-    let (mut scheduler, prompt) =
-        (keeping(&setup, 1, Keep { snapshot_step: 200, parked_bytes: usize::MAX, ..KEEP }), text(250, 1));
+    let (mut scheduler, prompt) = (
+        keeping(&setup, 1, HostCacheLimits { snapshot_step: 200, prompt_cache_bytes: usize::MAX, ..KEEP }),
+        text(250, 1),
+    );
     // The sixth pass takes a snapshot, and parking takes another, all of which is still in the slot.
     let id = scheduler.submit(greedy(&prompt, 1)).unwrap();
     assert!((0..6).all(|_| scheduler.step().is_empty()));
@@ -127,15 +129,15 @@ fn a_cancelled_requests_snapshot_survives_the_next_request() {
 fn conversations_wait_on_the_host_within_its_limit() {
     let prompts = [1, 2, 3].map(|seed| text(150, seed));
     for setup in setups().into_iter().chain([setup()]) {
-        let mut scheduler = keeping(&setup, 1, Keep { parked_bytes: usize::MAX, ..KEEP });
+        let mut scheduler = keeping(&setup, 1, HostCacheLimits { prompt_cache_bytes: usize::MAX, ..KEEP });
         let replies = prompts.each_ref().map(|prompt| cached(&setup, &mut scheduler, prompt, 5).1);
-        let two = scheduler.load().parked_bytes;
+        let two = scheduler.load().prompt_cache_bytes;
         let longer = |index: usize| [&prompts[index][..], &replies[index], &[7, 8]].concat();
         assert_eq!([0, 1, 2].map(|index| cached(&setup, &mut scheduler, &longer(index), 5).0), [154; 3]);
 
-        let mut scheduler = keeping(&setup, 1, Keep { parked_bytes: two * 3 / 4, ..KEEP });
+        let mut scheduler = keeping(&setup, 1, HostCacheLimits { prompt_cache_bytes: two * 3 / 4, ..KEEP });
         prompts.iter().for_each(|prompt| drop(cached(&setup, &mut scheduler, prompt, 5)));
-        assert_eq!(scheduler.load().parked_bytes, two / 2);
+        assert_eq!(scheduler.load().prompt_cache_bytes, two / 2);
         assert_eq!([1, 0].map(|index| cached(&setup, &mut scheduler, &longer(index), 5).0), [154, 0]);
     }
 }
@@ -143,8 +145,8 @@ fn conversations_wait_on_the_host_within_its_limit() {
 #[test]
 fn an_idle_slot_is_parked_before_its_pages_are_taken() {
     let setup = setup();
-    let keep = Keep { parked_bytes: usize::MAX, ..KEEP };
-    let layout = Layout { capacity: CONTEXT, keep, cache_types: [CacheType::Q8_0; 2], ..setup.layout(2) };
+    let host_caches = HostCacheLimits { prompt_cache_bytes: usize::MAX, ..KEEP };
+    let layout = Layout { capacity: CONTEXT, host_caches, cache_types: [CacheType::Q8_0; 2], ..setup.layout(2) };
     let mut scheduler = Scheduler::new(&setup.model, None, &setup.tokenizer, layout).unwrap();
     let [first, _, again] = [1, 2, 1].map(|seed| run(&mut scheduler, greedy(&text(201, seed), 6)));
     assert_eq!((again.timings().cached, again.tokens), (200, first.tokens));
@@ -172,9 +174,11 @@ fn crowds_drafts_and_random_edits_change_no_token() {
         let request = |index: usize| Request { ignore_end: false, ..penalised(&prompts[index], 35, index as u64) };
         let expected = Vec::from_iter((0..prompts.len()).map(|index| setup.alone(request(index)).tokens));
         for (capacity, draft) in [(CONTEXT, None), (3 * CONTEXT, Some(&setup.model)), (CONTEXT, Some(&stranger))] {
-            let keep = Keep { snapshots: 3, snapshot_step: 50, parked_bytes: 1 << 20 };
-            let (layout, draft) =
-                (Layout { capacity, keep, ..setup.layout(3) }, draft.map(|model| Draft { model, min: 0, max: 16 }));
+            let host_caches = HostCacheLimits { snapshots: 3, snapshot_step: 50, prompt_cache_bytes: 1 << 20 };
+            let (layout, draft) = (
+                Layout { capacity, host_caches, ..setup.layout(3) },
+                draft.map(|model| Draft { model, min: 0, max: 16 }),
+            );
             let mut scheduler = Scheduler::new(&setup.model, draft, &setup.tokenizer, layout).unwrap();
             (0..prompts.len()).for_each(|index| _ = scheduler.submit(request(index)).unwrap());
             let replies = drain(&mut scheduler);

@@ -1,9 +1,10 @@
 //! Several templates for one model, templates without end, and histories that a template rejects.
 
+use lanefuse::DType;
 use lanefuse::internal::Random;
 use lanefuse_engine::Error;
 use lanefuse_engine::cancel::Cancellation;
-use lanefuse_engine::formats::{Dtype, ModelFolder};
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::text::Role::{Assistant, System, Tool, User};
 use lanefuse_engine::text::{Conversation, Message, Role, ToolCall};
 use serde_json::json;
@@ -25,7 +26,7 @@ fn the_template_for_tools_is_used_saved_and_exported() {
     write_json(folder.path().join("tokenizer_config.json"), &json!({"chat_template": listed, "eos_token": "</s>"}));
     let model = ModelFolder::open(folder.path()).unwrap();
     let saved = folder.path().join("saved");
-    model.side_files(Dtype::F32, None).unwrap().write(&saved).unwrap();
+    model.side_files(DType::F32, None).unwrap().write(&saved).unwrap();
     assert_eq!(exported(&folder, None, "f32").unwrap().metadata["tokenizer.chat_template.tool_use"], for_tools);
 
     for path in [folder.path().into(), saved, folder.path().join("model.gguf")] {

@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::Path;
 
+use lanefuse::DType;
 use lanefuse::internal::Random;
-use lanefuse_engine::formats::{Dtype, ModelFolder, SHARD_BYTES, TensorSpec, write_model_weights};
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::formats::{Floats, SHARD_BYTES, TensorSpec, write_model_weights};
 use serde_json::{Value, json};
 
 /// A character's id is its ASCII code, and the template's three tokens follow.
@@ -38,12 +40,12 @@ pub fn write_shape(folder: &Path, changes: Value) {
 /// Writes f32 weights, each of which `value` gives from its tensor's name and its index.
 pub fn write_weights(folder: &Path, mut value: impl FnMut(&str, usize) -> f32) -> ModelFolder {
     let model = ModelFolder::open(folder).unwrap();
-    let spec = |(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape };
+    let spec = |(name, shape)| TensorSpec { name, dtype: DType::F32, shape };
     let mut specs = Vec::from_iter(model.config().tensors().into_iter().map(spec));
     specs.sort_by(|a, b| a.name.cmp(&b.name));
     let data = |index: usize| {
         let TensorSpec { name, shape, .. } = &specs[index];
-        Ok(Dtype::F32.encode(&Vec::from_iter((0..shape.iter().product()).map(|at| value(name, at)))))
+        Ok(DType::F32.encode(&Vec::from_iter((0..shape.iter().product()).map(|at| value(name, at)))))
     };
     write_model_weights(folder, &specs, SHARD_BYTES, data).unwrap();
     model

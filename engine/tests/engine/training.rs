@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use approx::assert_abs_diff_eq;
 use lanefuse::internal::Random;
 use lanefuse::{DType, Device};
 use lanefuse_engine::data::Example;
-use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::loader::start_training;
 use lanefuse_engine::model::Source;
 use lanefuse_engine::train::*;
 use serde_json::json;
@@ -78,7 +80,7 @@ pub fn job<'a>(device: &'a Device, model: &'a ModelFolder, rows: &'a Rows, setti
 }
 
 pub fn run(job: Job, output: &Path, resume: Option<&Resume>) -> lanefuse_engine::Result<Vec<LogEntry>> {
-    let mut trainer = Trainer::new(job, output, resume)?;
+    let mut trainer = start_training(job, output, resume)?;
     while trainer.step()?.is_some() {}
     trainer.finish()?;
     Ok(trainer.log().into())
@@ -141,7 +143,7 @@ fn the_schedule_counts_from_zero_and_an_epoch_rounds_up() {
     let log = run(job, &folder.path().join("out"), None).unwrap();
     assert_eq!((log.len(), log[14].step, log[14].epoch), (15, 15, 5.0));
     for (step, rate) in [(1, 0.0), (2, 5e-6), (11, 5e-5), (15, 4.7746e-6)] {
-        assert!((log[step - 1].learning_rate.unwrap() - rate).abs() < 1e-10, "{:?}", log[step - 1]);
+        assert_abs_diff_eq!(log[step - 1].learning_rate.unwrap(), rate, epsilon = 1e-10);
     }
 }
 
@@ -217,6 +219,6 @@ fn evaluation_has_no_dropout_and_changes_no_step() {
     let merged = ModelFolder::open(folder.path().join("with/merged")).unwrap();
     let held_out = std::mem::take(&mut rows.evaluation);
     let expected = learner("cpu", &merged, &full(), true, 1).step(&Vec::from_iter(&held_out), 0.0).unwrap().loss;
-    assert!((evaluations[1].eval_loss.unwrap() - expected).abs() < 1e-5);
+    assert_abs_diff_eq!(evaluations[1].eval_loss.unwrap(), expected, epsilon = 1e-5);
     assert_eq!(train(&rows, "without").unwrap(), steps);
 }

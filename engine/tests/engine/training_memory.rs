@@ -2,13 +2,15 @@
 
 use lanefuse::Device;
 use lanefuse::internal::{Random, dry_twin};
-use lanefuse_engine::formats::{ModelConfig, ModelFolder};
+use lanefuse_engine::architecture::ModelConfig;
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::loader::Planner;
 use lanefuse_engine::model::Source;
 use lanefuse_engine::train::*;
+use lanefuse_engine::{Change, Error, Setting};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::fixtures::assert_refused;
 use crate::tiny_model::{write_model, write_shape};
 use crate::training::{full, fused, job, lora, random_row, random_rows, run};
 
@@ -47,9 +49,9 @@ fn a_run_takes_no_more_than_its_plan_and_its_cap() {
         let device = Device::cpu();
         let job =
             Job { checkpointing: *checkpointing, length: Length::Epochs(1.0), ..job(&device, &model, &rows, settings) };
-        let least = job.planner().unwrap().least().unwrap().total_bytes;
+        let least = Planner::new(&job).unwrap().least().unwrap().total_bytes;
         let job = Job { memory: Some(least + index % 2 * least / 2), saving: Saving::Steps(30), ..job };
-        let (cap, planned) = (job.memory.unwrap(), job.planner().unwrap().plan(None).unwrap().total_bytes);
+        let (cap, planned) = (job.memory.unwrap(), Planner::new(&job).unwrap().plan(None).unwrap().total_bytes);
         run(job, &folder.path().join(index.to_string()), None).unwrap();
         assert!(device.memory_use().peak <= planned && planned <= cap);
     }
@@ -122,7 +124,12 @@ fn a_model_too_large_to_train_in_full_is_offered_lora() {
     let (device, config, settings) = (Device::cpu(), qwen3("32B"), in_bf16(full()));
     let recipe = Recipe { config: &config, settings: &settings, checkpointing: true, longest_row: 1024 };
     let planner = Planner { device: &device, recipe, step_tokens: 6 * 1024, cap: None };
-    assert_refused(planner.plan_within(70_000_000_000, None), &["With --lora-r 16 it would take"]);
-    assert_refused(planner.plan_within(60_000_000_000, None), &["With --lora-r 16 and a quantised base", "Q8_0"]);
-    assert_refused(planner.plan_within(10_000_000_000, None), &["No setting makes this model fit"]);
+    let remedies = |available| match planner.plan_within(available, None) {
+        Err(Error::Memory(shortage)) => Vec::from_iter(shortage.remedies.into_iter().map(|remedy| remedy.changes)),
+        other => panic!("{other:?}"),
+    };
+    let lora = Change::Set(Setting("lora_r"), "16".into());
+    assert_eq!(remedies(70_000_000_000), [[lora.clone()]]);
+    assert_eq!(remedies(60_000_000_000), [[lora, Change::QuantisedBase("Q8_0")]]);
+    assert!(remedies(10_000_000_000).is_empty());
 }

@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use lanefuse_engine::formats::{Dtype, ModelFolder, TensorSpec, Weights, write_model_weights, write_safetensors};
+use lanefuse::DType;
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::formats::{Floats, TensorSpec, Weights, write_model_weights, write_safetensors};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -13,7 +15,7 @@ fn values(tensor: usize, shape: &[usize]) -> Vec<f32> {
     (0..shape.iter().product()).map(|i: usize| ((i + tensor) % 64) as f32 - 31.5).collect()
 }
 
-fn write_weights(folder: &Path, dtype: Dtype, shard_bytes: usize) -> ModelFolder {
+fn write_weights(folder: &Path, dtype: DType, shard_bytes: usize) -> ModelFolder {
     let model = ModelFolder::open(folder).unwrap();
     let specs =
         Vec::from_iter(model.config().tensors().into_iter().map(|(name, shape)| TensorSpec { name, dtype, shape }));
@@ -24,7 +26,7 @@ fn write_weights(folder: &Path, dtype: Dtype, shard_bytes: usize) -> ModelFolder
 #[test]
 fn every_type_comes_back_whole_or_sharded() {
     let folder = model_folder(json!({}));
-    for (dtype, shard_bytes) in [(Dtype::F32, usize::MAX), (Dtype::Bf16, 5000), (Dtype::F16, usize::MAX)] {
+    for (dtype, shard_bytes) in [(DType::F32, usize::MAX), (DType::BF16, 5000), (DType::F16, usize::MAX)] {
         let model = write_weights(folder.path(), dtype, shard_bytes);
         let weights = model.weights().unwrap();
         // The second pass reads pages that the first released.
@@ -43,7 +45,7 @@ fn every_type_comes_back_whole_or_sharded() {
 #[test]
 fn damage_is_named() {
     let folder = model_folder(json!({}));
-    let model = write_weights(folder.path(), Dtype::F32, usize::MAX);
+    let model = write_weights(folder.path(), DType::F32, usize::MAX);
     let configs = [
         (
             json!({"intermediate_size": 48}),
@@ -72,7 +74,7 @@ fn damage_is_named() {
         assert_refused(Weights::open(&path), &["model.safetensors", problem]);
     }
 
-    write_weights(folder.path(), Dtype::F32, 1);
+    write_weights(folder.path(), DType::F32, 1);
     fs::remove_file(folder.path().join("model-00002-of-00012.safetensors")).unwrap();
     assert_refused(model.weights(), &["model-00002-of-00012.safetensors is missing"]);
     write_json(folder.path().join("model.safetensors.index.json"), &json!({"weight_map": {"a": "../b"}}));
@@ -82,7 +84,7 @@ fn damage_is_named() {
 #[test]
 fn data_of_the_wrong_length_writes_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let spec = TensorSpec { name: "w".into(), dtype: Dtype::F32, shape: vec![2] };
+    let spec = TensorSpec { name: "w".into(), dtype: DType::F32, shape: vec![2] };
     assert_refused(write_safetensors(&folder.path().join("w"), &[spec], |_| Ok(vec![0; 4])), &["\"w\"", "takes 8"]);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
@@ -91,7 +93,7 @@ fn data_of_the_wrong_length_writes_nothing() {
 fn side_files_name_the_type_and_the_end_of_a_turn() {
     let folder = model_folder(json!({"chat_template": CHATML}));
     let output = folder.path().join("output");
-    ModelFolder::open(folder.path()).unwrap().side_files(Dtype::Bf16, None).unwrap().write(&output).unwrap();
+    ModelFolder::open(folder.path()).unwrap().side_files(DType::BF16, None).unwrap().write(&output).unwrap();
     let read = |name| fs::read_to_string(output.join(name)).unwrap();
     let saved: Value = read("config.json").parse().unwrap();
     assert_eq!(saved, with(config(), json!({"dtype": "bfloat16", "torch_dtype": "bfloat16"})));

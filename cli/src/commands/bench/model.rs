@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use lanefuse::DType;
 use lanefuse::internal::{Random, Sampling, has_true_clock};
-use lanefuse_engine::export::FileType;
-use lanefuse_engine::formats::{ModelConfig, ModelFolder};
+use lanefuse_engine::Bytes;
+use lanefuse_engine::architecture::{FileType, ModelConfig};
+use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::{Generator, Sampler};
-use lanefuse_engine::memory::Bytes;
 use lanefuse_engine::model::{self, Blueprint, Gradients, Source};
 use serde::Serialize;
 
@@ -18,8 +18,7 @@ use super::profile::{self, Profile};
 use super::{Options, kernel, shapes};
 use crate::commands::generate::split::SplitFlags;
 use crate::global::Global;
-use crate::values::Float;
-use crate::values::count;
+use crate::values::{Float, count};
 
 const DEFAULT_ITERATIONS: usize = 3;
 

@@ -5,11 +5,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use lanefuse::internal::{Random, has_true_clock};
+use lanefuse_engine::Bytes;
 use lanefuse_engine::data::Example;
-use lanefuse_engine::formats::ModelFolder;
-use lanefuse_engine::memory::Bytes;
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::loader::Planner;
 use lanefuse_engine::model::Source;
-use lanefuse_engine::train::{Learner, Planner, Recipe};
+use lanefuse_engine::train::{Learner, Recipe};
 use serde_json::json;
 
 use super::profile::{self, Profile};

@@ -1,22 +1,20 @@
 //! `lanefuse generate`, and what `chat` and `serve` share with it.
 
+pub mod cache;
 pub mod models;
-pub mod room;
-pub mod sampling;
-pub mod setup;
 pub mod split;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use lanefuse_engine::generate::{Event, Finish, Request};
+use lanefuse_engine::loader::CacheBudget;
 use lanefuse_engine::text::{Message, Role};
 use serde_json::json;
 
 use self::models::ModelFlags;
-use self::room::Room;
-use self::sampling::SamplingFlags;
 use crate::global::Global;
 use crate::output;
+use crate::sampling::SamplingFlags;
 
 #[derive(Args)]
 pub struct Generate {
@@ -50,7 +48,7 @@ impl Generate {
 
         let (mut tokens, mut text) = (Vec::new(), String::new());
         let context = prompt.len().saturating_add(self.n.max(1)).min(limit);
-        let outcome = opened.run(Room::once(context), |scheduler| {
+        let outcome = opened.run(CacheBudget::once(context), |scheduler| {
             scheduler.submit(Request::new(prompt.clone(), self.n, sampler))?;
             loop {
                 for (_, event) in scheduler.step() {

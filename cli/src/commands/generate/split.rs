@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse_engine::formats::ModelConfig;
+use lanefuse_engine::architecture::{ModelConfig, WeightId};
 use lanefuse_engine::model::Split;
 use regex::Regex;
 
@@ -74,23 +74,15 @@ impl SplitFlags {
             names.iter().any(|name: &String| patterns.iter().any(|pattern| pattern.is_match(name)))
         };
         let (named, others): (Vec<_>, Vec<_>) =
-            config.gguf_tensors().into_iter().partition(|tensor| is_named(&tensor.name));
-        let layers = named.iter().filter_map(|tensor| tensor.experts_of).max().map(|last| last + 1);
+            config.weights().into_iter().partition(|&id| is_named(&config.family.gguf_name(id)));
+        let layer_of_experts = |id: &WeightId| id.layer.filter(|_| id.role.is_routed_experts());
+        let layers = named.iter().filter_map(layer_of_experts).max().map(|last| last + 1);
         let is_left_out = |layer| Some(layer) < layers;
-        ensure!(named.iter().all(|tensor| tensor.experts_of.is_some()), "{refusal}");
-        ensure!(!others.iter().filter_map(|tensor| tensor.experts_of).any(is_left_out), "{refusal}");
+        ensure!(named.iter().all(|id| id.role.is_routed_experts()), "{refusal}");
+        ensure!(!others.iter().filter_map(layer_of_experts).any(is_left_out), "{refusal}");
         if layers.is_none() {
             tracing::info!("--override-tensor {given} has no effect: the model has no such tensor");
         }
         Ok(layers)
     }
-}
-
-/// The flags that turn the split `from` into `to`.
-pub fn flags(from: Split, to: Split, config: &ModelConfig) -> Vec<String> {
-    let experts =
-        (to.host_expert_layers != from.host_expert_layers).then(|| format!("--n-cpu-moe {}", to.host_expert_layers));
-    let layers =
-        (to.host_layers != from.host_layers).then(|| format!("--n-gpu-layers {}", config.layers() - to.host_layers));
-    experts.into_iter().chain(layers).collect()
 }

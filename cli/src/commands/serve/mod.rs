@@ -1,55 +1,30 @@
 //! `lanefuse serve`: llama-server's flags and routes.
-//!
-//! The main thread owns the device and steps the scheduler. Another thread speaks HTTP, and its pool turns bodies into
-//! the scheduler's requests, so that neither a long prompt nor a large schema holds up anybody's tokens.
 
-mod access;
-mod body;
-mod call_arguments;
-mod completion;
-mod connections;
-mod conversation;
-mod error;
-mod fields;
 mod foreign_flags;
-mod lanes;
-mod request;
-mod response;
-mod routes;
 mod spellings;
-mod status;
-mod thinking;
-mod tokens;
-mod upload;
-mod worker;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use lanefuse::Device;
-use lanefuse_engine::formats::{ModelConfig, read_text};
-use lanefuse_engine::generate::{Load, Vocabulary};
+use lanefuse_engine::formats::read_text;
+use lanefuse_engine::generate::Vocabulary;
 use lanefuse_engine::text::{ChatTemplate, Tokenizer};
-use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use self::access::AccessFlags;
-use self::connections::Timeouts;
 use self::foreign_flags::ForeignFlags;
-use self::lanes::Lanes;
 pub use self::spellings::{from_environment, spell_out};
-use self::thinking::{ThinkingFlags, Variables};
-use self::upload::Uploads;
+use super::generate::cache::CacheFlags;
 use super::generate::models::ModelFlags;
-use super::generate::room::{Room, RoomFlags};
-use super::generate::sampling::{SamplingFlags, SamplingSettings};
 use crate::global::Global;
 use crate::interrupt::Interrupt;
 use crate::log;
+use crate::sampling::SamplingFlags;
+use crate::server::{self, AccessFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts};
 
 #[derive(Args)]
 #[command(args_override_self = true, version, display_name = "lanefuse")]
@@ -75,7 +50,7 @@ pub struct Serve {
     #[arg(long, short, value_name = "NAME")]
     alias: Option<String>,
     #[command(flatten)]
-    pub room: RoomFlags,
+    pub budget: CacheFlags,
     /// The most requests that wait for a slot; more get 503
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_queue: u16,
@@ -101,43 +76,6 @@ pub struct Serve {
     pub foreign: ForeignFlags,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum ReasoningFormat {
-    /// Into `reasoning_content`
-    #[value(alias = "auto")]
-    #[serde(alias = "auto")]
-    Deepseek,
-    /// They stay in `content`
-    None,
-}
-
-/// What the routes share.
-struct Server {
-    name: String,
-    path: String,
-    config: ModelConfig,
-    room: Room,
-    has_draft: bool,
-    started: u64,
-    timeouts: Timeouts,
-    ping_seconds: i32,
-    uploads: Uploads,
-    lanes: Lanes,
-    tokenizer: Arc<Tokenizer>,
-    vocabulary: Vocabulary,
-    /// Or why there is none.
-    template: Result<ChatTemplate, String>,
-    template_variables: Variables,
-    reasoning_format: ReasoningFormat,
-    sampling: SamplingSettings,
-    n_predict: i64,
-    /// One for each slot, and each place in the queue.
-    places: Arc<Semaphore>,
-    jobs: mpsc::Sender<worker::Job>,
-    load: Mutex<Load>,
-}
-
 impl Serve {
     pub fn run(self, global: &Global) -> Result<()> {
         if self.list_devices {
@@ -156,36 +94,39 @@ impl Serve {
         }
 
         let opened = self.models.open(global)?;
-        let (room, (jobs, inbox)) = (self.room.room(opened.config())?, mpsc::channel());
+        let (budget, (jobs, inbox)) = (self.budget.budget(opened.config())?, mpsc::channel());
         let server = Arc::new(Server {
             template: self.template(&opened.tokenizer)?,
             name: self.alias.unwrap_or_else(|| opened.short_name()),
             path: opened.models.folder.name().into(),
             config: opened.config().clone(),
-            room,
+            budget,
             has_draft: opened.models.draft.is_some(),
-            started: response::now(),
+            started: server::now(),
             timeouts: Timeouts::new(self.timeout),
             ping_seconds: self.sse_ping_interval,
-            uploads: Uploads::default(),
-            lanes: Lanes::default(),
+            uploads: Default::default(),
+            lanes: Default::default(),
             tokenizer: opened.tokenizer.clone(),
             vocabulary: Vocabulary::new(opened.tokenizer.clone()),
             template_variables,
             reasoning_format: self.reasoning_format,
             sampling: self.sampling.settings(&opened.models.folder)?,
             n_predict: self.n_predict,
-            places: Arc::new(Semaphore::new(room.slots + usize::from(self.max_queue))),
+            places: Arc::new(Semaphore::new(budget.slots + usize::from(self.max_queue))),
             jobs,
             load: Mutex::default(),
         });
-        opened.run(room, |scheduler| {
+        opened.run(budget, |scheduler| {
             server.publish(scheduler);
             let interrupt = Interrupt::catch("stopping after this step")?;
-            let http =
-                connections::listen(listener, routes::router(server.clone(), Arc::new(access)), server.timeouts)?;
-            tracing::info!("listening on http://{address} ({} slots of up to {} tokens)", room.slots, room.context());
-            worker::work(scheduler, &server, &inbox, || interrupt.asked() || http.is_finished());
+            let http = server::listen(listener, server::router(server.clone(), Arc::new(access)), server.timeouts)?;
+            tracing::info!(
+                "listening on http://{address} ({} slots of up to {} tokens)",
+                budget.slots,
+                budget.context()
+            );
+            server::work(scheduler, &server, &inbox, || interrupt.asked() || http.is_finished());
             ensure!(interrupt.asked(), "the HTTP server has stopped");
             Ok(())
         })

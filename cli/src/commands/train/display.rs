@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use lanefuse::Device;
 use lanefuse::internal::has_true_clock;
-use lanefuse_engine::memory::Bytes;
+use lanefuse_engine::Bytes;
 use lanefuse_engine::train::{LogEntry, Progress};
 use textplots::{Chart, Plot, Shape};
 

@@ -10,11 +10,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use display::Display;
 pub use flags::{StepFlags, Train};
+use lanefuse_engine::Bytes;
 use lanefuse_engine::data::{Dataset, Report};
-use lanefuse_engine::formats::ModelFolder;
-use lanefuse_engine::memory::Bytes;
+use lanefuse_engine::files::ModelFolder;
+use lanefuse_engine::loader::{Planner, start_training};
 use lanefuse_engine::text::Tokenizer;
-use lanefuse_engine::train::{Job, Rows, Trainer};
+use lanefuse_engine::train::{Job, Rows};
 use serde_json::json;
 
 use crate::global::Global;
@@ -78,7 +79,7 @@ impl Train {
             true => "the adapter, and the merged model in merged/,",
             false => "the model",
         };
-        let mut trainer = Trainer::new(job, output, resume.as_ref())?;
+        let mut trainer = start_training(job, output, resume.as_ref())?;
         tracing::info!("plan: {}", trainer.plan());
         match trainer.steps() {
             _ if resume.is_none() => {}
@@ -124,7 +125,7 @@ fn dry_run(job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -
     let shown = job.rows.training.iter().take(PREVIEWED_ROWS);
     let rows = shown.map(|row| row.preview(tokenizer, "⟦", "⟧")).collect::<Result<Vec<_>, _>>()?;
     // A run that does not fit is still worth looking at.
-    let planner = job.planner()?;
+    let planner = Planner::new(job)?;
     let (plan, refusal) = match planner.plan(None) {
         Ok(plan) => (plan, None),
         Err(refusal) => (planner.least()?, Some(refusal.to_string())),

@@ -70,8 +70,9 @@ fn training_takes_what_fit_says() {
 #[test]
 #[cfg(all(feature = "sim", target_os = "linux"))]
 fn a_model_that_is_too_large_is_split_or_refused_and_its_tokens_stay() {
-    use super::tiny_model;
     use serde_json::json;
+
+    use super::tiny_model;
 
     let workspace = Workspace::new();
     let experts = json!({

@@ -17,7 +17,7 @@ fn a_bad_model_or_row_is_refused_before_anything_is_written() {
     model("wider", json!({"intermediate_size": 72}), Some(&weights));
     model("odd", json!({"hidden_size": 36}), Some(&weights));
     model("balanced", json!({"model_type": "qwen3_moe", "output_router_logits": true}), None);
-    workspace.refused(&format!("train --data rows.jsonl --output-dir out --model balanced"), &["load-balancing loss"]);
+    workspace.refused("train --data rows.jsonl --output-dir out --model balanced", &["load-balancing loss"]);
     for (model, cause) in [
         ("nowhere", "no such folder"),
         ("bare", "neither model.safetensors"),
@@ -86,7 +86,7 @@ fn a_loss_that_is_not_finite_stops_the_run_and_is_never_saved() {
     let flags = "--max-steps 50 --learning-rate 1e30 --warmup-steps 1 --save-steps 1 --save-total-limit 1";
     workspace.refused(&format!("{TRAIN} --output-dir out {flags}"), &["is not finite", "lower --learning-rate"]);
     let [step] = workspace.checkpoints("out")[..] else { panic!("there should be one checkpoint") };
-    let saved = lanefuse_engine::formats::ModelFolder::open(workspace.path(&format!("out/checkpoint-{step}"))).unwrap();
+    let saved = lanefuse_engine::files::ModelFolder::open(workspace.path(&format!("out/checkpoint-{step}"))).unwrap();
     let weights = saved.weights().unwrap();
     for (name, shape) in saved.config().tensors() {
         assert!(weights.get(&name, &shape).unwrap().to_f32().iter().all(|value| value.is_finite()), "{name}");
@@ -109,7 +109,7 @@ fn the_flags_that_a_refusal_suggests_fit() {
     loop {
         let run = format!("{asked} --output-dir out{cap} --memory {cap}");
         let message = workspace.refused(&run, &["too little memory", "--memory allows"]);
-        let Some((flags, _)) = message.split_once("With ").and_then(|(_, rest)| rest.split_once(" it would")) else {
+        let Some((flags, _)) = message.split_once("fit with:\n  ").and_then(|(_, rest)| rest.split_once(" (")) else {
             break;
         };
         assert!(workspace.json(&format!("{run} {flags}"))["peak_memory_bytes"].as_u64().unwrap() <= cap);

@@ -20,24 +20,24 @@ const ARRAY: u32 = 9;
 
 type Result<T> = std::result::Result<T, String>;
 
-pub(super) struct Header<'a> {
-    pub(super) settings: Settings<'a>,
-    pub(super) tensors: Vec<Listed<'a>>,
+pub(crate) struct Header<'a> {
+    pub(crate) settings: Settings<'a>,
+    pub(crate) tensors: Vec<Listed<'a>>,
 }
 
 /// A row of the table of tensors.
-pub(super) struct Listed<'a> {
-    pub(super) name: &'a str,
+pub(crate) struct Listed<'a> {
+    pub(crate) name: &'a str,
     /// Outermost first. It has at most 2^40 elements.
-    pub(super) shape: Vec<usize>,
+    pub(crate) shape: Vec<usize>,
     /// ggml's number for its type.
-    pub(super) kind: u32,
+    pub(crate) kind: u32,
     /// Where its data starts in the file, if the file is that long.
-    pub(super) start: usize,
+    pub(crate) start: usize,
 }
 
 impl<'a> Header<'a> {
-    pub(super) fn parse(file: &'a [u8]) -> Result<Self> {
+    pub(crate) fn parse(file: &'a [u8]) -> Result<Self> {
         if file.starts_with(b"version https://git-lfs") {
             return Err("is a Git LFS pointer, not the model; run `git lfs pull` in its folder".into());
         }
@@ -81,7 +81,7 @@ impl<'a> Header<'a> {
 }
 
 /// Whether `start` is the start of a GGUF file that ends before its header does.
-pub(in crate::formats) fn is_cut_short(start: &[u8]) -> bool {
+pub(crate) fn is_cut_short(start: &[u8]) -> bool {
     Header::parse(start).is_err_and(|problem| problem.contains(CUT_SHORT))
 }
 
@@ -90,7 +90,7 @@ fn damaged(problem: String) -> String {
 }
 
 /// The metadata.
-pub(in crate::formats) struct Settings<'a>(BTreeMap<&'a str, Setting<'a>>);
+pub(crate) struct Settings<'a>(BTreeMap<&'a str, Setting<'a>>);
 
 struct Setting<'a> {
     kind: u32,
@@ -101,7 +101,7 @@ struct Setting<'a> {
 
 impl<'a> Settings<'a> {
     /// The value of `key`. An array of equal values, one for each layer, counts as that value.
-    pub(in crate::formats) fn get<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<Option<T>> {
+    pub(crate) fn get<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<Option<T>> {
         let Some(mut values) = self.values(key) else { return Ok(None) };
         let first = values.next().transpose()?;
         match values.all(|value| value.ok() == first) {
@@ -110,15 +110,15 @@ impl<'a> Settings<'a> {
         }
     }
 
-    pub(in crate::formats) fn keys(&self) -> impl Iterator<Item = &'a str> {
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &'a str> {
         self.0.keys().copied()
     }
 
-    pub(super) fn required<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<T> {
+    pub(crate) fn required<T: Item<'a> + PartialEq>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| format!("`{key}` is missing"))
     }
 
-    pub(super) fn list<T: Item<'a>>(&self, key: &str) -> Result<Option<Vec<T>>> {
+    pub(crate) fn list<T: Item<'a>>(&self, key: &str) -> Result<Option<Vec<T>>> {
         self.values(key).map(Iterator::collect).transpose()
     }
 
@@ -131,7 +131,7 @@ impl<'a> Settings<'a> {
     }
 }
 
-pub(in crate::formats) enum Scalar<'a> {
+pub(crate) enum Scalar<'a> {
     Integer(i128),
     Float(f64),
     Flag(bool),
@@ -139,7 +139,7 @@ pub(in crate::formats) enum Scalar<'a> {
 }
 
 /// What a value can be read as. Writers differ in the widths of their numbers, so any that fits will do.
-pub(in crate::formats) trait Item<'a>: Sized {
+pub(crate) trait Item<'a>: Sized {
     const NAME: &'static str;
     fn from_scalar(scalar: Scalar<'a>) -> Option<Self>;
 }

@@ -1,27 +1,12 @@
 //! GGUF, llama.cpp's file format: metadata, a table of tensors, and then their data.
 
-mod config;
-mod description;
-mod file_type;
-mod fused;
-mod header;
-mod origin;
-mod place;
+pub(crate) mod header;
 mod quantise;
-mod reader;
-mod tokenizer;
 mod types;
-pub(crate) mod vocabulary;
 pub(crate) mod writer;
 
-pub(super) use config::GgufConfig;
-pub(crate) use description::Description;
-pub use file_type::FileType;
-pub(super) use header::{Settings, is_cut_short as header_is_cut_short};
-pub use place::GgufTensor;
-pub(crate) use place::{Place, ROPE_DIVISORS};
+pub(crate) use header::{Settings, is_cut_short as header_is_cut_short};
 pub(crate) use quantise::random_blocks;
-pub(super) use reader::GgufModel;
 pub(crate) use types::{Metadata, TensorInfo, TensorType, Value};
 
 const MAGIC: &[u8; 4] = b"GGUF";

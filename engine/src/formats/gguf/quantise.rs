@@ -7,15 +7,16 @@
 use std::array;
 
 use half::f16;
+use lanefuse::DType;
 use lanefuse::internal::{QuantType, Random};
 
 use super::TensorType;
-use crate::formats::Dtype;
+use crate::formats::Floats;
 
 impl TensorType {
     /// The largest magnitude that it is sure to hold.
     pub(crate) fn limit(self) -> f32 {
-        if matches!(self, Self::Float(Dtype::F32 | Dtype::Bf16)) { f32::MAX } else { f16::MAX.to_f32() }
+        if matches!(self, Self::Float(DType::F32 | DType::BF16)) { f32::MAX } else { f16::MAX.to_f32() }
     }
 
     /// Whether [`encode`](Self::encode) takes it.

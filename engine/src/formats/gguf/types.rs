@@ -1,8 +1,7 @@
 //! What a GGUF header is made of.
 
+use lanefuse::DType;
 use lanefuse::internal::QuantType;
-
-use crate::formats::Dtype;
 
 /// Keys and their values, in the file's order.
 pub(crate) type Metadata = Vec<(String, Value)>;
@@ -20,7 +19,7 @@ pub(crate) enum Value {
 
 impl Value {
     /// The number that stands for its type in a file.
-    pub(super) fn type_code(&self) -> u32 {
+    pub(crate) fn type_code(&self) -> u32 {
         match self {
             Self::U32(_) => 4,
             Self::I32(_) => 5,
@@ -35,22 +34,23 @@ impl Value {
 /// How a tensor's elements are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TensorType {
-    Float(Dtype),
+    Float(DType),
     Quantised(QuantType),
 }
 
 impl TensorType {
-    pub(super) fn from_id(id: u32) -> Option<Self> {
-        let float = [Dtype::F32, Dtype::F16, Dtype::Bf16].map(Self::Float).into_iter().find(|kind| kind.id() == id);
+    pub(crate) fn from_id(id: u32) -> Option<Self> {
+        let float = [DType::F32, DType::F16, DType::BF16].map(Self::Float).into_iter().find(|kind| kind.id() == id);
         float.or(QuantType::from_ggml_id(id).map(Self::Quantised))
     }
 
     /// ggml's number for it.
     pub(crate) fn id(self) -> u32 {
         match self {
-            Self::Float(Dtype::F32) => 0,
-            Self::Float(Dtype::F16) => 1,
-            Self::Float(Dtype::Bf16) => 30,
+            Self::Float(DType::F32) => 0,
+            Self::Float(DType::F16) => 1,
+            Self::Float(DType::BF16) => 30,
+            Self::Float(other) => unreachable!("{other} is not a type of floats"),
             Self::Quantised(kind) => kind.ggml_id(),
         }
     }

@@ -3,21 +3,21 @@
 //! Full attention keeps every token, in pages that any sequence may hold. The other layers keep a *state* for each slot:
 //! sliding attention a ring of the latest tokens, and a delta net its memory. A state cannot go back far.
 
+mod metadata;
 mod saved;
 mod snapshot;
-mod visit;
 
 use std::ops::Range;
 
 use lanefuse::internal::{CacheType, KvCache, PAGE_TOKENS, Span};
 use lanefuse::{DType, Tensor};
+pub use metadata::AttentionMetadata;
 pub use saved::Saved;
 pub use snapshot::{SavedState, Snapshotter, StateParts};
-pub use visit::Visit;
 
 use super::Model;
 use crate::Result;
-use crate::formats::{Mixer, ModelConfig};
+use crate::architecture::{Mixer, ModelConfig};
 
 /// What a cache has room for.
 #[derive(Clone, Copy, Debug)]
@@ -75,8 +75,8 @@ pub struct Run<'a> {
     pub cached: usize,
     /// The new ones.
     pub tokens: &'a [u32],
-    /// How many of the last are a draft's guesses, which a recurrent state does not take in.
-    pub guesses: usize,
+    /// How many of the last are draft tokens, which a recurrent state does not take in.
+    pub draft_tokens: usize,
 }
 
 impl Run<'_> {
@@ -86,7 +86,7 @@ impl Run<'_> {
 
     pub(super) fn span(&self) -> Span {
         let tokens = self.tokens.len();
-        Span { tokens, state: Some(self.slot), resumes: self.cached > 0, kept: tokens - self.guesses }
+        Span { tokens, state: Some(self.slot), resumes: self.cached > 0, kept: tokens - self.draft_tokens }
     }
 }
 
@@ -135,7 +135,7 @@ impl Cache {
 
     /// How many tokens the sequence has in the cache after the run.
     pub fn held_after(&self, run: &Run) -> usize {
-        run.positions().end - if self.is_recurrent() { run.guesses } else { 0 }
+        run.positions().end - if self.is_recurrent() { run.draft_tokens } else { 0 }
     }
 
     /// The fewest tokens that the sequence can go on from after the run, except none.

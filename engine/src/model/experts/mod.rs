@@ -1,20 +1,19 @@
 //! A mixture of experts: each token's few routed experts, weighted by a router, and perhaps a shared one behind a gate.
 
 mod routed;
-mod stack;
 
 use lanefuse::internal::ops::{Activation, RmsNorm};
 use lanefuse::internal::{ExpertLayer, Router, Routing};
 use lanefuse::{DType, Matmul, Tensor};
 
 use self::routed::Routed;
-pub use self::stack::Stack;
-use super::beside;
-use super::builder::{Builder, Weight};
+use super::builder::Builder;
 use super::feed_forward::{self, Dense};
 use super::pass::Pass;
+use super::tensors::empty_like;
+use super::weight::Weight;
 use crate::Result;
-use crate::formats::ExpertsShape;
+use crate::architecture::{ExpertsShape, WeightRole};
 
 pub struct Experts {
     router: Router,
@@ -38,15 +37,13 @@ impl Experts {
     pub fn new(builder: &mut Builder, layer: usize, shape: ExpertsShape) -> Result<Self> {
         let ExpertsShape { count, chosen, normalise, shared_width, .. } = shape;
         let router = Router { experts: count, chosen, normalise, shared: shared_width.is_some() };
-        let part = |name, rows| (format!("model.layers.{layer}.mlp.{name}.weight"), rows);
-        let parts = [part("gate", count), part("shared_expert_gate", 1)];
+        let gates = [WeightRole::Router, WeightRole::SharedRouter].map(|role| role.in_layer(layer));
+        let shared = [WeightRole::SharedGate, WeightRole::SharedUp, WeightRole::SharedDown];
         Ok(Self {
             router,
-            logits: builder.fused(&parts[..1 + usize::from(router.shared)], &[builder.config.hidden])?,
+            logits: builder.weight(&gates[..1 + usize::from(router.shared)])?,
             routed: Routed::new(builder, layer, shape)?,
-            shared: shared_width
-                .map(|_| Dense::new(builder, layer, "mlp.shared_expert", Activation::Silu))
-                .transpose()?,
+            shared: shared_width.map(|_| Dense::new(builder, layer, shared, Activation::Silu)).transpose()?,
         })
     }
 
@@ -71,7 +68,7 @@ impl Experts {
         let through_shared = |shared: &Dense| -> Result<_> {
             let mut record = shared.record_shared(input.clone(), pass)?;
             let output = shared.output(&record, None)?;
-            record.shed();
+            record.drop_output_only();
             Ok((output, record))
         };
         let shared = self.shared.as_ref().map(through_shared).transpose()?;
@@ -81,7 +78,7 @@ impl Experts {
 
     pub fn output(&self, record: &Record, residual: Option<&Tensor>) -> Result<Tensor> {
         let Record { routing, rows, shared, .. } = record;
-        let output = beside(rows, &[rows.shape()[0] / self.router.chosen, rows.shape()[1]])?;
+        let output = empty_like(rows, &[rows.shape()[0] / self.router.chosen, rows.shape()[1]])?;
         routing.combine(rows, shared.as_ref().map(|(output, _)| output), residual, &output)?;
         Ok(output)
     }
@@ -89,12 +86,12 @@ impl Experts {
     pub fn backward(&self, record: Record, output_gradient: &Tensor) -> Result<Tensor> {
         // The experts' outputs are overwritten with their own gradients.
         let Record { input, routing, routed, rows, shared } = record;
-        let logit_gradient = beside(output_gradient, &[output_gradient.shape()[0], self.router.logits()])?;
+        let logit_gradient = empty_like(output_gradient, &[output_gradient.shape()[0], self.router.logits()])?;
         routing.combine_backward(output_gradient, &rows, shared.as_ref().map(|(output, _)| output), &logit_gradient)?;
         input.map_or(Ok(()), |input| self.logits.add_gradient(&logit_gradient, &input, 1.0))?;
 
         let through_router = Matmul::new(&logit_gradient, &self.logits.value);
-        let gradient = beside(output_gradient, output_gradient.shape())?;
+        let gradient = empty_like(output_gradient, output_gradient.shape())?;
         match self.shared.as_ref().zip(shared) {
             Some((expert, (own, record))) => through_router.addend(&expert.backward(record, &own)?).run(&gradient)?,
             None => through_router.run(&gradient)?,

@@ -4,12 +4,12 @@ use lanefuse::internal::ops::{Activation, gated_activation, gated_activation_bac
 use lanefuse::internal::{Assignment, ExpertInput, GatedWeights};
 use lanefuse::{Device, Tensor};
 
-use super::Stack;
 use crate::Result;
-use crate::formats::ExpertsShape;
+use crate::architecture::ExpertsShape;
 use crate::model::builder::Builder;
-use crate::model::feed_forward::halves;
-use crate::model::{beside, moved};
+use crate::model::feed_forward::split_columns;
+use crate::model::stack::Stack;
+use crate::model::tensors::{empty_like, moved};
 
 /// With so many rows for the average expert, four cores take about as long to multiply as PCIe to carry all experts.
 const MAX_HOST_ROWS: usize = 4;
@@ -38,24 +38,13 @@ pub struct Record {
 
 impl Routed {
     pub fn new(builder: &mut Builder, layer: usize, shape: ExpertsShape) -> Result<Self> {
-        let (ExpertsShape { count, width, fused, .. }, hidden) = (shape, builder.config.hidden);
-        let tensor =
-            |name, outputs, inputs| (format!("model.layers.{layer}.mlp.experts.{name}_proj"), [count, outputs, inputs]);
-        let mut tensors = match fused {
-            true => vec![tensor("gate_up", 2 * width, hidden)],
-            false => vec![tensor("gate", width, hidden), tensor("up", width, hidden)],
-        };
-        tensors.push(tensor("down", hidden, width));
-        let (mut gate_up, host) = match builder.experts_on_host(layer) {
-            false => (builder.resident_experts(&tensors)?, None),
-            true => {
-                let (stacks, host) = builder.offloaded_experts(&tensors)?;
-                let can_stream = stacks.iter().all(|stack| matches!(stack, Stack::Mapped(_)));
-                (stacks, Some((host, if can_stream { MAX_HOST_ROWS * count } else { usize::MAX })))
-            }
-        };
+        let roles =
+            builder.config.feed_forwards[layer].parameters().into_iter().filter(|role| role.is_routed_experts());
+        let (mut gate_up, host) = builder.experts(&Vec::from_iter(roles.map(|role| role.in_layer(layer))))?;
+        let can_stream = gate_up.iter().all(|stack| matches!(stack, Stack::Mapped(_)));
+        let host = host.map(|host| (host, if can_stream { MAX_HOST_ROWS * shape.count } else { usize::MAX }));
         let down = gate_up.pop().expect("it came last");
-        Ok(Self { gate_up, down, width, host })
+        Ok(Self { gate_up, down, width: shape.width, host })
     }
 
     /// The weights, if all are quantised and on the device.
@@ -68,7 +57,7 @@ impl Routed {
     pub fn prepare(&self, input: &Tensor, assignment: &Assignment) -> Result<Job> {
         Ok(match &self.host {
             Some((host, most_rows)) if assignment.rows() <= *most_rows => {
-                Job { input: moved(input, host)?, assignment: assignment.copy_to(host)? }
+                Job { input: moved(input.clone(), host)?, assignment: assignment.copy_to(host)? }
             }
             _ => Job { input: input.clone(), assignment: assignment.clone() },
         })
@@ -76,18 +65,17 @@ impl Routed {
 
     /// The output for each of the assignment's rows, on `device`.
     pub fn forward(&self, Job { input, assignment }: Job, device: &Device) -> Result<(Tensor, Record)> {
-        let rows = |width| beside(&input, &[assignment.rows(), width]);
+        let rows = |width| empty_like(&input, &[assignment.rows(), width]);
         let gates_and_ups = rows(2 * self.width)?;
         for (stack, out) in self.with_columns(&gates_and_ups)? {
             stack.apply(&assignment, ExpertInput::Tokens(&input), &out)?;
         }
-        let ([gates, ups], gated) = (halves(&gates_and_ups)?, rows(self.width)?);
+        let ([gates, ups], gated) = (split_columns(&gates_and_ups)?, rows(self.width)?);
         gated_activation(Activation::Silu, &gates, &ups, &gated)?;
         let output = rows(input.shape()[1])?;
         self.down.apply(&assignment, ExpertInput::Rows(&gated), &output)?;
         let inputs = self.down.is_trained().then_some([input, gated]);
-        let output = if output.device() == device { output } else { moved(&output, device)? };
-        Ok((output, Record { assignment, gates_and_ups, inputs }))
+        Ok((moved(output, device)?, Record { assignment, gates_and_ups, inputs }))
     }
 
     /// Turns `rows` from the gradient of each row's output into that of its input.
@@ -96,7 +84,8 @@ impl Routed {
         if let Some([_, gated]) = &inputs {
             self.down.add_gradient(&assignment, &rows, gated)?;
         }
-        let (in_place, gated_gradient) = (halves(&gates_and_ups)?, beside(&rows, &[assignment.rows(), self.width])?);
+        let (in_place, gated_gradient) =
+            (split_columns(&gates_and_ups)?, empty_like(&rows, &[assignment.rows(), self.width])?);
         self.down.apply_transposed(&assignment, &rows, None, &gated_gradient)?;
         gated_activation_backward(Activation::Silu, in_place.each_ref(), &gated_gradient, in_place.each_ref())?;
 

@@ -1,10 +1,12 @@
 //! A mixture of experts gives the same whether it is quantised or dense, and wherever its weights lie.
 
+use approx::abs_diff_eq;
 use lanefuse::internal::{QuantType, dry_twin};
 use lanefuse::{DType, Device, Tensor};
+use lanefuse_engine::architecture::{FeedForward, ModelConfig};
 use lanefuse_engine::data::Example;
-use lanefuse_engine::formats::{FeedForward, LoraConfig, ModelConfig};
-use lanefuse_engine::model::{Blueprint, Gradients, Lora, Model, Noise, Source, Split, Training};
+use lanefuse_engine::files::LoraConfig;
+use lanefuse_engine::model::{Blueprint, Gradients, Lora, Mode, Model, Noise, Source, Split};
 
 use super::quantised::{assert_close, blueprint, logits, twins};
 use super::*;
@@ -36,8 +38,8 @@ fn learn(model: &Model) -> f64 {
     let row = Example { tokens: (1..25).collect(), labelled: (0..24).map(|at| at > 0).collect() };
     let losses = Tensor::empty(model.device(), DType::F32, &[23]).unwrap();
     let noise = Noise { seed: 0, first_token: 0 };
-    let training = Training { loss_weight: 1.0, checkpointing: true, noise, on_gradient: &mut |_| Ok(()) };
-    model.learn(&[&row], &losses, Some(training)).unwrap();
+    let forward = model.forward(&[&row], Mode::Training { noise, checkpointing: true }.into()).unwrap();
+    forward.backward(&[1.0; 23], &losses, |_| Ok(())).unwrap();
     losses.to_vec::<f32>().unwrap().into_iter().map(f64::from).sum()
 }
 
@@ -118,6 +120,6 @@ fn each_gradient_is_the_slope_of_the_loss() {
             weight.value.write_bytes(&Vec::from_iter(moved.flat_map(f32::to_le_bytes))).unwrap();
             learn(&model)
         });
-        assert!(((up - down) / (2.0 * CHANGE) - 1.0).abs() < 0.01, "{}: {up} and {down}", weight.name);
+        assert!(abs_diff_eq!((up - down) / (2.0 * CHANGE), 1.0, epsilon = 0.01), "{}: {up} and {down}", weight.name);
     }
 }

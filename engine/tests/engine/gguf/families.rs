@@ -1,8 +1,9 @@
 //! What GGUF does its own way for Gemma 4, experts and delta nets.
 
+use lanefuse::DType;
 use lanefuse::internal::{QuantType, Random};
 use lanefuse_engine::export::export_random;
-use lanefuse_engine::formats::Dtype;
+use lanefuse_engine::formats::Floats;
 
 use super::*;
 use crate::families::{gemma4, qwen3moe, qwen35, qwen35moe};
@@ -14,7 +15,7 @@ fn file(changes: Value) -> Gguf {
 
 impl Gguf {
     fn overwrite(&mut self, name: &str, values: &[f32]) {
-        self.data[self.tensors[name].2..][..4 * values.len()].copy_from_slice(&Dtype::F32.encode(values));
+        self.data[self.tensors[name].2..][..4 * values.len()].copy_from_slice(&DType::F32.encode(values));
     }
 
     /// Adds a tensor of zeros in f32.
@@ -193,7 +194,7 @@ fn tensors_that_the_converter_fuses_load_as_their_parts_do() {
             for (sizes, _, offset) in
                 parts.iter().map(|part| joined.tensors.remove(&name.replace(whole, part)).unwrap())
             {
-                values.extend(Dtype::F32.decode(&apart.data[offset..][..4 * sizes.iter().product::<usize>()]));
+                values.extend(DType::F32.decode(&apart.data[offset..][..4 * sizes.iter().product::<usize>()]));
                 shape = sizes;
                 rows += shape.pop().unwrap();
             }

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use lanefuse_engine::Result;
 use lanefuse_engine::export::export;
-use lanefuse_engine::formats::ModelFolder;
+use lanefuse_engine::files::ModelFolder;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -2,10 +2,12 @@
 
 use lanefuse::internal::{CacheType, QuantMatrix, QuantType, dry_twin};
 use lanefuse::{DType, Device, Tensor};
+use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::data::Example;
 use lanefuse_engine::export::export_random;
-use lanefuse_engine::formats::{Adapter, Dtype, LoraConfig, ModelConfig, TensorSpec, write_model_weights};
-use lanefuse_engine::model::{Blueprint, Cache, CacheSize, Gradients, Lora, Model, Noise, Run, Source, Training};
+use lanefuse_engine::files::{Adapter, LoraConfig};
+use lanefuse_engine::formats::{Floats, TensorSpec, write_model_weights};
+use lanefuse_engine::model::{Blueprint, Cache, CacheSize, Gradients, Lora, Mode, Model, Noise, Run, Source};
 
 use super::*;
 
@@ -33,10 +35,10 @@ pub fn twins(changes: Value) -> (TempDir, [ModelFolder; 2]) {
         let values = Tensor::empty(&cpu, DType::F32, &[rows, columns])?;
         QuantMatrix::new(&cpu, kind, rows, columns, weights.blocks(name, kind, shape)?.bytes())?
             .dequantise(0, &values)?;
-        Ok(Dtype::F32.encode(&values.to_vec()?))
+        Ok(DType::F32.encode(&values.to_vec()?))
     };
     let tensors = dense.config().tensors().into_iter();
-    let specs = Vec::from_iter(tensors.map(|(name, shape)| TensorSpec { name, dtype: Dtype::F32, shape }));
+    let specs = Vec::from_iter(tensors.map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape }));
     write_model_weights(folder.path(), &specs, usize::MAX, |index| {
         let TensorSpec { name, shape, .. } = &specs[index];
         let Some(experts) = name.strip_suffix("gate_up_proj") else { return floats(name, shape) };
@@ -59,7 +61,8 @@ pub fn logits(model: &Model, tokens: u32) -> Vec<f32> {
             .unwrap(),
         Vec::from_iter(1..=tokens),
     );
-    let run = Run { slot: 0, guesses: 0, pages: &Vec::from_iter(0..cache.pages() as u32), cached: 0, tokens: &tokens };
+    let run =
+        Run { slot: 0, draft_tokens: 0, pages: &Vec::from_iter(0..cache.pages() as u32), cached: 0, tokens: &tokens };
     model.infer(&cache, &[run], &Vec::from_iter(0..tokens.len() as u32)).unwrap().to_vec().unwrap()
 }
 
@@ -93,12 +96,12 @@ fn an_adapter_learns_the_same_on_quantised_weights_and_loads_on_both() {
         let (weights, lora) = (files.weights().unwrap(), Some(Lora::Fresh(&lora, 1)));
         let base = Blueprint { gradients: Gradients::Whole, ..blueprint(files.config(), Source::Saved(&weights)) };
         if files.is_gguf() {
-            assert_refused(Model::new(&Device::cpu(), base), &["quantised", "--lora-r"]);
+            assert_refused(Model::new(&Device::cpu(), base), &["quantised", "lora_r"]);
         }
         let model = Model::new(&Device::cpu(), Blueprint { lora, ..base }).unwrap();
         let (noise, losses) = (Noise { seed: 0, first_token: 0 }, Tensor::empty(model.device(), DType::F32, &[23]));
-        let training = Training { loss_weight: 1.0, checkpointing: true, noise, on_gradient: &mut |_| Ok(()) };
-        model.learn(&[&row], &losses.unwrap(), Some(training)).unwrap();
+        let forward = model.forward(&[&row], Mode::Training { noise, checkpointing: true }.into()).unwrap();
+        forward.backward(&[1.0; 23], &losses.unwrap(), |_| Ok(())).unwrap();
         model
     });
     for (found, expected) in found.trained_weights().iter().zip(expected.trained_weights()) {

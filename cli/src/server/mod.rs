@@ -1,0 +1,84 @@
+//! The HTTP server. A protocol, such as [`openai`], turns a body into the scheduler's request, and the scheduler's
+//! events into its response. The other files are what all protocols share.
+//!
+//! The main thread owns the device and steps the scheduler. Another thread speaks HTTP, and its pool turns bodies into
+//! the scheduler's requests, so that neither a long prompt nor a large schema holds up anybody's tokens.
+
+mod access;
+mod body;
+mod completion;
+mod connections;
+mod error;
+mod lanes;
+mod openai;
+mod routes;
+mod status;
+mod thinking;
+mod tokens;
+mod upload;
+mod worker;
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::SystemTime;
+
+use clap::ValueEnum;
+use lanefuse_engine::architecture::ModelConfig;
+use lanefuse_engine::generate::{Load, Vocabulary};
+use lanefuse_engine::loader::CacheBudget;
+use lanefuse_engine::text::{ChatTemplate, Tokenizer};
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+
+pub use self::access::AccessFlags;
+pub use self::connections::{Timeouts, listen};
+use self::lanes::Lanes;
+pub use self::routes::router;
+pub use self::thinking::ThinkingFlags;
+use self::thinking::Variables;
+use self::upload::Uploads;
+pub use self::worker::work;
+use crate::sampling::SamplingSettings;
+
+const BUILD: &str = concat!("lanefuse-", env!("CARGO_PKG_VERSION"));
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReasoningFormat {
+    /// Into `reasoning_content`
+    #[value(alias = "auto")]
+    #[serde(alias = "auto")]
+    Deepseek,
+    /// They stay in `content`
+    None,
+}
+
+/// What the routes share.
+pub struct Server {
+    pub name: String,
+    pub path: String,
+    pub config: ModelConfig,
+    pub budget: CacheBudget,
+    pub has_draft: bool,
+    pub started: u64,
+    pub timeouts: Timeouts,
+    pub ping_seconds: i32,
+    pub uploads: Uploads,
+    pub lanes: Lanes,
+    pub tokenizer: Arc<Tokenizer>,
+    pub vocabulary: Vocabulary,
+    /// Or why there is none.
+    pub template: Result<ChatTemplate, String>,
+    pub template_variables: Variables,
+    pub reasoning_format: ReasoningFormat,
+    pub sampling: SamplingSettings,
+    pub n_predict: i64,
+    /// One for each slot, and each place in the queue.
+    pub places: Arc<Semaphore>,
+    pub jobs: mpsc::Sender<worker::Job>,
+    pub load: Mutex<Load>,
+}
+
+/// In seconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

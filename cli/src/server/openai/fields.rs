@@ -1,0 +1,45 @@
+//! The members of a request that other servers take, and that would change the reply but are not built.
+
+use serde_json::{Value, json};
+
+use super::response::Api;
+use crate::server::body::Body;
+use crate::server::error::{ApiError, Result};
+
+/// Refuses the first of them that is set. Clients send many with a value that is off.
+pub fn refuse_unsupported(api: Api, body: &Body) -> Result<()> {
+    let of_openai = json!({
+        "n": 1, "best_of": 1, "echo": false, "suffix": "", "functions": [], "function_call": "none", "audio": null,
+        "modalities": ["text"], "web_search_options": null, "verbosity": "medium",
+    });
+    let of_llama_server = json!({
+        "n_cmpl": 1, "grammar": "", "lora": [], "mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0,
+        "dynatemp_range": 0, "top_n_sigma": -1, "adaptive_target": -1, "min_keep": 0, "post_sampling_probs": false,
+        "n_indent": 0, "t_max_predict_ms": -1, "response_fields": [], "preserved_tokens": [], "grammar_triggers": [],
+        "reasoning_budget_message": "", "image_data": [], "tfs_z": 1,
+    });
+    let of_vllm = json!({
+        "min_tokens": 0, "stop_token_ids": [], "bad_words": [], "allowed_token_ids": null, "guided_json": null,
+        "guided_regex": null, "guided_choice": null, "guided_grammar": null, "structured_outputs": null,
+        "include_stop_str_in_output": false, "use_beam_search": false, "truncate_prompt_tokens": null,
+        "chat_template": null, "documents": [], "top_a": 0, "skip_special_tokens": true,
+        "add_special_tokens": api != Api::Chat, "prompt_logprobs": null, "logprob_token_ids": [], "prompt_embeds": null,
+        "logits_processors": [], "structural_tag": null, "guided_whitespace_pattern": null, "include_reasoning": true,
+        "return_token_ids": false, "return_tokens_as_token_ids": false, "repetition_detection": null, "vllm_xargs": {},
+    });
+    for (name, off) in [&of_openai, &of_llama_server, &of_vllm].into_iter().filter_map(Value::as_object).flatten() {
+        let is_off = |value: &Value| match (name.as_str(), value.as_f64()) {
+            ("top_n_sigma" | "t_max_predict_ms", Some(number)) => number <= 0.0,
+            ("adaptive_target", Some(number)) => number < 0.0,
+            // One token is always kept.
+            ("min_keep", Some(number)) => number <= 1.0,
+            ("function_call", _) => value == off || value == "auto",
+            (_, Some(number)) => Some(number) == off.as_f64(),
+            (_, None) => value == off,
+        };
+        if !body.value(name).is_none_or(is_off) {
+            return Err(ApiError::invalid(format!("`{name}` is not supported; leave it out, or set it to {off}")));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! The routes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::middleware::from_fn_with_state;
+use axum::routing::{MethodRouter, get, post};
+use serde_json::{Value, json};
+
+use super::access::{Access, refuse_other_pages, require_key};
+use super::body::{Body, with_body};
+use super::completion::complete;
+use super::error::{ApiError, Result, json_response};
+use super::openai::{self, Api};
+use super::{Server, status, tokens};
+
+type Shared = State<Arc<Server>>;
+
+pub fn router(server: Arc<Server>, access: Arc<Access>) -> Router {
+    let completion = |api| {
+        post(move |State(server): Shared, request| {
+            complete(server, request, move |server, body| openai::prepare(server, api, body))
+        })
+    };
+    let report =
+        |make: fn(&Server) -> Value| get(move |State(server): Shared| async move { json_response(&make(&server)) });
+    let metrics = |State(server): Shared| async move {
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], status::metrics(&server))
+    };
+    let not_allowed = async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method");
+    Router::new()
+        .route("/v1/chat/completions", completion(Api::Chat))
+        .route("/chat/completions", completion(Api::Chat))
+        .route("/v1/completions", completion(Api::Completions))
+        .route("/completion", completion(Api::Native))
+        .route("/completions", completion(Api::Native))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", tool(tokens::detokenize))
+        .route("/apply-template", tool(|server, body| Ok(json!({"prompt": server.render(body, false)?.0}))))
+        .route("/props", report(status::props))
+        .route("/slots", report(status::slots))
+        .route("/metrics", get(metrics))
+        .route_layer(from_fn_with_state(access.clone(), require_key))
+        .route("/health", report(|_| json!({"status": "ok"})))
+        .route("/v1/health", report(|_| json!({"status": "ok"})))
+        .route("/models", report(status::models))
+        .route("/v1/models", report(status::models))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .method_not_allowed_fallback(not_allowed)
+        .layer(access.clone().cors())
+        .layer(from_fn_with_state(access, refuse_other_pages))
+        .with_state(server)
+}
+
+/// A route that needs no slot.
+fn tool(work: fn(&Server, &Body) -> Result<Value>) -> MethodRouter<Arc<Server>> {
+    post(move |State(server): Shared, request| async move {
+        with_body(server, request, move |server, body| Ok(json_response(&work(server, body)?))).await
+    })
+}

@@ -1,0 +1,55 @@
+//! Qwen3 with a mixture of experts in all of its layers, or in some.
+
+use serde_json::json;
+
+use super::{Family, WeightLayout, qwen3};
+use crate::architecture::config::limit;
+use crate::architecture::config_json::ConfigJson;
+use crate::architecture::{Description, ExpertsShape, FeedForward, GgufConfig, ModelConfig};
+
+pub(super) const FAMILY: Family = Family {
+    name: "qwen3moe",
+    model_types: &[("qwen3_moe", "Qwen3MoeForCausalLM")],
+    defaults: || {
+        json!({
+            "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
+            "num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 32_768,
+            "decoder_sparse_step": 1, "moe_intermediate_size": 768, "num_experts_per_tok": 8, "num_experts": 128,
+        })
+    },
+    from_json,
+    from_gguf,
+    to_gguf,
+    // Its experts were once linear layers, and peft still knows them by those names.
+    weights: WeightLayout { peft_names_of_experts: &["gate_proj", "up_proj", "down_proj"], ..WeightLayout::USUAL },
+};
+
+fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
+    // Unlike Qwen2's and Qwen3's, this switch acts on every layer.
+    if json.flag("use_sliding_window")? && !json.is_null("sliding_window") {
+        return Err("`use_sliding_window` is on, but only full attention is supported".into());
+    }
+    let attention = qwen3::attention_from_json(json)?;
+    let experts = ExpertsShape { normalise: json.flag("norm_topk_prob")?, ..json.experts()? };
+    let dense_layers: Vec<usize> = json.get("mlp_only_layers")?.unwrap_or_default();
+    let step = json.size("decoder_sparse_step", limit::LAYERS)?;
+    json.decoder(|layer| {
+        let has_experts = !dense_layers.contains(&layer) && (layer + 1).is_multiple_of(step);
+        Ok((attention.clone().into(), if has_experts { experts.into() } else { json.dense()?.into() }))
+    })
+}
+
+fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
+    gguf.decoder(|layer| Ok((qwen3::attention_from_gguf(gguf, layer)?.into(), gguf.experts(layer)?.into())))
+}
+
+fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
+    for feed_forward in &config.feed_forwards {
+        match feed_forward {
+            FeedForward::Dense(_) => return Err("dense layers (`mlp_only_layers`, `decoder_sparse_step`)"),
+            FeedForward::Experts(experts) if !experts.normalise => return Err("router without `norm_topk_prob`"),
+            FeedForward::Experts(_) => {}
+        }
+    }
+    Description::without_divisors_or_output_bias(config)
+}

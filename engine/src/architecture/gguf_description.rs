@@ -1,0 +1,103 @@
+//! A decoder's shape, as a GGUF file's metadata.
+
+use super::{AttentionShape, FeedForward, ModelConfig, RopeScaling};
+use crate::formats::gguf::{Metadata, Value};
+
+/// Settings are named without the architecture before them.
+pub(crate) struct Description {
+    settings: Metadata,
+    /// What each rotary frequency of the layers without a window is divided by, which a file keeps in a tensor.
+    pub(crate) rope_divisors: Option<Vec<f32>>,
+}
+
+impl Description {
+    /// As the model's family has it, or what about the model llama.cpp could not load.
+    pub(crate) fn new(config: &ModelConfig) -> Result<Self, String> {
+        let family = config.family.name;
+        (config.family.to_gguf)(config)
+            .map_err(|what| format!("it cannot be exported, because {family} in GGUF has no {what}"))
+    }
+
+    /// The whole keys and their values.
+    pub(crate) fn metadata(&self, config: &ModelConfig) -> Metadata {
+        let family = config.family.name;
+        let mut metadata = vec![("general.architecture".into(), Value::String(family.into()))];
+        metadata.extend(self.settings.iter().map(|(name, value)| (format!("{family}.{name}"), value.clone())));
+        if let (None, Some(RopeScaling::Linear { factor })) =
+            (&self.rope_divisors, global(config).map(|shape| shape.rope.scaling))
+        {
+            metadata.push((format!("{family}.rope.scaling.type"), Value::String("linear".into())));
+            metadata.push((format!("{family}.rope.scaling.factor"), Value::F32(factor)));
+        }
+        metadata
+    }
+
+    /// What all families describe alike.
+    pub(super) fn of(config: &ModelConfig) -> Self {
+        let mut description = Self { settings: Vec::new(), rope_divisors: None };
+        description.size("block_count", config.layers());
+        description.size("context_length", config.max_positions);
+        description.size("embedding_length", config.hidden);
+        description.size("vocab_size", config.vocabulary);
+        description.set("attention.layer_norm_rms_epsilon", Value::F32(config.norm_eps));
+        description.sizes("attention.head_count", config.attentions().map(|shape| shape.heads));
+        description.sizes("attention.head_count_kv", config.attentions().map(|shape| shape.kv_heads));
+        if let Some(global) = global(config) {
+            description.heads(global, "");
+            if !matches!(global.rope.scaling, RopeScaling::None | RopeScaling::Linear { .. }) {
+                description.rope_divisors = Some(global.rope.overall_divisors());
+            }
+        }
+        match config.feed_forwards[0] {
+            FeedForward::Dense(dense) => description.size("feed_forward_length", dense.width),
+            FeedForward::Experts(experts) => {
+                description.size("expert_count", experts.count);
+                description.size("expert_used_count", experts.chosen);
+                description.size("expert_feed_forward_length", experts.width);
+                if let Some(width) = experts.shared_width {
+                    description.size("expert_shared_feed_forward_length", width);
+                }
+            }
+        }
+        description
+    }
+
+    /// As [`of`](Self::of), for a family in which llama.cpp reads neither RoPE's divisors nor an output bias.
+    pub(super) fn without_divisors_or_output_bias(config: &ModelConfig) -> Result<Self, &'static str> {
+        match Self::of(config) {
+            Self { rope_divisors: Some(_), .. } => Err("llama3 or proportional RoPE scaling"),
+            _ if config.attentions().any(|shape| shape.output_bias) => Err("`attention_bias`"),
+            description => Ok(description),
+        }
+    }
+
+    /// The size of a head, and its RoPE. `suffix` picks the settings of sliding layers.
+    pub(super) fn heads(&mut self, shape: &AttentionShape, suffix: &str) {
+        self.size(&format!("attention.key_length{suffix}"), shape.head_dim);
+        self.size(&format!("attention.value_length{suffix}"), shape.head_dim);
+        self.size(&format!("rope.dimension_count{suffix}"), shape.rope.width);
+        self.set(&format!("rope.freq_base{suffix}"), Value::F32(shape.rope.theta));
+    }
+
+    pub(super) fn set(&mut self, name: &str, value: Value) {
+        self.settings.push((name.into(), value));
+    }
+
+    pub(super) fn size(&mut self, name: &str, size: usize) {
+        self.set(name, Value::U32(size as u32));
+    }
+
+    /// An array, unless all are equal.
+    fn sizes(&mut self, name: &str, sizes: impl Iterator<Item = usize>) {
+        let sizes = Vec::from_iter(sizes.map(|size| Value::U32(size as u32)));
+        match sizes.first() {
+            Some(first) if sizes.iter().all(|size| size == first) => self.set(name, first.clone()),
+            _ => self.set(name, Value::Array(sizes)),
+        }
+    }
+}
+
+/// The first attention without a window.
+fn global(config: &ModelConfig) -> Option<&AttentionShape> {
+    config.attentions().find(|shape| shape.window.is_none())
+}

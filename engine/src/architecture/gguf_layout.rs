@@ -1,0 +1,66 @@
+//! How GGUF's copy of a weight differs from transformers': in its shape, in its order, and in its values.
+
+use super::WeightRole::*;
+use super::{ModelConfig, WeightId};
+use crate::formats::convention::{Convention, Transposition, Values};
+
+/// The tensor that holds what each rotary frequency is divided by.
+pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
+
+impl WeightId {
+    /// The tensor in which llama.cpp's converter may have put this one, with its neighbours in
+    /// [`ModelConfig::weights`] that give the same name. The rows of each follow those of the one before.
+    pub(crate) fn fused_gguf_name(self) -> Option<String> {
+        let module = match self.role {
+            Query | Key | Value => "attn_qkv",
+            DeltaQkv | DeltaGate => "attn_qkv_gate",
+            DeltaBeta | DeltaAlpha => "ssm_beta_alpha",
+            _ => return None,
+        };
+        Some(format!("blk.{}.{module}.{}", self.layer?, if self.is_bias { "bias" } else { "weight" }))
+    }
+}
+
+impl ModelConfig {
+    /// The shape of `id` in GGUF, which leaves out the axis of size 1 that two of transformers' tensors have.
+    pub(crate) fn gguf_shape(&self, id: WeightId) -> Vec<usize> {
+        match (id.role, &self.shape(id)[..]) {
+            (DeltaConvolution, &[channels, 1, width]) => vec![channels, width],
+            (SharedRouter, &[1, hidden]) => vec![hidden],
+            (_, shape) => shape.into(),
+        }
+    }
+
+    /// How the rows and the values of `id` differ from transformers'.
+    pub(crate) fn gguf_convention(&self, id: WeightId) -> Convention {
+        let values = match id.role {
+            DeltaDecay => Values::NegativeExponential,
+            role if role.is_offset_norm() && self.norm_offset != 0.0 => Values::Plus(self.norm_offset),
+            _ => Values::Same,
+        };
+        Convention { rows: self.gguf_row_order(id), values }
+    }
+
+    /// How the columns of `id` are ordered. Unlike rows, these keep their order when a file is read.
+    pub(crate) fn gguf_column_order(&self, id: WeightId) -> Option<Transposition> {
+        let net = self.mixers[id.layer?].delta_net().filter(|_| id.role == DeltaOutput)?;
+        Some(Transposition { skipped: 0, grid: [net.key_heads, net.value_heads / net.key_heads], cell: net.value_dim })
+    }
+
+    fn gguf_row_order(&self, id: WeightId) -> Option<Transposition> {
+        let mixer = &self.mixers[id.layer?];
+        if let Some(attention) = mixer.attention() {
+            let interleaved = self.family.weights.interleaves_rope_in_gguf && matches!(id.role, Query | Key);
+            return interleaved.then_some(Transposition { skipped: 0, grid: [2, attention.head_dim / 2], cell: 1 });
+        }
+        // Neighbouring value heads share a key head in transformers, and in llama.cpp they take the key heads in turn.
+        let net = mixer.delta_net()?;
+        let (skipped, cell) = match id.role {
+            DeltaQkv | DeltaConvolution => (2 * net.key_heads * net.key_dim, net.value_dim),
+            DeltaGate => (0, net.value_dim),
+            DeltaAlpha | DeltaBeta | DeltaDecay | DeltaTimeBias => (0, 1),
+            _ => return None,
+        };
+        Some(Transposition { skipped, grid: [net.key_heads, net.value_heads / net.key_heads], cell })
+    }
+}

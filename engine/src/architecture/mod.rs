@@ -1,0 +1,25 @@
+//! What a model is: its shape, its weights, and how each family describes those in `config.json` and in GGUF.
+
+mod config;
+mod config_json;
+mod families;
+mod file_type;
+mod gguf_config;
+mod gguf_description;
+mod gguf_layout;
+mod rope;
+mod shapes;
+mod weight_id;
+mod weights;
+
+pub use config::ModelConfig;
+pub(crate) use config_json::ConfigJson;
+pub use families::Family;
+pub use file_type::FileType;
+pub(crate) use gguf_config::GgufConfig;
+pub(crate) use gguf_description::Description;
+pub(crate) use gguf_layout::ROPE_DIVISORS;
+pub use rope::{Rope, RopeScaling};
+pub use shapes::{AttentionShape, DeltaNetShape, DenseShape, ExpertsShape, FeedForward, Mixer};
+pub use weight_id::{WeightId, WeightRole};
+pub use weights::Projection;

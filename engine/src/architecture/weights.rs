@@ -1,0 +1,187 @@
+//! Which weights a decoder has, and the shape of each.
+
+use lanefuse::DType;
+use lanefuse::internal::QuantType;
+
+use super::WeightRole::{self, *};
+use super::{FeedForward, Mixer, ModelConfig, WeightId};
+
+/// A linear layer inside a decoder layer. Its weight has `outputs` rows of `inputs` elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Projection {
+    /// Its matrix.
+    pub id: WeightId,
+    /// Its name in transformers, such as `model.layers.0.self_attn.q_proj`.
+    pub module: String,
+    /// The width of its output.
+    pub outputs: usize,
+    /// The width of its input.
+    pub inputs: usize,
+    /// Whether it has a bias.
+    pub bias: bool,
+}
+
+impl ModelConfig {
+    /// The shape of `id` in transformers. It panics if the layer is of a kind that has no such weight.
+    pub fn shape(&self, id: WeightId) -> Vec<usize> {
+        let (hidden, layer) = (self.hidden, id.layer.unwrap_or(0));
+        let mut shape = match id.role {
+            Embedding | Head => vec![self.vocabulary, hidden],
+            FinalNorm | MixerNorm | MixerPostNorm | FeedForwardNorm | FeedForwardPostNorm => vec![hidden],
+            LayerScalar => vec![1],
+            role => (self.mixers[layer].shape(role, hidden).or_else(|| self.feed_forwards[layer].shape(role, hidden)))
+                .unwrap_or_else(|| panic!("the model has no {id:?}")),
+        };
+        shape.truncate(if id.is_bias { 1 } else { usize::MAX });
+        shape
+    }
+
+    /// All of its weights. Digests in checkpoints and exported files depend on this order.
+    pub fn weights(&self) -> Vec<WeightId> {
+        let mut weights = vec![Embedding.into()];
+        for layer in 0..self.layers() {
+            let (post_norms, mixer, feed_forward) = (self.post_norms, &self.mixers[layer], &self.feed_forwards[layer]);
+            let own = present([
+                (MixerNorm, true),
+                (MixerPostNorm, post_norms),
+                (FeedForwardNorm, true),
+                (FeedForwardPostNorm, post_norms),
+                (LayerScalar, self.layer_scalar),
+            ]);
+            weights.extend(
+                [own, mixer.parameters(), feed_forward.parameters()].concat().iter().map(|role| role.in_layer(layer)),
+            );
+            for Projection { id, bias, .. } in self.projections(layer) {
+                weights.extend([id].into_iter().chain(bias.then(|| id.bias())));
+            }
+        }
+        weights.extend(present([(FinalNorm, true), (Head, !self.tied)]).into_iter().map(WeightId::from));
+        weights
+    }
+
+    /// The name and the shape of each of its [`weights`](Self::weights).
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        self.weights().into_iter().map(|id| (self.name(id), self.shape(id))).collect()
+    }
+
+    /// The linear layers of `layer` that LoRA may adapt: its mixer's, then its feed-forward's or its shared expert's.
+    pub fn projections(&self, layer: usize) -> Vec<Projection> {
+        let projection = |(role, bias): (WeightRole, bool)| {
+            let id = role.in_layer(layer);
+            let (module, shape) = (self.name(id).replace(".weight", ""), self.shape(id));
+            Projection { id, module, outputs: shape[0], inputs: shape[1], bias }
+        };
+        [self.mixers[layer].linears(), self.feed_forwards[layer].linears()]
+            .into_iter()
+            .flatten()
+            .map(projection)
+            .collect()
+    }
+
+    /// The [`projections`](Self::projections) of every layer.
+    pub fn all_projections(&self) -> impl Iterator<Item = Projection> {
+        (0..self.layers()).flat_map(|layer| self.projections(layer))
+    }
+
+    /// Whether `id` is one of the large matrices, which may be quantised.
+    pub(crate) fn is_matrix(&self, id: WeightId) -> bool {
+        !id.is_bias && self.shape(id).len() > 1 && !matches!(id.role, Router | SharedRouter | DeltaConvolution)
+    }
+
+    /// The type of `id`, if it is quantised.
+    pub fn quant_type(&self, id: WeightId) -> Option<QuantType> {
+        self.quantised.get(&self.name(id)).copied()
+    }
+
+    /// The size of `id`, which is in `dtype` unless it is quantised.
+    pub(crate) fn stored_bytes(&self, id: WeightId, dtype: DType) -> usize {
+        let elements: usize = self.shape(id).iter().product();
+        self.quant_type(id)
+            .map_or(elements * dtype.size(), |kind| elements / kind.block_elements() * kind.block_bytes())
+    }
+
+    /// The bytes of weights that generating a token reads, with those that are not quantised in `dtype`.
+    pub fn weight_bytes_per_token(&self, dtype: DType) -> usize {
+        let bytes = |id: WeightId| match (self.stored_bytes(id, dtype), self.feed_forwards[id.layer.unwrap_or(0)]) {
+            (all, _) if id.role == Embedding && !self.tied => all / self.vocabulary,
+            (all, FeedForward::Experts(experts)) if id.role.is_routed_experts() => all / experts.count * experts.chosen,
+            (all, _) => all,
+        };
+        self.weights().into_iter().map(bytes).sum()
+    }
+}
+
+/// The roles whose condition holds.
+fn present<const COUNT: usize>(roles: [(WeightRole, bool); COUNT]) -> Vec<WeightRole> {
+    roles.into_iter().filter_map(|(role, is_present)| is_present.then_some(role)).collect()
+}
+
+impl Mixer {
+    /// Its linear layers, and whether each has a bias.
+    fn linears(&self) -> Vec<(WeightRole, bool)> {
+        let Self::Attention(shape) = self else {
+            return [DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha, DeltaOutput].map(|role| (role, false)).into();
+        };
+        let inputs = present([(Query, true), (Key, true), (Value, !shape.keys_are_values)]);
+        inputs.into_iter().map(|role| (role, shape.qkv_bias)).chain([(AttentionOutput, shape.output_bias)]).collect()
+    }
+
+    /// Its weights that belong to none of its linear layers.
+    fn parameters(&self) -> Vec<WeightRole> {
+        match self {
+            Self::Attention(shape) => present([(QueryNorm, shape.qk_norm), (KeyNorm, shape.qk_norm)]),
+            Self::DeltaNet(_) => vec![DeltaConvolution, DeltaDecay, DeltaTimeBias, DeltaNorm],
+        }
+    }
+
+    fn shape(&self, role: WeightRole, hidden: usize) -> Option<Vec<usize>> {
+        Some(match (self, role) {
+            (Self::Attention(of), Query) => vec![of.heads * of.head_dim * (1 + usize::from(of.output_gate)), hidden],
+            (Self::Attention(of), Key | Value) => vec![of.kv_heads * of.head_dim, hidden],
+            (Self::Attention(of), AttentionOutput) => vec![hidden, of.heads * of.head_dim],
+            (Self::Attention(of), QueryNorm | KeyNorm) => vec![of.head_dim],
+            (Self::DeltaNet(of), DeltaQkv) => vec![of.channels(), hidden],
+            (Self::DeltaNet(of), DeltaGate) => vec![of.value_heads * of.value_dim, hidden],
+            (Self::DeltaNet(of), DeltaBeta | DeltaAlpha) => vec![of.value_heads, hidden],
+            (Self::DeltaNet(of), DeltaOutput) => vec![hidden, of.value_heads * of.value_dim],
+            (Self::DeltaNet(of), DeltaConvolution) => vec![of.channels(), 1, of.conv_width],
+            (Self::DeltaNet(of), DeltaDecay | DeltaTimeBias) => vec![of.value_heads],
+            (Self::DeltaNet(of), DeltaNorm) => vec![of.value_dim],
+            _ => return None,
+        })
+    }
+}
+
+impl FeedForward {
+    /// Its linear layers, and whether each has a bias.
+    fn linears(&self) -> Vec<(WeightRole, bool)> {
+        match self {
+            Self::Dense(shape) => [Gate, Up, Down].map(|role| (role, shape.bias)).into(),
+            Self::Experts(shape) if shape.shared_width.is_none() => Vec::new(),
+            Self::Experts(_) => [SharedGate, SharedUp, SharedDown].map(|role| (role, false)).into(),
+        }
+    }
+
+    /// Its weights that belong to none of its linear layers.
+    pub(crate) fn parameters(&self) -> Vec<WeightRole> {
+        let Self::Experts(shape) = self else { return Vec::new() };
+        let experts: &[_] =
+            if shape.fused { &[ExpertsGateUp, ExpertsDown] } else { &[ExpertsGate, ExpertsUp, ExpertsDown] };
+        [&present([(Router, true), (SharedRouter, shape.shared_width.is_some())]), experts].concat()
+    }
+
+    fn shape(&self, role: WeightRole, hidden: usize) -> Option<Vec<usize>> {
+        Some(match (self, role) {
+            (Self::Dense(of), Gate | Up) => vec![of.width, hidden],
+            (Self::Dense(of), Down) => vec![hidden, of.width],
+            (Self::Experts(of), Router) => vec![of.count, hidden],
+            (Self::Experts(of), ExpertsGateUp) => vec![of.count, 2 * of.width, hidden],
+            (Self::Experts(of), ExpertsGate | ExpertsUp) => vec![of.count, of.width, hidden],
+            (Self::Experts(of), ExpertsDown) => vec![of.count, hidden, of.width],
+            (Self::Experts(_), SharedRouter) => vec![1, hidden],
+            (Self::Experts(of), SharedGate | SharedUp) => vec![of.shared_width?, hidden],
+            (Self::Experts(of), SharedDown) => vec![hidden, of.shared_width?],
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! From the tensors that transformers saves to those that its text model has in memory.
+
+use crate::Result;
+use crate::architecture::ModelConfig;
+use crate::architecture::WeightRole::{self, ExpertsDown, ExpertsGate, ExpertsGateUp, ExpertsUp};
+use crate::formats::Weights;
+
+/// Where a multimodal model keeps what a text model has under [`TEXT`].
+pub(super) const NESTED: &str = "model.language_model.";
+pub(super) const TEXT: &str = "model.";
+/// Where older releases of transformers kept the text model, with its head. The oldest families still save it there.
+const WHOLE_TEXT_MODEL: &str = "language_model.";
+/// The layers that predict further tokens.
+const PREDICTION: &str = "mtp.";
+
+impl Weights {
+    /// Keeps the text model's tensors alone, by their names in a model of its own. All names start with `prefix`.
+    /// Says whether they were nested in a multimodal model.
+    pub(super) fn keep_text_model(&mut self, prefix: &str) -> bool {
+        let older = format!("{prefix}{WHOLE_TEXT_MODEL}");
+        if self.names().any(|name| name.starts_with(&older)) {
+            self.rename(|name| Some(format!("{prefix}{}", name.strip_prefix(&older)?)));
+            return true;
+        }
+        let nested = self.names().any(|name| name.strip_prefix(prefix).is_some_and(|name| name.starts_with(NESTED)));
+        let is_tower = |name: &str| nested && name.starts_with(TEXT) && !name.starts_with("model.layers.");
+        self.rename(|name| match name.strip_prefix(prefix).map(|rest| (rest, rest.strip_prefix(NESTED))) {
+            Some((_, Some(inner))) => Some(format!("{prefix}{TEXT}{inner}")),
+            Some((rest, None)) if is_tower(rest) || rest.starts_with(PREDICTION) => None,
+            _ => Some(name.into()),
+        });
+        nested
+    }
+
+    /// Presents the experts of each layer that has tensors for every one of them as two tensors for all.
+    pub(super) fn fuse_experts(&mut self, config: &ModelConfig) -> Result<()> {
+        for (layer, feed_forward) in config.feed_forwards.iter().enumerate() {
+            let name = |role: WeightRole| config.name(role.in_layer(layer));
+            let (Some(experts), None) = (feed_forward.experts(), self.shape(&name(ExpertsDown))) else { continue };
+            for (whole, parts) in [(ExpertsGateUp, &[ExpertsGate, ExpertsUp][..]), (ExpertsDown, &[ExpertsDown])] {
+                // The piece of `mlp.experts.up_proj` for expert 3 is `mlp.experts.3.up_proj.weight`.
+                let piece = |expert, &part| name(part).replace(".experts.", &format!(".experts.{expert}.")) + ".weight";
+                let pieces = (0..experts.count).flat_map(|expert| parts.iter().map(move |part| piece(expert, part)));
+                let [piece_shape, shape] = [parts[0], whole].map(|role| config.shape(role.in_layer(layer)));
+                self.join(&Vec::from_iter(pieces), &piece_shape[1..], name(whole), shape)?;
+            }
+        }
+        Ok(())
+    }
+}

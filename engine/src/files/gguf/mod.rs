@@ -1,0 +1,9 @@
+//! A model and its tokenizer in a GGUF file.
+
+mod fused;
+mod origin;
+mod reader;
+mod tokenizer;
+pub(crate) mod vocabulary;
+
+pub(super) use reader::GgufModel;

@@ -1,0 +1,16 @@
+//! The files of a model or an adapter: a folder in transformers' or peft's layout, or a GGUF file, here or on the hub.
+
+mod adapter;
+mod base_model;
+mod checkpoint;
+mod folder;
+pub(crate) mod gguf;
+mod lora_config;
+mod sampling;
+mod side_files;
+
+pub use adapter::{Adapter, LoraWeights};
+pub use folder::ModelFolder;
+pub use lora_config::LoraConfig;
+pub use sampling::SamplingDefaults;
+pub use side_files::SideFiles;

@@ -1,0 +1,11 @@
+//! Opens a model for serving or for training: it fits the model into memory, places it on the devices and loads it.
+//! If the model cannot fit, the error is a [`Shortage`](crate::Shortage) with the changes that would make it.
+
+mod cache_budget;
+mod serving;
+mod serving_fit;
+mod training;
+
+pub use cache_budget::CacheBudget;
+pub use serving::{Models, ServingOptions};
+pub use training::{Planner, start_training};

@@ -1,0 +1,151 @@
+//! Fits the models of a service into memory, places them and loads them.
+
+use std::sync::Arc;
+
+use lanefuse::internal::CacheType;
+use lanefuse::{DType, Device};
+
+use super::CacheBudget;
+use super::serving_fit::Setup;
+use crate::files::{Adapter, ModelFolder};
+use crate::generate::{Draft, Layout, Scheduler, ServingPlan};
+use crate::hub::Quantisation;
+use crate::memory::Supply;
+use crate::model::{Blueprint, Lora, Model, Source, Split};
+use crate::text::Tokenizer;
+use crate::{Bytes, Error, Remedy, Result, Setting, Shortage};
+
+/// How the models are to run.
+#[derive(Clone, Copy)]
+pub struct ServingOptions {
+    /// The type to compute in.
+    pub dtype: DType,
+    /// Of the cached keys, and of the values.
+    pub cache_types: [CacheType; 2],
+    /// The most prompt tokens in a pass.
+    pub prompt_chunk: usize,
+    /// What stays on the host. `None` leaves that to the loader, which keeps as much on the device as fits.
+    pub split: Option<Split>,
+    /// The same for the draft model.
+    pub draft_split: Split,
+    /// The fewest and the most draft tokens in a step.
+    pub draft_tokens: [usize; 2],
+    /// A cap on the device's memory.
+    pub memory: Option<usize>,
+}
+
+/// The models of a service, before their weights are read.
+pub struct Models {
+    /// Where they run.
+    pub device: Device,
+    /// The model.
+    pub folder: ModelFolder,
+    /// Its adapter.
+    pub adapter: Option<Adapter>,
+    /// The draft model.
+    pub draft: Option<ModelFolder>,
+    /// How they run.
+    pub options: ServingOptions,
+}
+
+impl Models {
+    fn setup(&self, budget: CacheBudget) -> Setup<'_> {
+        let ServingOptions { dtype, cache_types, prompt_chunk, split, draft_split, draft_tokens: [_, most], .. } =
+            self.options;
+        let draft = self.draft.as_ref().map(|draft| (draft.config(), draft_split));
+        let (config, lora) = (self.folder.config(), self.adapter.as_ref().map(Lora::Saved));
+        let (split, draft_tokens) = (split.unwrap_or_default(), draft.map_or(0, |_| most));
+        Setup {
+            device: &self.device,
+            config,
+            lora,
+            split,
+            draft,
+            draft_tokens,
+            dtype,
+            cache_types,
+            prompt_chunk,
+            budget,
+        }
+    }
+
+    /// The memory that the options take, with all on the device that they leave open, and the layout of the caches.
+    pub fn plan(&self, budget: CacheBudget) -> Result<(ServingPlan, Layout)> {
+        let service = self.setup(budget).service();
+        Ok((service.measure()?, service.layout))
+    }
+
+    /// For a `plan` that does not fit. Its remedies are the nearest settings that fit, and then the largest weights.
+    pub fn shortage(&self, budget: CacheBudget, plan: &ServingPlan, supply: &Supply) -> Result<Shortage> {
+        // Advice is worth giving even if the hub cannot be asked.
+        let published = self.folder.is_gguf().then(|| Quantisation::list(self.folder.name()).ok()).flatten();
+        let smaller = self.setup(budget).smaller_weights(&published.unwrap_or_default(), supply)?;
+        let remedies = self.setup(budget).remedies(supply)?.into_iter().chain(smaller).collect();
+        Ok(Shortage { remedies, ..self.bare_shortage(plan, supply) })
+    }
+
+    fn bare_shortage(&self, plan: &ServingPlan, supply: &Supply) -> Shortage {
+        let (needed, place, available) = if plan.device.total <= supply.device {
+            (plan.host.total, Some("the host"), supply.host_beside(plan.device.total))
+        } else {
+            (plan.device.total, (self.options.memory != Some(supply.device)).then(|| self.device.name()), supply.device)
+        };
+        Shortage { needed, available, place: place.map(String::from), remedies: Vec::new() }
+    }
+
+    /// Chooses the split if the options leave it open, and refuses what does not fit.
+    fn fit(&self, budget: CacheBudget, supply: &Supply) -> Result<(Setup<'_>, ServingPlan)> {
+        let asked = self.setup(budget);
+        let plan = asked.service().measure().map_err(|cause| {
+            Error::Setting(format!("cannot prepare for a context of {} tokens: {cause}", budget.capacity()))
+        })?;
+        if self.device.target().is_none() && asked.split != Split::default() {
+            let [layers, experts] = ["n_gpu_layers", "n_cpu_moe"].map(Setting);
+            tracing::info!("{layers} and {experts} have no effect: the device is the CPU");
+        }
+        if plan.fits(supply) {
+            return Ok((asked, plan));
+        }
+        let Some(chosen) = self.options.split.is_none().then(|| asked.offloaded(supply)).transpose()?.flatten() else {
+            return Err(Error::Memory(self.shortage(budget, &plan, supply)?.into()));
+        };
+        let smaller = chosen.service().measure()?;
+        let remedy = Remedy { changes: asked.changes_to(&chosen), total_bytes: smaller.device.total };
+        tracing::warn!("{}, so a part runs on the CPU: {remedy}", self.bare_shortage(&plan, supply).cause());
+        Ok((chosen, smaller))
+    }
+
+    /// Fits the models into memory, loads their weights, and lends `work` a scheduler over them.
+    pub fn run<T, E: From<Error>>(
+        &self,
+        tokenizer: &Arc<Tokenizer>,
+        budget: CacheBudget,
+        work: impl FnOnce(&mut Scheduler) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let Self { device, folder, draft, options, .. } = self;
+        let supply = Supply::of(device, options.memory)?;
+        let (setup, plan) = self.fit(budget, &supply)?;
+        let host = if plan.host.total > 0 { format!(", and {} on the host", plan.host) } else { String::new() };
+        tracing::info!("plan: {} on {}{host}", plan.device, device.name());
+        let service = setup.service();
+        let layout = Layout { host_caches: plan.affordable(&service.layout, &supply), ..service.layout };
+        if layout.host_caches.prompt_cache_bytes < budget.host_caches.prompt_cache_bytes {
+            let (setting, bytes) = (Setting("cache_ram"), Bytes(layout.host_caches.prompt_cache_bytes));
+            tracing::info!("{setting} is cut to {bytes}, half of the memory to spare");
+        }
+        if plan.snapshot_bytes > 0 && layout.host_caches.snapshots < budget.host_caches.snapshots {
+            let (count, each) = (layout.host_caches.snapshots, Bytes(plan.snapshot_bytes));
+            tracing::info!("a slot's snapshots are cut to {count} of {each}, a quarter of the memory to spare");
+        }
+
+        device.set_memory_limit(options.memory.unwrap_or(usize::MAX));
+        plan.reserve(device)?;
+        let load = |(folder, (blueprint, split)): (&ModelFolder, (Blueprint, Split))| {
+            Model::split(device, Blueprint { source: Source::Saved(&folder.weights()?), ..blueprint }, split)
+        };
+        let (model, draft) =
+            (load((folder, service.target))?, draft.as_ref().zip(service.draft).map(load).transpose()?);
+        let [min, max] = options.draft_tokens;
+        work(&mut Scheduler::new(&model, draft.as_ref().map(|model| Draft { model, min, max }), tokenizer, layout)?)
+    }
+}

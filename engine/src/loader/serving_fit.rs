@@ -1,0 +1,171 @@
+//! The settings that decide how much memory serving takes, and the nearest ones that fit.
+
+use lanefuse::internal::{CacheType, QuantType};
+use lanefuse::{DType, Device};
+
+use super::CacheBudget;
+use crate::architecture::ModelConfig;
+use crate::files::ModelFolder;
+use crate::generate::{Layout, Service, ServingPlan};
+use crate::hub::Quantisation;
+use crate::memory::Supply;
+use crate::model::{Blueprint, Gradients, Lora, Source, Split};
+use crate::{Change, Remedy, Result};
+
+/// A context is shortened by whole steps of this for each slot.
+const CONTEXT_STEP: usize = 256;
+const SMALL_CHUNK: usize = 128;
+/// The largest first.
+const WEIGHT_TYPES: [QuantType; 8] = {
+    use QuantType::*;
+    [Q8_0, Q6_K, Q5_K, Q4_K, IQ4_XS, Q3_K, IQ3_XXS, Q2_K]
+};
+
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub device: &'a Device,
+    pub config: &'a ModelConfig,
+    pub lora: Option<Lora<'a>>,
+    pub split: Split,
+    pub draft: Option<(&'a ModelConfig, Split)>,
+    pub draft_tokens: usize,
+    pub dtype: DType,
+    pub cache_types: [CacheType; 2],
+    pub prompt_chunk: usize,
+    pub budget: CacheBudget,
+}
+
+impl<'a> Setup<'a> {
+    pub fn service(&self) -> Service<'a> {
+        let Self { device, draft_tokens, dtype, cache_types, prompt_chunk, budget, .. } = *self;
+        let (positions, source, gradients) = (budget.context(), Source::Blank, Gradients::None);
+        let blueprint = |config, lora| Blueprint { config, dtype, positions, source, lora, gradients };
+        let (slots, capacity, host_caches) = (budget.slots, budget.capacity(), budget.host_caches);
+        Service {
+            device,
+            target: (blueprint(self.config, self.lora), self.split),
+            draft: self.draft.map(|(config, split)| (blueprint(config, None), split)),
+            draft_tokens,
+            layout: Layout { slots, context: positions, capacity, prompt_chunk, cache_types, host_caches },
+        }
+    }
+
+    /// Each change that is enough alone. If none is, they go on top of one another.
+    pub fn remedies(&self, supply: &Supply) -> Result<Vec<Remedy>> {
+        let smallest = self.with_small_cache().with_small_passes().with_one_slot();
+        let shortest = smallest.with_total(smallest.shortest_total());
+        let alone = [Some(self.with_small_cache()), self.shortened(supply)?, self.offloaded(supply)?];
+        let mut fitting = Vec::new();
+        for setup in alone.into_iter().flatten().chain([self.with_small_passes(), self.with_one_slot()]) {
+            fitting.extend(self.remedy(&setup, supply)?);
+        }
+        if fitting.is_empty() {
+            let together = [smallest.shortened(supply)?, smallest.offloaded(supply)?, shortest.offloaded(supply)?];
+            let first = [smallest].into_iter().chain(together.into_iter().flatten());
+            fitting.extend(first.filter_map(|setup| self.remedy(&setup, supply).transpose()).next().transpose()?);
+        }
+        Ok(fitting)
+    }
+
+    fn plan_within(&self, supply: &Supply) -> Result<Option<ServingPlan>> {
+        Ok(Some(self.service().measure()?).filter(|plan| plan.fits(supply)))
+    }
+
+    fn remedy(&self, other: &Self, supply: &Supply) -> Result<Option<Remedy>> {
+        let changes = self.changes_to(other);
+        Ok(other.plan_within(supply)?.map(|plan| Remedy { changes, total_bytes: plan.device.total }))
+    }
+
+    pub fn changes_to(&self, other: &Self) -> Vec<Change> {
+        let settings = |setup: &Self| {
+            [
+                Change::set("n_cpu_moe", setup.split.host_expert_layers),
+                Change::set("n_gpu_layers", setup.config.layers() - setup.split.host_layers),
+                Change::set("cache_type_k", setup.cache_types[0]),
+                Change::set("cache_type_v", setup.cache_types[1]),
+                Change::set("ubatch_size", setup.prompt_chunk),
+                Change::set("parallel", setup.budget.slots),
+                Change::set("ctx_size", setup.budget.total),
+            ]
+        };
+        settings(other).into_iter().filter(|change| !settings(self).contains(change)).collect()
+    }
+
+    fn with_small_cache(self) -> Self {
+        let has_blocks = self.config.attentions().all(|shape| shape.head_dim.is_multiple_of(32));
+        let small = |given| if has_blocks && given != CacheType::Q4_0 { CacheType::Q8_0 } else { given };
+        Self { cache_types: self.cache_types.map(small), ..self }
+    }
+
+    fn with_small_passes(self) -> Self {
+        Self { prompt_chunk: self.prompt_chunk.min(SMALL_CHUNK), ..self }
+    }
+
+    fn with_one_slot(mut self) -> Self {
+        self.budget.slots = 1;
+        self
+    }
+
+    fn with_total(mut self, total: usize) -> Self {
+        self.budget.total = total;
+        self
+    }
+
+    fn shortest_total(&self) -> usize {
+        let CacheBudget { total, slots, is_unified, is_adjustable, .. } = self.budget;
+        if is_adjustable { total.min(CONTEXT_STEP * if is_unified { 1 } else { slots }) } else { total }
+    }
+
+    /// With the longest context that fits.
+    fn shortened(self, supply: &Supply) -> Result<Option<Self>> {
+        let (step, most) = (self.shortest_total(), self.budget.total.min(self.budget.capacity()));
+        let is_too_long = |steps| Ok(self.with_total(steps * step).plan_within(supply)?.is_none());
+        let steps = first_of(1..most.div_ceil(step), is_too_long)?.unwrap_or(most.div_ceil(step)) - 1;
+        Ok((steps > 0).then(|| self.with_total(steps * step)))
+    }
+
+    /// With the split that leaves most on the device, if any fits. Experts go first, since a token reads few of them,
+    /// and then whole layers.
+    pub fn offloaded(self, supply: &Supply) -> Result<Option<Self>> {
+        let with_experts =
+            self.config.feed_forwards.iter().rposition(|of| of.experts().is_some()).map_or(0, |last| last + 1);
+        let after = |step: usize| Self {
+            split: Split { host_expert_layers: step.min(with_experts), host_layers: step.saturating_sub(with_experts) },
+            ..self
+        };
+        let steps = if self.device.target().is_some() { with_experts + self.config.layers() } else { 0 };
+        // The first step is tried alone, since streaming experts takes memory of its own.
+        let fits_device = |step| Ok(after(step).service().measure()?.device.total <= supply.device);
+        let step = if fits_device(0)? { 0 } else { first_of(1..steps + 1, fits_device)?.unwrap_or(steps) };
+        Ok(after(step).plan_within(supply)?.map(|_| after(step)))
+    }
+
+    /// The largest weights that fit: one of the `published` files, or if there are none, a type.
+    pub fn smaller_weights(&self, published: &[Quantisation], supply: &Supply) -> Result<Option<Remedy>> {
+        let fitting = |config: &ModelConfig, change: Change| {
+            let plan = Setup { config, ..*self }.plan_within(supply).transpose()?;
+            Some(plan.map(|plan| Remedy { changes: vec![change], total_bytes: plan.device.total }))
+        };
+        if published.is_empty() {
+            let in_type = |kind| fitting(&self.config.in_quant_type(kind), Change::WeightType(kind));
+            return WEIGHT_TYPES.into_iter().find_map(in_type).transpose();
+        }
+        let most_bytes = supply.device.saturating_add(self.service().measure()?.host.weights) as u64;
+        // A file whose header is refused, as for a type that is not supported, is no remedy.
+        let mut candidates = published.iter().rev().filter(|file| file.bytes <= most_bytes);
+        let of_file = |file: &Quantisation| {
+            fitting(ModelFolder::open_header(&file.id).ok()?.config(), Change::set("model", &file.id))
+        };
+        candidates.find_map(of_file).transpose()
+    }
+}
+
+/// The first of `range` that passes a test which all later ones pass too.
+fn first_of(range: std::ops::Range<usize>, passes: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
+    let (mut low, mut high) = (range.start, range.end);
+    while low < high {
+        let middle = low.midpoint(high);
+        if passes(middle)? { high = middle } else { low = middle + 1 }
+    }
+    Ok((low < range.end).then_some(low))
+}

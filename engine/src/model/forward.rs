@@ -1,0 +1,178 @@
+//! The passes through a model: over whole rows, with a backward pass if wanted, and over the next tokens of cached ones.
+
+use std::ops::Range;
+
+use lanefuse::internal::ops::{scale, scatter_add_rows};
+use lanefuse::internal::{Span, run_pass};
+use lanefuse::{Device, Sequences, Tensor};
+
+use super::cache::{Cache, Run};
+use super::norm::Stream;
+use super::pass::{Indices, Mixing, Mode, Pass, PassOptions};
+use super::tensors::moved;
+use super::weight::Group;
+use super::{Model, layer};
+use crate::data::Example;
+use crate::{Error, Result};
+
+/// Some rows that have gone through a model's layers.
+pub struct Forward<'a> {
+    model: &'a Model,
+    pass: Pass<'a>,
+    /// The last layer's output.
+    stream: Tensor,
+    /// In training, each layer's input, and its record unless that is to be computed again.
+    tape: Vec<(Tensor, Option<layer::Record>)>,
+    /// The embedding's row that each token's gradient goes to.
+    embedding_rows: Tensor,
+    /// The positions whose next token is labelled, and those tokens.
+    labelled: Tensor,
+    targets: Tensor,
+}
+
+impl Forward<'_> {
+    /// Writes the negative log-probability of each labelled token to `out`, in f32.
+    pub fn negative_log_probs(&self, out: &Tensor) -> Result<()> {
+        self.model.head.score(&self.stream, [&self.labelled, &self.targets], None, out)
+    }
+
+    /// Adds the gradient of `sum(weights * negative_log_probs)` to the model's gradients. It writes the negative
+    /// log-probabilities to `out` on its way, so an objective whose weights do not depend on them runs the head once.
+    ///
+    /// `on_gradient` hears of each group once its gradient is complete and the pass needs its values no more.
+    pub fn backward(
+        self,
+        weights: &[f32],
+        out: &Tensor,
+        mut on_gradient: impl FnMut(Group) -> Result<()>,
+    ) -> Result<()> {
+        let Self { model, pass, stream: gradient, tape, embedding_rows, labelled, targets } = self;
+        assert!(
+            pass.is_training() && weights.len() == labelled.len(),
+            "a backward pass needs training, and a weight for each label"
+        );
+        model.head.score(&gradient, [&labelled, &targets], Some(weights), out)?;
+        on_gradient(Group::Head)?;
+        for (index, (input, record)) in tape.into_iter().enumerate().rev() {
+            let layer = &model.layers[index];
+            let record = record.map_or_else(|| layer.record(&input.clone().into(), &pass), Ok)?;
+            layer.backward(&input, record, &gradient, &pass)?;
+            on_gradient(Group::Layer(index))?;
+        }
+        if let Some(table) = model.embedding.trained().and_then(|weight| weight.gradient.as_ref()) {
+            model.scale_embedded(&gradient)?;
+            scatter_add_rows(&gradient, &embedding_rows, table)?;
+        }
+        on_gradient(Group::Embedding)
+    }
+}
+
+impl Model {
+    /// Runs whole rows through the layers. The model must be on one device.
+    pub fn forward(&self, rows: &[&Example], options: PassOptions) -> Result<Forward<'_>> {
+        let tokens: Vec<u32> = rows.iter().flat_map(|row| &row.tokens).copied().collect();
+        let lengths: Vec<usize> = rows.iter().map(|row| row.tokens.len()).collect();
+        let positions: Vec<u32> = lengths.iter().flat_map(|&length| 0..length as u32).collect();
+        let targets = rows.iter().flat_map(|row| row.targets()).zip(0..);
+        let (labelled, targets): (Vec<u32>, Vec<u32>) = targets.filter_map(|(target, at)| Some((at, target?))).unzip();
+        // transformers gives the padding token's row no gradient from look-ups, and an index past the table is skipped.
+        let embedding_rows =
+            tokens.iter().map(|&token| if Some(token) == self.config.padding_token { u32::MAX } else { token });
+        // Everything is uploaded before the first launch, since an upload may wait for the device.
+        let mut indices = Indices::default();
+        let tokens_range = self.add_tokens(&tokens, &mut indices)?;
+        let ranges = [indices.add(embedding_rows), indices.add(labelled), indices.add(targets)];
+        let mixing = Mixing::Packed(Sequences::new(self.device(), &lengths)?);
+        let spans = Vec::from_iter(lengths.iter().copied().map(Span::whole));
+        let pass = self.pass(self.device(), indices, &positions, &spans, mixing, options)?;
+        let [embedding_rows, labelled, targets] = ranges.map(|range| pass.indices(&range));
+
+        let (mut stream, mut tape) = (self.embed(&pass.indices(&tokens_range)?)?, Vec::new());
+        for layer in &self.layers {
+            let record = layer.record(&stream.clone().into(), &pass)?;
+            let input = std::mem::replace(&mut stream, layer.output(&record)?.finish()?);
+            if let Mode::Training { checkpointing, .. } = options.mode {
+                tape.push((input, (!checkpointing).then(|| record.for_backward())));
+            }
+        }
+        Ok(Forward {
+            model: self,
+            pass,
+            stream,
+            tape,
+            embedding_rows: embedding_rows?,
+            labelled: labelled?,
+            targets: targets?,
+        })
+    }
+
+    /// Adds the runs' tokens to the cache. Returns the f32 logits that follow each of `wanted`, which count the tokens
+    /// of all runs in order.
+    pub fn infer(&self, cache: &Cache, runs: &[Run], wanted: &[u32]) -> Result<Tensor> {
+        let tokens: Vec<u32> = runs.iter().flat_map(|run| run.tokens).copied().collect();
+        let positions: Vec<u32> = runs.iter().flat_map(|run| run.positions().map(|at| at as u32)).collect();
+        let spans = Vec::from_iter(runs.iter().map(Run::span));
+        let pass_on = |device, mut indices| {
+            let metadata = cache.attention_metadata(device, runs, &mut indices);
+            self.pass(device, indices, &positions, &spans, Mixing::Cached(metadata.into()), Mode::Inference.into())
+        };
+        let mut indices = Indices::default();
+        let wants_all = wanted.iter().copied().eq(0..tokens.len() as u32);
+        let (tokens, wanted) = (self.add_tokens(&tokens, &mut indices)?, indices.add(wanted.iter().copied()));
+        let last_pass = pass_on(self.device(), indices)?;
+        let mut stream = self.embed(&last_pass.indices(&tokens)?)?;
+        for stage in &self.stages[..self.stages.len() - 1] {
+            stream =
+                self.infer_layers(&stage.layers, stream, &pass_on(&stage.device, Indices::default())?)?.finish()?;
+        }
+        let wanted = last_pass.indices(&wanted)?;
+        self.head
+            .logits(self.infer_layers(&self.last_stage().layers, stream, &last_pass)?, (!wants_all).then_some(&wanted))
+    }
+
+    /// Moves `input` to the pass's device, and runs it through `layers`.
+    fn infer_layers(&self, layers: &Range<usize>, input: Tensor, pass: &Pass) -> Result<Stream<'_>> {
+        let input = moved(input, pass.positions.device())?;
+        run_pass(pass.positions.device(), || {
+            self.layers[layers.clone()].iter().try_fold(input.into(), |stream, layer| layer.infer(&stream, pass))
+        })
+    }
+
+    fn pass<'a>(
+        &self,
+        device: &Device,
+        indices: Indices,
+        positions: &[u32],
+        spans: &[Span],
+        mixing: Mixing<'a>,
+        options: PassOptions,
+    ) -> Result<Pass<'a>> {
+        let limit = self.positions;
+        if positions.iter().any(|&position| position as usize >= limit) {
+            return Err(Error::Setting(format!("a sequence is longer than the {limit} tokens that were planned for")));
+        }
+        let is_recurrent = self.config.mixers.iter().any(|mixer| mixer.delta_net().is_some());
+        Pass::new(device, indices, positions, if is_recurrent { spans } else { &[] }, mixing, options)
+    }
+
+    fn add_tokens(&self, tokens: &[u32], indices: &mut Indices) -> Result<Range<usize>> {
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.config.vocabulary) {
+            return Err(Error::Setting(format!(
+                "token {token} lies past the vocabulary of {}",
+                self.config.vocabulary
+            )));
+        }
+        Ok(indices.add(tokens.iter().copied()))
+    }
+
+    fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+        let stream = Tensor::empty(self.device(), self.dtype(), &[tokens.len(), self.config.hidden])?;
+        self.embedding.gather_rows(tokens, &stream)?;
+        self.scale_embedded(&stream)?;
+        Ok(stream)
+    }
+
+    fn scale_embedded(&self, rows: &Tensor) -> Result<()> {
+        Ok(self.config.embedding_scale.map_or(Ok(()), |factor| scale(rows, factor, None, rows))?)
+    }
+}

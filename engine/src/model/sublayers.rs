@@ -1,0 +1,113 @@
+//! The kinds of mixer and of feed-forward that a layer may have, each behind one set of calls.
+
+use lanefuse::Tensor;
+use lanefuse::internal::{ExpertLayer, NormedInput};
+
+use super::attention::{self, SelfAttention};
+use super::builder::Builder;
+use super::delta_net::{self, DeltaNet};
+use super::experts::{self, Experts};
+use super::feed_forward::{self, Dense};
+use super::pass::Pass;
+use crate::architecture::WeightRole::{Down, Gate, Up};
+use crate::{Result, architecture};
+
+pub enum Mixer {
+    Attention(SelfAttention),
+    DeltaNet(DeltaNet),
+}
+
+pub enum MixerRecord {
+    Attention(attention::Record),
+    DeltaNet(delta_net::Record),
+}
+
+impl Mixer {
+    pub fn new(builder: &mut Builder, layer: usize) -> Result<Self> {
+        match &builder.config.mixers[layer] {
+            architecture::Mixer::Attention(shape) => SelfAttention::new(builder, layer, shape).map(Self::Attention),
+            architecture::Mixer::DeltaNet(shape) => DeltaNet::new(builder, layer, shape).map(Self::DeltaNet),
+        }
+    }
+
+    pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, MixerRecord)> {
+        match self {
+            Self::Attention(mixer) => {
+                mixer.forward(input, residual, pass).map(|(output, record)| (output, MixerRecord::Attention(record)))
+            }
+            Self::DeltaNet(mixer) => {
+                mixer.forward(input, residual, pass).map(|(output, record)| (output, MixerRecord::DeltaNet(record)))
+            }
+        }
+    }
+
+    pub fn backward(&self, record: MixerRecord, output_gradient: &Tensor, pass: &Pass) -> Result<Tensor> {
+        match (self, record) {
+            (Self::Attention(mixer), MixerRecord::Attention(record)) => mixer.backward(record, output_gradient, pass),
+            (Self::DeltaNet(mixer), MixerRecord::DeltaNet(record)) => mixer.backward(record, output_gradient, pass),
+            _ => unreachable!("a mixer gets its own record"),
+        }
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "a layer has one, and most models one kind")]
+pub enum FeedForward {
+    Dense(Dense),
+    Experts(Experts),
+}
+
+pub enum FeedForwardRecord {
+    Dense(Box<feed_forward::Record>),
+    Experts(Box<experts::Record>),
+}
+
+impl FeedForwardRecord {
+    /// Drops what only the output needed.
+    pub fn drop_output_only(&mut self) {
+        if let Self::Dense(record) = self {
+            record.drop_output_only();
+        }
+    }
+}
+
+impl FeedForward {
+    pub fn new(builder: &mut Builder, layer: usize) -> Result<Self> {
+        match builder.config.feed_forwards[layer] {
+            architecture::FeedForward::Dense(shape) => {
+                Dense::new(builder, layer, [Gate, Up, Down], shape.activation).map(Self::Dense)
+            }
+            architecture::FeedForward::Experts(shape) => Experts::new(builder, layer, shape).map(Self::Experts),
+        }
+    }
+
+    pub fn record(&self, input: NormedInput, pass: &Pass) -> Result<FeedForwardRecord> {
+        match self {
+            Self::Dense(dense) => dense.record(input, pass).map(Box::new).map(FeedForwardRecord::Dense),
+            Self::Experts(experts) => {
+                experts.record(input.compute()?, pass).map(Box::new).map(FeedForwardRecord::Experts)
+            }
+        }
+    }
+
+    /// The norm and all of this in a few launches, if that can take an input like this one.
+    pub fn fused<'a>(&'a self, input: NormedInput<'a>) -> Option<ExpertLayer<'a>> {
+        let Self::Experts(experts) = self else { return None };
+        experts.quantised(input.norm).filter(|layer| layer.can_decode(input.input))
+    }
+
+    pub fn output(&self, record: &FeedForwardRecord, residual: Option<&Tensor>) -> Result<Tensor> {
+        match (self, record) {
+            (Self::Dense(dense), FeedForwardRecord::Dense(record)) => dense.output(record, residual),
+            (Self::Experts(experts), FeedForwardRecord::Experts(record)) => experts.output(record, residual),
+            _ => unreachable!("a record goes back to the feed-forward that made it"),
+        }
+    }
+
+    pub fn backward(&self, record: FeedForwardRecord, output_gradient: &Tensor) -> Result<Tensor> {
+        match (self, record) {
+            (Self::Dense(dense), FeedForwardRecord::Dense(record)) => dense.backward(*record, output_gradient),
+            (Self::Experts(experts), FeedForwardRecord::Experts(record)) => experts.backward(*record, output_gradient),
+            _ => unreachable!("a record goes back to the feed-forward that made it"),
+        }
+    }
+}

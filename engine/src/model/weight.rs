@@ -1,0 +1,68 @@
+//! A weight with its gradient.
+
+use lanefuse::{Matmul, Tensor};
+
+use crate::Result;
+use crate::architecture::{WeightId, WeightRole};
+
+/// Weights whose gradients are complete at the same moment of the backward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Group {
+    /// The embedding, which comes last; with it a tied output head.
+    Embedding,
+    /// A decoder layer.
+    Layer(usize),
+    /// The final norm and an untied output head.
+    Head,
+}
+
+impl Group {
+    pub(super) fn of(id: WeightId) -> Self {
+        id.layer.map_or(if id.role == WeightRole::Embedding { Self::Embedding } else { Self::Head }, Self::Layer)
+    }
+}
+
+/// A tensor as a checkpoint has it. It may be some rows of a fused weight.
+pub struct NamedWeight {
+    /// Its name in transformers or peft.
+    pub name: String,
+    /// Its values.
+    pub value: Tensor,
+    /// Its gradient, if it is trained.
+    pub gradient: Option<Tensor>,
+    /// When that is complete.
+    pub group: Group,
+}
+
+impl NamedWeight {
+    /// Zeroes the gradient, if there is one.
+    pub fn clear_gradient(&self) -> Result<()> {
+        Ok(self.gradient.as_ref().map_or(Ok(()), Tensor::fill_with_zeros)?)
+    }
+}
+
+#[derive(Clone)]
+pub struct Weight {
+    pub value: Tensor,
+    pub gradient: Option<Tensor>,
+}
+
+impl Weight {
+    pub fn narrow(&self, start: usize, length: usize) -> Result<Self> {
+        self.view(|tensor| tensor.narrow(0, start, length))
+    }
+
+    pub fn view(&self, view: impl Fn(&Tensor) -> lanefuse::Result<Tensor>) -> Result<Self> {
+        Ok(Self { value: view(&self.value)?, gradient: self.gradient.as_ref().map(view).transpose()? })
+    }
+
+    /// Adds the gradient of `output = scale * input @ weight'`, if the weight is trained.
+    pub fn add_gradient(&self, output_gradient: &Tensor, input: &Tensor, scale: f32) -> Result<()> {
+        let Some(gradient) = &self.gradient else { return Ok(()) };
+        Ok(Matmul::new(&output_gradient.t()?, input).scale(scale).addend(gradient).run(gradient)?)
+    }
+
+    pub fn named(self, name: String, group: Group) -> NamedWeight {
+        NamedWeight { name, value: self.value, gradient: self.gradient, group }
+    }
+}
