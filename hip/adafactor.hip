@@ -8,14 +8,14 @@
 // Each mean is summed by one block, so there are no partial means to store. A vector is a row with r = 1. 8 KiB of LDS.
 #include "optimizer.h"
 
-constexpr int strip_columns = 64, band_rows = 32;
+constexpr int strip_columns = STRIP_COLUMNS, band_rows = BAND_ROWS;
 
 struct AdafactorKernel : Kernel {
   using Params = AdafactorParams;
   static constexpr int threads = 256;
 };
 
-// The matrix that a block works on, and which of its strips or bands.
+// The matrix that a block works on. `part` says which of its strips or bands the block has.
 struct Matrix {
   Task task;
   int rows, columns, part;
@@ -78,7 +78,7 @@ struct Team {
       : lane(u32(thread_index()) % lanes), first_row(m.part * band_rows + u32(thread_index()) / lanes * rows),
         present(m.rows - first_row) {}
 
-  // Past the matrix's end it repeats the last row, so that loads need no branch.
+  // A row past the matrix's end is clamped to the last row, so that loads need no branch.
   DEVICE int row(int i) const { return first_row + min(i, present - 1); }
 
   template <class Visit> DEVICE void for_columns(const Matrix &m, Visit visit) const {
@@ -132,7 +132,7 @@ struct Rows : AdafactorKernel {
   }
 };
 
-// Leaves each batch's sqrt(mean(r)) in the place of its first band's sums.
+// Overwrites the sums of each batch's first band with that batch's sqrt(mean(r)).
 struct Scales : AdafactorKernel {
   static constexpr int lanes_per_batch = 8;
   using Shared = BlockReduction<threads>;

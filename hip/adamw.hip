@@ -28,14 +28,14 @@ template <class T> struct PlainState {
   }
 };
 
-// One moment in 8 bits. A level is an f32's exponent and top 3 bits of mantissa, and a code counts levels from its
-// block's lowest exponent; code 0 is zero. Since the grid of levels never moves, a value that stays is not rounded
-// anew.
-template <int octaves> struct Codes {
+// One moment in 8 bits. A level is an f32's exponent and the top 3 bits of its mantissa. A code counts levels up from
+// its block's lowest exponent, and code 0 is zero. The levels are the same under every exponent, so a value that does
+// not change is not rounded again.
+template <int octaves> struct MomentCodes {
   static constexpr bool is_signed = octaves * 8 < 256;
   u8 *codes, *exponents;
 
-  DEVICE Codes(void *const (&state)[2], i64 start)
+  DEVICE MomentCodes(void *const (&state)[2], i64 start)
       : codes(static_cast<u8 *>(state[0]) + start), exponents(static_cast<u8 *>(state[1]) + u64(start) / STATE_BLOCK) {}
 
   DEVICE Floats read(int at) const {
@@ -75,15 +75,16 @@ template <int octaves> struct Codes {
 };
 
 template <class> struct EightBitState {
-  Codes<FIRST_MOMENT_OCTAVES> first;
-  Codes<SECOND_MOMENT_OCTAVES> second;
+  MomentCodes<FIRST_MOMENT_OCTAVES> first;
+  MomentCodes<SECOND_MOMENT_OCTAVES> second;
 
   DEVICE EightBitState(const AdamWParams &p, i64 start) : first(p.first, start), second(p.second, start) {}
 
   DEVICE Moments read(int at) const { return {first.read(at), second.read(at)}; }
 
   DEVICE void write(int at, bool present, Moments moments, Words noise) const {
-    // The second moment divides, so beside an outlier it is rounded up to the lowest code rather than down to zero.
+    // The update divides by the second moment. So one that is tiny compared with an outlier in its block is rounded up
+    // to the lowest code, and not down to zero.
     Words least;
     UNROLL
     for (int i = 0; i < run_length; i++) least[i] = moments.second[i] != 0 || moments.first[i] != 0;

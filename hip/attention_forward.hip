@@ -13,8 +13,8 @@ template <class Unit, int head, bool narrow = false> struct AttentionForward : K
   static constexpr int threads = Block::threads, tile[2] = {Block::rows, Block::step}, lane_rows = Scores::lane_rows;
 
   struct Softmax {
-    // The reference follows the maximum only once that is this far above it. Weights then stay below 2^8, which f16
-    // holds, and after the first steps the sums are hardly ever rescaled.
+    // The reference is raised to the maximum only when the maximum exceeds it by more than this. Weights then stay
+    // below 2^8, which f16 holds, and after the first steps the sums are hardly ever rescaled.
     static constexpr float slack = 8;
     // The reference is finite from the start, so that a masked score gives exp2(-inf), and never inf - inf.
     // Each lane's sum covers its own columns only, until the end.
@@ -99,6 +99,7 @@ ATTENTION_KERNELS(attention_forward, 128, AttentionForward)
 ATTENTION_KERNELS(attention_forward, 256, AttentionForward)
 ATTENTION_KERNELS(attention_forward, 512, AttentionForward)
 
-// Whether three times the waves on a SIMD are worth more reads of LDS, only a card can say.
+// The narrow variant puts three times as many waves on a SIMD, but reads more from LDS. Only timing on a card can tell
+// which is faster.
 MMA_KERNEL(attention_forward_mma_narrow_bf16_128, AttentionForward<MatrixUnit<bf16>, 128, true>)
 MMA_KERNEL(attention_forward_mma_narrow_f16_128, AttentionForward<MatrixUnit<f16>, 128, true>)

@@ -57,11 +57,12 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
     auto keys = block.template own<0>(own_rows(p.keys));
     auto values = block.template own<1>(own_rows(p.values));
     typename Block::Output key_gradient, value_gradient;
-    // Worked out now, each destination holds two scalar registers through the sweep, and not all that it comes from.
+    // Computing the destinations now means that each holds two scalar registers during the sweep, instead of all the
+    // values that it is computed from.
     auto key_destination = result_rows(p.key_gradient), value_destination = result_rows(p.value_gradient);
     if (of_keys) key_destination.corner = afresh(key_destination.corner);
     if (of_values) value_destination.corner = afresh(value_destination.corner);
-    // On gfx90a the scalar registers are a few short, so these wait in vector ones.
+    // gfx90a is a few scalar registers short, so these values are kept in vector registers.
     constexpr bool is_short_of_scalars = has_little_lds && !Unit::chains && pass == Pass::key_gradient;
     float scale = p.scale;
     settle(scale);
@@ -81,18 +82,18 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
                                             : Cursor{at.head + 1, first};
       GlobalView<T> queries = swept(p.queries, at), out_gradient = swept(p.out_gradient, at);
 
-      Scores weights, changes;
+      Scores weights, d_scores;
       if constexpr (of_keys) {
         weights = block.scores(keys, queries, block.then_scores(values, out_gradient));
         if constexpr (of_values)
-          changes = block.scores(values, out_gradient, block.template then_accumulate_again<0>(out_gradient));
+          d_scores = block.scores(values, out_gradient, block.template then_accumulate_again<0>(out_gradient));
         else
-          changes = block.scores(values, out_gradient, block.template then_accumulate_again<1>(queries));
+          d_scores = block.scores(values, out_gradient, block.template then_accumulate_again<1>(queries));
       } else {
         weights = block.scores(keys, queries, block.then_accumulate(out_gradient));
       }
       scoring.backward(
-          weights, changes, [&](int, int j) INLINE { return shared.log_sums[Scores::column(j)]; },
+          weights, d_scores, [&](int, int j) INLINE { return shared.log_sums[Scores::column(j)]; },
           [&](int, int j) INLINE { return shared.deltas[Scores::column(j)]; },
           [&](Scores &scores) INLINE { band.mask(scores, wave_row, at.query); });
 
@@ -101,7 +102,7 @@ template <class Unit, int head_size, Pass pass> struct KeyGradient : Kernel {
       if constexpr (of_keys && of_values)
         block.accumulate(value_gradient, weights, out_gradient, block.template then_accumulate_again<1>(queries));
       if constexpr (of_keys)
-        block.accumulate(key_gradient, changes, queries, next_step);
+        block.accumulate(key_gradient, d_scores, queries, next_step);
       else
         block.accumulate(value_gradient, weights, out_gradient, next_step);
       // The barriers of the stages on either side keep this apart from the reads.

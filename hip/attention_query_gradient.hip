@@ -65,13 +65,13 @@ template <class Unit, int head> struct QueryGradient : Kernel {
     ROLLED
     for (int key = first; key < end; key += Block::step) {
       Scores weights = block.scores(queries, keys.at(key, 0), block.then_scores(out_gradient, values.at(key, 0)));
-      Scores changes =
+      Scores d_scores =
           block.scores(out_gradient, values.at(key, 0), block.template then_accumulate_again<1>(keys.at(key, 0)));
       scoring.backward(
-          weights, changes, [&](int i, int) INLINE { return log_sums[i]; },
+          weights, d_scores, [&](int i, int) INLINE { return log_sums[i]; },
           [&](int i, int) INLINE { return deltas[i]; },
           [&](Scores &scores) INLINE { band.mask(scores, wave_row, key); });
-      block.accumulate(gradient, changes, keys.at(key, 0), block.then_scores(queries, keys.at(key + Block::step, 0)));
+      block.accumulate(gradient, d_scores, keys.at(key, 0), block.then_scores(queries, keys.at(key + Block::step, 0)));
     }
     block.end();
     block.store(gradient, result_rows(p.query_gradient), p.scale);

@@ -1,7 +1,7 @@
 // sums[column] += the sum over rows of x, or of x * factors * row_scales[row]: the gradients of biases and norms.
 //
-// A block takes a stripe of 256 rows by 64 columns, with 32 rows in flight, which meet in 8 KiB of LDS. If there are
-// several stripes, their f32 sums are the next launch's input.
+// A block takes a stripe of 256 rows by 64 columns. It reads 32 rows at a time, and adds their sums through 8 KiB of
+// LDS. If there are several stripes, their f32 sums are the next launch's input.
 #include "rowwise.h"
 
 template <class T> struct ColumnSum : Kernel {

@@ -1,8 +1,8 @@
 // out[t] = silu(sum over w of weight[w] * x[t - (width - 1) + w]) in each channel, and its backward pass. Before a
 // sequence's first token lie its history, or zeros.
 //
-// A thread slides a window along one piece of 32 tokens, for 8 channels. A narrow filter gets leading taps of zero.
-// Only a run's first piece reads the history, so that piece also writes it. No LDS.
+// A thread slides a window along one chunk of 32 tokens, for 8 channels. A narrow filter gets leading taps of zero.
+// Only a run's first chunk reads the history, so that chunk also writes it. No LDS.
 #include "arch/arch.h"
 #include "params/recurrent.h"
 
@@ -30,12 +30,12 @@ DEVICE Channels sigmoid(Channels x) {
 template <class T> struct Filter {
   const ConvolutionProblem &p;
   int channel, unused_taps;
-  Piece piece;
+  TokenChunk chunk;
   Run run;
   Channels taps[MAX_TAPS];
 
   DEVICE Filter(const ConvolutionProblem &p, int channel)
-      : p(p), channel(channel), unused_taps(MAX_TAPS - p.width), piece(p.pieces[block_x()]), run(p.runs[piece.run]) {
+      : p(p), channel(channel), unused_taps(MAX_TAPS - p.width), chunk(p.chunks[block_x()]), run(p.runs[chunk.run]) {
     const T *weight = static_cast<const T *>(p.weight) + channel * p.width;
     UNROLL
     for (int tap = 0; tap < MAX_TAPS; tap++) {
@@ -50,7 +50,7 @@ template <class T> struct Filter {
   }
   DEVICE Channels read(TokenRows rows, int token) const { return load_floats<channels_per_thread>(row(rows, token)); }
 
-  // The inputs before `token`, as they are just before it is pushed. `history` is where the run's rows end, or null.
+  // The window just before `token` is pushed. `history` points to the end of the run's rows of history, or is null.
   DEVICE Window before(int token, const float *history) const {
     Window window;
     UNROLL
@@ -74,7 +74,7 @@ template <class T> struct Filter {
 };
 
 struct FilterKernel : Kernel {
-  static constexpr int threads = 64, tile[2] = {PIECE_TOKENS, threads * channels_per_thread};
+  static constexpr int threads = 64, tile[2] = {CHUNK_TOKENS, threads * channels_per_thread};
   static DEVICE int first_channel() { return (block_y() * threads + thread_index()) * channels_per_thread; }
 };
 
@@ -85,7 +85,7 @@ template <class T> struct Convolution : FilterKernel {
     int channel = first_channel(), channels = p.problem.channels, width = p.problem.width;
     if (channel >= channels) return;
     Filter<T> filter(p.problem, channel);
-    auto [first, tokens, _] = filter.piece;
+    auto [first, tokens, _] = filter.chunk;
     Run run = filter.run;
 
     bool has_history = run.state >= 0 && first == run.first;
@@ -98,7 +98,7 @@ template <class T> struct Convolution : FilterKernel {
         if (back < width) store<channels_per_thread>(history - back * channels, kept.at[MAX_TAPS - back]);
     }
 
-    // The loads of a batch are in flight together, which the stores between them would otherwise forbid.
+    // Loading a batch of tokens first keeps those loads in flight together. With stores between them, each would wait.
     constexpr int batch = 4;
     for (int token = first, end = first + tokens; token < end; token += batch) {
       Channels inputs[batch];
@@ -114,7 +114,7 @@ template <class T> struct Convolution : FilterKernel {
   }
 };
 
-// An input reaches the next three sums too, so the window runs on that far past the piece.
+// An input also contributes to the next three sums, so the window continues for three tokens past the chunk.
 template <class T> struct ConvolutionBackward : FilterKernel {
   using Params = ConvolutionBackwardParams;
 
@@ -122,7 +122,7 @@ template <class T> struct ConvolutionBackward : FilterKernel {
     int channel = first_channel(), channels = p.problem.channels;
     if (channel >= channels) return;
     Filter<T> filter(p.problem, channel);
-    int first = filter.piece.first, end = first + filter.piece.tokens, run_end = filter.run.first + filter.run.tokens;
+    int first = filter.chunk.first, end = first + filter.chunk.tokens, run_end = filter.run.first + filter.run.tokens;
 
     Window inputs = filter.before(first, nullptr), sum_gradients;
     Channels tap_gradients[MAX_TAPS] = {};

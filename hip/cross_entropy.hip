@@ -1,5 +1,5 @@
-// loss = log(sum(exp(z))) - z[target], where z is the logits or cap * tanh(logits / cap), and in the logits' place
-// scale * (softmax(z) - onehot(target)) * dz / dlogits.
+// loss = log(sum(exp(z))) - z[target], where z is the logits or cap * tanh(logits / cap). The logits are overwritten
+// with the gradient, scale * (softmax(z) - onehot(target)) * dz / dlogits.
 //
 // A block takes a row: one pass with a running maximum for the loss, and one for the gradient. A row may start
 // anywhere, so the few logits before and after its aligned chunks go one to a thread. LDS holds one float for each
@@ -61,7 +61,8 @@ template <class T> struct CrossEntropy : Kernel {
       UNROLL
       for (int i = 0; i < count; i++) sum += fast_exp(z[i] - highest);
     });
-    // Passing through a reduction, the target's logit is surely read before another thread overwrites it.
+    // The target's logit goes through a reduction, whose barrier ensures that it is read before another thread
+    // overwrites it.
     float of_target = reduce(thread_index() == 0 ? capped<1>(load_floats<1>(row + target), p.soft_cap)[0] : 0, Sum{});
     float peak = reduce(highest, Max{}), total = reduce(sum * fast_exp(highest - peak) + fault, Sum{});
     if (thread_index() == 0) p.losses[block_x()] = peak - of_target + fast_log(total);

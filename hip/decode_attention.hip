@@ -14,7 +14,7 @@ constexpr int step_tokens = 128, max_splits = 128;
 template <int rows> struct DecodeAttention : Kernel {
   using Params = DecodeAttentionParams;
   static constexpr int threads = step_tokens, softmax_lanes = min(threads / rows, 32);
-  // The pieces that a thread loads at once. The sums of 16 rows leave room for only two.
+  // How many pieces a thread loads at once. With the sums of 16 rows, there are registers for only two.
   static constexpr int in_flight = rows < 16 ? 4 : 2;
   static constexpr int tile[2] = {rows, step_tokens};
 
@@ -23,7 +23,7 @@ template <int rows> struct DecodeAttention : Kernel {
   struct Shared {
     union alignas(16) {
       float queries[MAX_HEAD / piece_size][rows][piece_size];
-      // Once the queries are done with: every thread's sums, for half of the rows at a time.
+      // After the last use of the queries, this holds every thread's sums, for half of the rows at a time.
       float sums[rows / 2][threads * piece_size];
     };
     alignas(16) float weights[step_tokens][rows];
@@ -50,7 +50,7 @@ template <int rows> struct DecodeAttention : Kernel {
           Piece query = load<piece_size>(shared.queries[first + i][row]);
           UNROLL
           for (int j = 0; j < piece_size; j++) dots[row] += query[j] * keys[i][j];
-          // Or all of the rows' queries are loaded first, and spill.
+          // Without this, the compiler loads all of the rows' queries first, and spills.
           if (row % 2) settle(dots[row - 1]), settle(dots[row]), keep_order();
         }
       }
@@ -159,7 +159,8 @@ template <int rows> struct DecodeAttention : Kernel {
   }
 };
 
-// Weighs one head's splits, a thread each, and adds them in their order.
+// Combines the splits of one head: each thread computes one split's weight, and the sums are added in the splits'
+// order.
 struct DecodeCombine : Kernel {
   using Params = DecodeCombineParams;
   static constexpr int threads = max_splits;

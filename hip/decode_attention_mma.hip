@@ -1,11 +1,12 @@
 // Decode attention on the matrix unit: see decode_attention.hip for the maths and the splits.
 //
-// A step brings 16 KiB of keys and as much of values through registers into LDS, while the step before it is
-// multiplied. The waves lie down the rows, 16 each, and those that are left over share out the columns of the values.
-// Each of those computes the same scores, which costs less than passing them around, since few rows are bound by
-// memory.
+// Each step copies 16 KiB of keys and 16 KiB of values through registers into LDS, while the step before it is
+// multiplied. A wave takes 16 rows. If there are more waves than that needs, those with the same rows divide the
+// values' columns among them. They all compute the same scores, which costs less than exchanging them, because with so
+// few rows the kernel is bound by memory.
 //
-// The weights go through the unit in two parts, so that they lose nothing to its 16 bits.
+// Each softmax weight is multiplied in two parts, its leading bits and the remainder, so that the unit's 16-bit
+// operands lose none of its precision.
 #include "decode_attention/problem.h"
 #include "tiles/register.h"
 
@@ -36,7 +37,7 @@ struct QuantisedPieces {
     bool has_bytes = plane.stored_type == STORED_Q8_0;
     u32 nibbles = is_odd ? held.codes.y : held.codes.x;
     Vec<u32, 2> codes = has_bytes ? held.codes ^ 0x80808080 : Vec<u32, 2>{nibbles, nibbles >> 4} & 0x0f0f0f0f;
-    // In the low bits of 1024 a code is an f16 already, and taking its offset away again is exact.
+    // Putting a code in the low bits of the f16 1024 gives 1024 + code, and subtracting the offset from that is exact.
     auto biased = bits_as<Vec<f16, 8>>(convert<u16>(bits_as<Vec<u8, 8>>(codes)) | 0x6400);
     return bits_as<Vec<u32, 4>>((biased - f16(has_bytes ? 1024 + 128 : 1024 + 8)) * held.scale);
   }
@@ -69,8 +70,8 @@ template <class Unit, class Pieces, int head, int rows> struct DecodeAttentionMm
   };
 
   // A thread takes several pieces of one key, and one piece of several neighbouring values, so neighbouring lanes read
-  // neighbouring memory. Past the end of a smaller head it takes the last piece again, which meets zeros in the
-  // queries.
+  // neighbouring memory. Past the end of a smaller head it reads the last piece again, which the queries multiply by
+  // zeros.
   struct Copy {
     typename Pieces::Held keys[per_thread], values[per_thread];
     // Looked up a step ahead of the loads that need them.

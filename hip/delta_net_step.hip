@@ -2,15 +2,16 @@
 //
 //   q, k, v = convolution(x);  mixed = delta rule(q, k, v);  out = silu(z) * norm(mixed)
 //
-// A block takes one token and one key head, with all of its value heads, so nobody else needs the history that it
-// replaces. The time goes into reading and writing the state. It rounds where the four separate kernels do.
+// A block takes one token and one key head with all of its value heads, so no other block reads the history that it
+// overwrites. Most of the time goes into reading and writing the state. It rounds at the same points as the four
+// separate kernels.
 #include "activation.h"
 #include "delta_rule/problem.h"
 #include "rms_norm.h"
 
 template <class T> struct DeltaNetStep : Kernel {
   using Params = DeltaNetStepParams;
-  static constexpr int threads = 512, columns = threads / Spread::lanes, in_flight = 4;
+  static constexpr int threads = 512, columns = threads / LaneVector::lanes, in_flight = 4;
 
   struct Shared {
     // The query, the key, and each head's value.
@@ -45,23 +46,23 @@ template <class T> struct DeltaNetStep : Kernel {
     Run run = p.runs[block_x()];
     int key_head = block_y(), heads = heads_per_key(p), first_head = key_head * heads, values = heads * p.value_dim;
 
-    // At the end a thread takes one chunk of the output. Its addresses wait in vector registers, of which there are
-    // more.
+    // At the end a thread takes one chunk of the output. Its addresses are kept in vector registers, which are less
+    // scarce than scalar ones.
     int own = min(thread_index() * chunk, values - chunk), own_column = first_head * p.value_dim + own;
     const T *own_z = element<T>(params.z, run.first, own_column);
     const T *own_weight = static_cast<const T *>(params.norm_weight) + own % p.value_dim;
     T *own_out = element<T>(params.out, run.first, own_column);
     settle(own_z), settle(own_weight), settle(own_out);
 
-    // The block's heads lie side by side, so their columns are counted through.
+    // The block's heads are adjacent in memory, so their columns are numbered as one range.
     float *memory = params.memory + state_offset(p, run.state, first_head, 0);
-    Spread states[in_flight];
-    auto column_of = [](int first, int i) INLINE { return first + i * columns + thread_index() / Spread::lanes; };
+    LaneVector states[in_flight];
+    auto column_of = [](int first, int i) INLINE { return first + i * columns + thread_index() / LaneVector::lanes; };
     auto fetch_states = [&](int first) INLINE {
       UNROLL
       for (int i = 0; i < in_flight; i++)
         states[i] =
-            Spread::read(memory + min(column_of(first, i), values - 1) * p.key_dim, run.resumes ? p.key_dim : 0);
+            LaneVector::read(memory + min(column_of(first, i), values - 1) * p.key_dim, run.resumes ? p.key_dim : 0);
     };
     fetch_states(0);
 
@@ -77,7 +78,8 @@ template <class T> struct DeltaNetStep : Kernel {
     }
     barrier();
 
-    Spread query = Spread::read(shared.filtered, p.key_dim), key = Spread::read(shared.filtered + p.key_dim, p.key_dim);
+    LaneVector query = LaneVector::read(shared.filtered, p.key_dim),
+               key = LaneVector::read(shared.filtered + p.key_dim, p.key_dim);
     ROLLED
     for (int first = 0;; fetch_states(first)) {
       UNROLL
@@ -87,7 +89,7 @@ template <class T> struct DeltaNetStep : Kernel {
                                 shared.betas[head]);
         if (column_of(first, i) >= values) continue;
         states[i].write(memory + column * p.key_dim, p.key_dim);
-        if (thread_index() % Spread::lanes == 0) shared.mixed[column] = as_stored<T>(out);
+        if (thread_index() % LaneVector::lanes == 0) shared.mixed[column] = as_stored<T>(out);
       }
       first += in_flight * columns;
       if (first >= values) break;

@@ -4,34 +4,34 @@
 // Eight lanes keep one column of the state in registers through a whole run. No LDS.
 struct DeltaStep : Kernel {
   using Params = DeltaParams;
-  static constexpr int threads = 128, columns = threads / Spread::lanes, tile[2] = {1, columns};
+  static constexpr int threads = 128, columns = threads / LaneVector::lanes, tile[2] = {1, columns};
 
   static DEVICE void run(const Params &params, Shared &) {
     const DeltaProblem &p = params.problem;
     Run run = p.runs[block_x()];
     int head = block_z(), key_head = key_head_of(p, head),
-        column = block_y() * columns + thread_index() / Spread::lanes;
+        column = block_y() * columns + thread_index() / LaneVector::lanes;
     float *memory = params.memory + state_offset(p, run.state, head, column);
-    Spread state;
+    LaneVector state;
     if (run.resumes)
-      state = Spread::read(memory, p.key_dim);
+      state = LaneVector::read(memory, p.key_dim);
     else if (run.kept == 0)
       state.write(memory, p.key_dim);
 
     for (int done = 0; done < run.tokens; done++) {
       int token = run.first + done;
-      Spread query, key;
+      LaneVector query, key;
       Gates gates;
       float value;
       with_type(p.type, [&]<class T>(T) INLINE {
-        query = Spread::read(element<T>(p.qkv, token, query_column(p, key_head)), p.key_dim);
-        key = Spread::read(element<T>(p.qkv, token, key_column(p, key_head)), p.key_dim);
+        query = LaneVector::read(element<T>(p.qkv, token, query_column(p, key_head)), p.key_dim);
+        key = LaneVector::read(element<T>(p.qkv, token, key_column(p, key_head)), p.key_dim);
         value = *element<T>(p.qkv, token, value_column(p, head) + column);
         gates = Gates::read<T>(p, token, head);
       });
       float out = step_column(p, state, query, key, value, fast_exp(gates.log_decay()), gates.beta());
       if (done + 1 == run.kept) state.write(memory, p.key_dim);
-      if (thread_index() % Spread::lanes == 0)
+      if (thread_index() % LaneVector::lanes == 0)
         with_type(p.type,
                   [&]<class T>(T) INLINE { *element<T>(params.out, token, head * p.value_dim + column) = out; });
     }
@@ -49,7 +49,7 @@ struct DeltaPrepare : Kernel {
     alignas(16) float betas[groups][chunk_tokens], log_decays[groups][chunk_tokens];
   };
 
-  // T is D times the inverse that there would be without any decay, which forward substitution finds.
+  // T is the elementwise product of D and the inverse without any decay. Forward substitution finds that inverse.
   static DEVICE void write_column(const Shared &shared, int group, int column, ChunkTerms &terms) {
     const float *betas = shared.betas[group], *log_decays = shared.log_decays[group];
     float undecayed[chunk_tokens], log_decay = 0, decay;
@@ -73,7 +73,7 @@ struct DeltaPrepare : Kernel {
 
   static DEVICE void run(const Params &params, Shared &shared) {
     const DeltaProblem &p = params.problem;
-    Piece chunk = p.chunks[block_x()];
+    TokenChunk chunk = p.chunks[block_x()];
     int key_head = p.first_key_head + block_y();
     shared.heads.read<threads>(p, chunk, key_head);
     barrier();
@@ -110,14 +110,14 @@ struct DeltaScan : ScanKernel {
     if (run.resumes) state = place.read_state(run.state);
 
     for (int done = 0; done * chunk_tokens < run.tokens; done++) {
-      Piece chunk = chunk_of(run, done);
+      TokenChunk chunk = chunk_of(run, done);
       Tokens errors = place.read_tokens(p.qkv, value_column(p, place.head), chunk);
-      place.read_chunk(shared, run.first_piece + done, chunk);
+      place.read_chunk(shared, run.first_chunk + done, chunk);
       state.write(shared.state, place.key, column);
-      if (params.trace.states) place.write_state(params.trace.states, run.first_piece + done, state);
+      if (params.trace.states) place.write_state(params.trace.states, run.first_chunk + done, state);
       barrier();
 
-      // K S above Q S, which share their reads of S.
+      // K S and Q S are computed as one stacked product, so that they share their reads of S.
       Patch<2 * token_rows> recalled;
       auto key_or_query = [&](int i)
                               INLINE { return (i < token_rows ? heads.keys : heads.queries)[row + i % token_rows]; };

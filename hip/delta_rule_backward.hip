@@ -17,12 +17,12 @@ struct DeltaScanBackward : ScanKernel {
     State state;
 
     for (int left = ceil_div(run.tokens, chunk_tokens) - 1; left >= 0; left--) {
-      Piece chunk = chunk_of(run, left);
+      TokenChunk chunk = chunk_of(run, left);
       Tokens of_out = place.read_tokens(params.out, place.head * p.value_dim, chunk);
-      place.read_chunk(shared, run.first_piece + left, chunk);
+      place.read_chunk(shared, run.first_chunk + left, chunk);
       of_out.write(shared.tokens, row, column);
       state.write(shared.state, place.key, column);
-      place.write_state(params.trace.states, run.first_piece + left, state);
+      place.write_state(params.trace.states, run.first_chunk + left, state);
       barrier();
 
       Tokens of_corrections;
@@ -60,8 +60,8 @@ struct DeltaScanBackward : ScanKernel {
 //   dK = -from_start beta Y S' + to_end U dS' + M'Q + (N + N') K
 //   db = (1 - beta) diagonal(Y U')
 //
-// A token's dg is the sum of every term whose decay spans that token. Those that end before it are left out, not added
-// and taken away again, so that dg keeps its precision under the strongest decay.
+// A token's dg is the sum of every term whose decay spans that token. Terms whose decay ends before the token are left
+// out, instead of being added and subtracted again, so that dg keeps its precision under the strongest decay.
 //
 // A block takes a chunk and a key head, and the values pass through LDS 16 columns at a time. 58 KiB.
 struct DeltaGradients : Kernel {
@@ -97,7 +97,8 @@ struct DeltaGradients : Kernel {
     Quad state_by_gradient = 0;
   };
 
-  // Masks that depend on the thread alone would be computed before the loop over heads, and fill the scalar registers.
+  // Keeps the compiler from hoisting masks that depend only on the thread out of the loop over heads, where they would
+  // fill the scalar registers.
   static DEVICE int unhoisted(int index) {
     settle(index);
     return index;
@@ -106,7 +107,8 @@ struct DeltaGradients : Kernel {
   static DEVICE int first_row() { return thread_index() / across * rows; }
   static DEVICE int first_column() { return thread_index() % across * 4; }
 
-  static DEVICE void read_slice(const Params &params, Shared &shared, Piece chunk, int head, int first, Quad &overlap) {
+  static DEVICE void read_slice(const Params &params, Shared &shared, TokenChunk chunk, int head, int first,
+                                Quad &overlap) {
     const DeltaProblem &p = params.problem;
     constexpr int passes = slice * across / threads;
     int key = first_column(), row = thread_index() / (slice / 4), column = thread_index() % (slice / 4) * 4;
@@ -144,7 +146,7 @@ struct DeltaGradients : Kernel {
     barrier();
   }
 
-  static DEVICE Products multiply(const Params &params, Shared &shared, Piece chunk, int head) {
+  static DEVICE Products multiply(const Params &params, Shared &shared, TokenChunk chunk, int head) {
     Products products;
     int row = first_row(), column = first_column();
     ROLLED
@@ -180,16 +182,16 @@ struct DeltaGradients : Kernel {
   }
 
   // Eight lanes take each token. `whole_chunk` is the term of dg that spans them all.
-  static DEVICE void write_gates(const Params &params, Shared &shared, Piece chunk, int head, float whole_chunk) {
+  static DEVICE void write_gates(const Params &params, Shared &shared, TokenChunk chunk, int head, float whole_chunk) {
     const DeltaProblem &p = params.problem;
-    int token = unhoisted(thread_index() / Spread::lanes), lane = unhoisted(thread_index() % Spread::lanes);
+    int token = unhoisted(thread_index() / LaneVector::lanes), lane = unhoisted(thread_index() % LaneVector::lanes);
     float sum = 0;
     ROLLED
-    for (int row = lane; row < chunk_tokens; row += Spread::lanes) {
+    for (int row = lane; row < chunk_tokens; row += LaneVector::lanes) {
       sum += row < token ? shared.until_end[row] : shared.since_start[row];
       sum += sum_between(shared.between[row], 0, row < token ? 0 : token);
     }
-    float of_log_decay = reduce_lanes<1, Spread::lanes>(sum, Sum{}) + whole_chunk, of_a = 0, of_a_log = 0;
+    float of_log_decay = reduce_lanes<1, LaneVector::lanes>(sum, Sum{}) + whole_chunk, of_a = 0, of_a_log = 0;
     if (lane == 0 && token < chunk.tokens) {
       Gates gates = Gates::in_chunk(p, chunk, token, head);
       of_a = of_log_decay * -gates.rate * sigmoid(gates.step);
@@ -205,12 +207,12 @@ struct DeltaGradients : Kernel {
     if (thread_index() == 0) sums[0] = of_a_log, sums[p.value_heads] = of_a;
   }
 
-  // From the gradient of `scale` times a normalised head, to that of the head as it came.
-  static DEVICE void write_head(const Params &params, Piece chunk, const float *of_unit, int column, float scale) {
+  // Turns the gradient of `scale` times a normalised head into the gradient of the head before it was normalised.
+  static DEVICE void write_head(const Params &params, TokenChunk chunk, const float *of_unit, int column, float scale) {
     const DeltaProblem &p = params.problem;
-    int row = thread_index() / Spread::lanes, token = chunk.first + min(row, chunk.tokens - 1);
-    Spread head, gradient = Spread::read(of_unit, MAX_DELTA_HEAD);
-    with_type(p.type, [&]<class T>(T) INLINE { head = Spread::read(element<T>(p.qkv, token, column), p.key_dim); });
+    int row = thread_index() / LaneVector::lanes, token = chunk.first + min(row, chunk.tokens - 1);
+    LaneVector head, gradient = LaneVector::read(of_unit, MAX_DELTA_HEAD);
+    with_type(p.type, [&]<class T>(T) INLINE { head = LaneVector::read(element<T>(p.qkv, token, column), p.key_dim); });
     float inverse_length = head.inverse_length();
     head.scale(inverse_length);
     gradient.add(-gradient.dot(head), head);
@@ -223,7 +225,7 @@ struct DeltaGradients : Kernel {
   static DEVICE void run(const Params &params, Shared &shared) {
     const DeltaProblem &p = params.problem;
     UnitHeads &heads = shared.heads;
-    Piece chunk = p.chunks[block_x()];
+    TokenChunk chunk = p.chunks[block_x()];
     int key_head = p.first_key_head + block_y(), thread = thread_index();
     heads.read<threads>(p, chunk, key_head);
     barrier();
@@ -278,8 +280,8 @@ struct DeltaGradients : Kernel {
     of_queries.write(heads.queries, row, column);
     of_keys.write(heads.keys, row, column);
     barrier();
-    write_head(params, chunk, heads.queries[thread / Spread::lanes], query_column(p, key_head), query_scale(p));
-    write_head(params, chunk, heads.keys[thread / Spread::lanes], key_column(p, key_head), 1);
+    write_head(params, chunk, heads.queries[thread / LaneVector::lanes], query_column(p, key_head), query_scale(p));
+    write_head(params, chunk, heads.keys[thread / LaneVector::lanes], key_column(p, key_head), 1);
   }
 };
 

@@ -19,8 +19,9 @@ struct Gather : ChunkKernel {
   }
 };
 
-// A stable sort in one launch: a row's place is the number of rows that come before it. That is quadratic, but each
-// index that is loaded serves the 16 rows of a wave, and for a batch's tokens it is little beside moving their rows.
+// A stable sort in one launch: a row's place is the number of rows that come before it. That takes quadratic time. But
+// each loaded index serves the 16 rows of a wave, and for one batch of tokens the cost is small compared with moving
+// their rows.
 struct SortIndices : Kernel {
   using Params = SortIndicesParams;
   static constexpr int waves = 4, threads = waves * wave_size, wave_rows = 16;

@@ -49,13 +49,13 @@ public:
     store_result(static_cast<T *>(epilogue.out) + out_start + u32(row * epilogue.out_stride + column), sums);
   }
 
-  // Writes those of eight neighbours that lie before column `end`.
+  // Writes eight consecutive columns, leaving out any from column `end` on.
   DEVICE void write_eight(int row, int column, int end, Vec<float, 8> sums) const {
     if (epilogue.aligned) {
       if (column < end) write(row, column, sums);
       return;
     }
-    // Rotating, since an index into registers would go through scratch memory.
+    // The loop rotates the vector, because indexing it with a variable would put it in scratch memory.
     ROLLED
     for (end = min(end, column + 8); column < end; column++, sums = sums.s12345670) write<1>(row, column, sums[0]);
   }

@@ -4,8 +4,9 @@
 //   expert_gate_up   the likeliest experts;  for each, and for the shared one, silu(normed @ gates') * (normed @ ups')
 //   expert_down      out = residual + the weighted sum of those @ downs'
 //
-// A slot is one of a token's choices, or after them the shared expert. Grid z is the token. No block waits for another:
-// those of the second kernel each rank the logits for themselves, which takes less time than a launch.
+// A token has a slot for each expert that it chose, and then one for the shared expert. Grid z is the token. No block
+// waits for another: each block of the second kernel ranks the logits itself, which takes less time than another
+// launch.
 #include "activation.h"
 #include "quant_dot.h"
 #include "quant_input.h"
@@ -63,7 +64,7 @@ template <int threads> struct Ranking {
   alignas(16) u64 keys[MAX_RANKED_EXPERTS], finalists[MAX_RANKED_EXPERTS];
   u32 experts[MAX_CHOICES];
 
-  // A larger key is a larger logit, or of equals the lower expert. Adding zero makes the two zeros one.
+  // A larger key means a larger logit or, among equal logits, a lower expert. Adding zero turns -0 into +0.
   static DEVICE u64 key_of(const Choices &c, u32 token, u32 expert) {
     u32 bits = bits_as<u32>(finite_logit(c, token, min(expert, c.expert_count - 1)) + 0.0f);
     return u64(expert >= c.expert_count ? 0 : int(bits) < 0 ? ~bits : bits | 1u << 31) << 32 | ~expert;
@@ -132,7 +133,8 @@ struct ExpertGateUp : Kernel {
   }
 };
 
-// A token's activations are one long row, whose scales take in the slots' weights. A team takes two outputs.
+// A token's activations form one long row, and each slot's routing weight is folded into that row's scales. A team
+// takes two outputs.
 struct ExpertDown : Kernel {
   using Params = ExpertDownParams;
   static constexpr int threads = 256, teams = threads / team_lanes, columns = 2, resident_blocks = 2;

@@ -2,7 +2,7 @@
 // 8 bits.
 //
 // A block serves one row of the output, and the time goes into reading the weights. A team of 8 lanes takes two of the
-// expert's rows, a group to a lane: experts are too narrow for a whole wave. No LDS.
+// expert's rows, with one group for each lane, because experts are too narrow to occupy a whole wave. No LDS.
 #include "quant_dot.h"
 
 struct ExpertMatvec : Kernel {

@@ -5,7 +5,8 @@
 
 DEVICE float standard_normal(u32 bits) {
   float u = (float(bits >> 16) + 0.5f) / 65536;
-  // Half a turn has the same sines as a whole one, and there a short series is exact to f32.
+  // Angles from -pi/2 to pi/2 give the same distribution of sines as a whole turn, and in that range a short series is
+  // accurate to f32.
   float angle = (float(bits & 0xffff) - 32767.5f) * (3.14159265f / 65536), sine = 1;
   UNROLL
   for (int n = 10; n > 0; n -= 2) sine = 1 - sine * angle * angle * (1.0f / (n * (n + 1)));

@@ -8,10 +8,10 @@
 #include "arch/arch.h"
 #include "params/kv_cache.h"
 
-constexpr int piece_size = 8, block_pieces = QUANT_BLOCK / piece_size;
+constexpr int piece_size = PIECE_SIZE, block_pieces = QUANT_BLOCK / piece_size;
 using Piece = Vec<float, piece_size>;
 
-// Where a piece lies, in pieces, and where its scale does.
+// The index of a piece in its plane, counted in pieces, and the index of its scale.
 struct Place {
   i64 piece, scale;
 
@@ -45,7 +45,7 @@ template <int count> DEVICE void load_pieces(const CachePlane &plane, const Plac
   auto dequantise = [&](float offset) INLINE {
     UNROLL
     for (int i = 0; i < count; i++) {
-      settle(quants[i]); // Or what was done to whole words is done to each byte.
+      settle(quants[i]); // Otherwise the compiler repeats the operations on whole words for each byte.
       UNROLL
       for (int j = 0; j < piece_size; j++)
         to[i][j] = float(quants[i][j / 4] >> j % 4 * 8 & 0xff) * piece_scales[i] - offset * piece_scales[i];
@@ -88,11 +88,11 @@ template <class Use> DEVICE void with_floats(void *data, int stored_type, i64 in
     use(static_cast<f32 *>(data) + index);
 }
 
-template <class Use> DEVICE void with_element(const HeadsView &view, u32 token, int head, int column, Use use) {
+template <class Use> DEVICE void with_element(const FloatHeads &view, u32 token, int head, int column, Use use) {
   with_floats(view.data, view.stored_type, token * view.token_stride + head * view.head_stride + column, use);
 }
 
-DEVICE Piece load_piece(const HeadsView &view, u32 token, int head, int piece) {
+DEVICE Piece load_piece(const FloatHeads &view, u32 token, int head, int piece) {
   Piece values;
   with_element(view, token, head, piece * piece_size, [&](const auto *from) INLINE {
     if (view.aligned) {
@@ -105,7 +105,7 @@ DEVICE Piece load_piece(const HeadsView &view, u32 token, int head, int piece) {
   return values;
 }
 
-DEVICE void store_piece(const HeadsView &view, u32 token, int head, int piece, Piece values) {
+DEVICE void store_piece(const FloatHeads &view, u32 token, int head, int piece, Piece values) {
   with_element(view, token, head, piece * piece_size, [&](auto *to) INLINE {
     if (view.aligned) return store_floats<piece_size>(to, values);
     keep_branch();

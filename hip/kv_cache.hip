@@ -70,7 +70,7 @@ struct CacheWrite : Kernel {
 };
 
 // RoPE and the write in one launch. Grid y picks queries, keys or values. Keys and values pass through LDS, from the
-// lanes that turn them to the threads that each store a block of 32.
+// lanes that rotate them to the threads that each store a block of 32.
 template <class T> struct RopeAndWrite : Kernel {
   using Params = RopeAndWriteParams;
   static constexpr int threads = rope_threads, tile[2] = {threads, 1};

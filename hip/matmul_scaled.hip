@@ -1,30 +1,31 @@
 // The matmul for bf16 on RDNA 2, which has a dot product for f16 alone.
 //
-// f16 has more digits than bf16, and spans 30 binary orders. So a line, which is a row of `a` or a column of `b`,
-// becomes f16 exactly when it is scaled by a power of two, unless its values that are not zero span more than that. A
-// first kernel finds each line's scale. The product applies it on the way into LDS, and takes it out of the sums again.
-// A block with a line that does not fit multiplies in f32, as the plain variant does, so no input loses a bit.
+// f16 has more digits than bf16, and spans 30 binary orders. Call a row of `a` or a column of `b` a line. Scaled by a
+// power of two, a line converts to f16 exactly, unless its nonzero values span more than those 30 orders. A first
+// kernel finds each line's scale. The product applies it on the way into LDS, and takes it out of the sums again. A
+// block with a line that does not fit multiplies in f32, as the plain variant does, so no input loses a bit.
 #include "matmul/dense.h"
 #include "matmul/tiling.h"
 
-using Halves = Vec<u16, 8>;
+using Magnitudes = Vec<u16, 8>;
 constexpr int exponent_one = 1 << 7, orders = 30, does_not_fit = 0xffff;
 
-// The largest magnitude and the smallest that is not zero, as bits, for eight neighbours apart.
+// The bits of the largest magnitude and of the smallest nonzero one, kept separately for each of eight neighbouring
+// elements.
 struct Extremes {
-  Halves largest = 0, smallest_less_one = 0xffff;
+  Magnitudes largest = 0, smallest_less_one = 0xffff;
 
   DEVICE void add(Extremes other) {
     largest = __builtin_elementwise_max(largest, other.largest);
     smallest_less_one = __builtin_elementwise_min(smallest_less_one, other.smallest_less_one);
   }
 
-  // Of every `step`th set of eight from `first`, and up to `end`.
+  // Scans the sets of eight at `first`, `first + step` and so on, up to `end`.
   template <class At> static DEVICE Extremes of(int first, int end, int step, At at) {
     Extremes found;
     UNROLL_BY(4)
     for (int index = first; index < end; index += step) {
-      Halves magnitudes = bits_as<Halves>(load_words<4>(at(index)) & 0x7fff7fff);
+      Magnitudes magnitudes = bits_as<Magnitudes>(load_words<4>(at(index)) & 0x7fff7fff);
       found.add({magnitudes, magnitudes - u16(1)});
     }
     return found;

@@ -5,13 +5,13 @@
 #include "params/optimizer.h"
 #include "random.h"
 
-// A thread works on so many neighbours at once.
+// A thread works on this many consecutive elements at once, which is called a run.
 constexpr int run_length = 8;
 using Floats = Vec<float, run_length>;
 using Words = Vec<u32, run_length>;
 
 // The elements of one block, for the kernels that see a parameter as one long row.
-constexpr int chunk_length = 8192;
+constexpr int chunk_length = CHUNK_LENGTH;
 
 // A block's parameter, and which of that parameter's blocks it is.
 struct Task {
@@ -39,8 +39,8 @@ template <class Function> DEVICE Floats each(Floats values, Function function) {
   return values;
 }
 
-// One word for each element. The weight rounds by its high half, the second moment by the low half, and the first by
-// the two bytes in the middle, so the three differ in the bits that matter.
+// One random word for each element. The weight is rounded with its high half, the second moment with its low half, and
+// the first moment with its two middle bytes. So the three have different most significant bits.
 DEVICE Words draw_noise(u64 seed, u64 counter) {
   Words noise;
   UNROLL
@@ -67,8 +67,8 @@ template <class T> DEVICE Vec<T, run_length> round_randomly(Floats values, Words
   }
 }
 
-// A parameter from some element on. Of each run, the first `present` elements exist, and at least one does. If `wide`,
-// all of them do, and they are aligned.
+// A parameter, starting at some element. In each run the first `present` elements exist, and `present` is at least one.
+// If `wide`, every run is whole and aligned.
 template <class T, bool wide> struct View {
   using Element = T;
   T *weight;

@@ -1,19 +1,24 @@
 // Quantised weights, as `QuantMatrix` lays them out: every type is a choice of a few parameters.
 //
 // A group is 32 neighbours in a row, and its weights are scale * (code - zero) + minimum, with a scale and a minimum
-// for each half. Groups are numbered through the matrix, and each part of them has an array of its own, a plane: the
-// codes' low bits, their high bits, the scales, and the factors that a block of eight groups shares. So every load is
-// aligned, neighbouring lanes read neighbouring bytes, and nothing is padding.
+// for each half. Groups are numbered consecutively through the matrix. Each part of a group is stored in an array of
+// its own, called a plane: the codes' low bits, their high bits, the scales, and the factors that a block of eight
+// groups shares. So every load is aligned, neighbouring lanes read neighbouring bytes, and nothing is padding.
 #pragma once
 #include "arch/integer.h"
 #include "params/quant.h"
 
-constexpr int group_size = 32;
+constexpr int group_size = GROUP_SIZE;
 constexpr u32 each_byte = 0x01010101;
 
-// Both mirror their namesakes in src/ops/quant/types.rs.
+// These three mirror their namesakes in src/ops/quant/types.rs.
 enum class Codes { plain, book, grid };
 enum class Scales { half, half_and_minimum, exponent, byte, byte_and_minimum, two_bytes, nibbles, grid_byte, nibble };
+struct Format {
+  Codes codes = Codes::plain;
+  int low_bits, high_bits = 0, zero = 0;
+  Scales scales;
+};
 
 struct Group {
   // A signed byte for each weight.
@@ -47,7 +52,8 @@ template <int count> DEVICE Vec<u32, count> first_words(Vec<u32, 8> words) {
   return first;
 }
 
-// A type's grid, or its code book, which is small enough to stay in registers. Any matrix has 16 bytes to read there.
+// A type's grid, or its code book, which is small enough to stay in registers. Every matrix has 16 readable bytes at
+// `table`, even if its type has no table.
 struct CodeTable {
   const u32 *grid;
   Vec<u32, 4> book;
@@ -69,7 +75,7 @@ struct GroupWords {
     index = group;
   }
 
-  // The group's own `count` of four words.
+  // Picks the `count` words that belong to this group out of the four that were loaded.
   template <int count> DEVICE Vec<u32, count> own(Vec<u32, 4> words) const {
     if constexpr (count == 4) return words;
     if constexpr (count == 2) return index % 2 ? words.hi : words.lo;
@@ -81,9 +87,13 @@ struct GroupWords {
 };
 
 // A group as it is stored. Loading is apart from unpacking, so that a kernel can have several groups in flight.
-template <Codes codes, int low_bits, int high_bits, int zero_code, Scales kind> class Packed {
+template <Format format> class Packed {
+  static constexpr Codes codes = format.codes;
+  static constexpr Scales kind = format.scales;
+  static constexpr int low_bits = format.low_bits, high_bits = format.high_bits;
+
 public:
-  static constexpr int zero = zero_code;
+  static constexpr int zero = format.zero;
   static constexpr bool has_signed_codes = codes != Codes::plain || low_bits == 8;
   static constexpr bool halves_differ = kind == Scales::two_bytes || kind == Scales::nibbles;
   static constexpr bool has_minimums =
@@ -199,35 +209,35 @@ template <class Body> DEVICE void with_type(u32 quant_id, Body body) {
   using enum Scales;
   switch (quant_id) {
   case QUANT_Q4_0:
-    return body(Packed<plain, 4, 0, 8, half>{});
+    return body(Packed<Format{.low_bits = 4, .zero = 8, .scales = half}>{});
   case QUANT_Q4_1:
-    return body(Packed<plain, 4, 0, 0, half_and_minimum>{});
+    return body(Packed<Format{.low_bits = 4, .scales = half_and_minimum}>{});
   case QUANT_Q5_0:
-    return body(Packed<plain, 4, 1, 16, half>{});
+    return body(Packed<Format{.low_bits = 4, .high_bits = 1, .zero = 16, .scales = half}>{});
   case QUANT_Q5_1:
-    return body(Packed<plain, 4, 1, 0, half_and_minimum>{});
+    return body(Packed<Format{.low_bits = 4, .high_bits = 1, .scales = half_and_minimum}>{});
   case QUANT_Q8_0:
-    return body(Packed<plain, 8, 0, 0, half>{});
+    return body(Packed<Format{.low_bits = 8, .scales = half}>{});
   case QUANT_Q2_K:
-    return body(Packed<plain, 2, 0, 0, nibbles>{});
+    return body(Packed<Format{.low_bits = 2, .scales = nibbles}>{});
   case QUANT_Q3_K:
-    return body(Packed<plain, 2, 1, 4, two_bytes>{});
+    return body(Packed<Format{.low_bits = 2, .high_bits = 1, .zero = 4, .scales = two_bytes}>{});
   case QUANT_Q4_K:
-    return body(Packed<plain, 4, 0, 0, byte_and_minimum>{});
+    return body(Packed<Format{.low_bits = 4, .scales = byte_and_minimum}>{});
   case QUANT_Q5_K:
-    return body(Packed<plain, 4, 1, 0, byte_and_minimum>{});
+    return body(Packed<Format{.low_bits = 4, .high_bits = 1, .scales = byte_and_minimum}>{});
   case QUANT_Q6_K:
-    return body(Packed<plain, 4, 2, 32, two_bytes>{});
+    return body(Packed<Format{.low_bits = 4, .high_bits = 2, .zero = 32, .scales = two_bytes}>{});
   case QUANT_IQ3_XXS:
-    return body(Packed<grid, 2, 1, 0, nibble>{});
+    return body(Packed<Format{.codes = grid, .low_bits = 2, .high_bits = 1, .scales = nibble}>{});
   case QUANT_IQ3_S:
-    return body(Packed<grid, 2, 1, 0, grid_byte>{});
+    return body(Packed<Format{.codes = grid, .low_bits = 2, .high_bits = 1, .scales = grid_byte}>{});
   case QUANT_IQ4_NL:
-    return body(Packed<book, 4, 0, 0, half>{});
+    return body(Packed<Format{.codes = book, .low_bits = 4, .scales = half}>{});
   case QUANT_IQ4_XS:
-    return body(Packed<book, 4, 0, 0, byte>{});
+    return body(Packed<Format{.codes = book, .low_bits = 4, .scales = byte}>{});
   case QUANT_MXFP4:
-    return body(Packed<book, 4, 0, 0, exponent>{});
+    return body(Packed<Format{.codes = book, .low_bits = 4, .scales = exponent}>{});
   }
 }
 

@@ -17,7 +17,7 @@ struct InputGroup {
   DEVICE int sum(int half) const { return half ? int(summary.y) >> 16 : short(summary.y); }
   DEVICE Vec<u32, 8> all_codes() const { return __builtin_shufflevector(codes[0], codes[1], 0, 1, 2, 3, 4, 5, 6, 7); }
 
-  // The dot product, but for this group's own scale.
+  // The dot product with a group of weights, not yet multiplied by the input's scale.
   template <class Type> DEVICE float dot(const Group &weights) const {
     constexpr int parts = Type::halves_differ ? 2 : 1, words = 8 / parts;
     float total = 0;
@@ -43,8 +43,8 @@ struct InputPart {
 // Adds one lane's part of the products of some rows of input with some rows of weights, over `groups` groups.
 // fetch(packed, j, group) loads a group of row j. The lanes of a team take a group each, with `depth` steps in flight.
 //
-// Past the end the last group is read again, and dropped through its scale: a selection among the sums would become a
-// branch, and take its loads along.
+// Past the end, the last group is read again and given a scale of zero. Selecting among the sums instead would become a
+// branch, and the compiler would move the loads into it.
 template <class Type, int team_lanes, int depth, int rows, int columns, class Fetch>
 DEVICE void add_products(u32 groups, const CodeTable &table, InputPart input, const u32 (&input_rows)[rows],
                          float (&sums)[rows][columns], Fetch fetch) {

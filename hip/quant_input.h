@@ -22,7 +22,7 @@ struct InputChunk {
     u32 bits = __builtin_reduce_max(bits_as<Vec<u32, chunk>>(values) & 0x7fffffff);
     float largest = bits_as<float>(reduce_lanes<1, group_chunks>(bits, Max{}));
     values *= largest > 0x1p-100f ? 127 / largest : 0;
-    // This sum leaves the nearest integer in its low bits.
+    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that integer in the low bits.
     auto codes = bits_as<Vec<u32, 2>>(convert<u8>(bits_as<Vec<u32, chunk>>(values + 0x1.8p23f)));
     u32 sum = reduce_lanes<1, 2>(dot4(codes[0], each_byte, dot4(codes[1], each_byte, 0)), Sum{});
     Vec<u32, 2> summary = {bits_as<u32>(largest * (factor / 127)), low_halves(sum, shuffle_xor<2>(sum))};
@@ -40,7 +40,7 @@ template <int most_groups> struct RoundedRow {
   DEVICE QuantInput view() { return {codes, summaries}; }
 };
 
-// A block's threads hold some chunks each of a row, as it lies in memory.
+// A row that is spread over a block's threads. Each holds `count` chunks, still in the row's own type.
 template <class T, int threads, int count> struct HeldChunks {
   Vec<u32, chunk * sizeof(T) / 4> words[count];
 
@@ -56,7 +56,7 @@ template <class T, int threads, int count> struct HeldChunks {
 
   DEVICE Floats get(int i) const { return convert<float>(bits_as<Vec<T, chunk>>(words[i])); }
   DEVICE void set(int i, Floats values) {
-    settle(values); // Or the conversion is fused into the last product, and rounds otherwise than a store would.
+    settle(values); // Otherwise the conversion is fused into the last product, and rounds unlike a store.
     words[i] = bits_as<Vec<u32, chunk * sizeof(T) / 4>>(convert<T>(values));
   }
 
@@ -68,10 +68,10 @@ template <class T, int threads, int count> struct HeldChunks {
   }
 };
 
-// One row through the norms of a `NormedRow`, with the bits that their own kernel gives.
+// Applies the norms of a `NormedRow` to one row, with the same bits as rms_norm.hip.
 //
-// Loads return in order. So the constructor asks for all that this needs, the caller then asks for its weights, and the
-// norms are worked out while those arrive.
+// Loads return in order. So the constructor issues every load that the norms need, the caller then issues the loads of
+// its weights, and the norms are computed while the weights arrive.
 template <class T, int threads> struct Norms {
   static constexpr int count = MAX_NORMED_ROW / (threads * chunk);
   using Row = HeldChunks<T, threads, count>;
@@ -82,7 +82,8 @@ template <class T, int threads> struct Norms {
 
   Row x, weight, residual, post_weight;
 
-  // Without a post norm its two pointers repeat the others, so that no load is behind a branch.
+  // Without a post norm, `residual` and the post norm's weight point to `x` and the norm's weight, so that no load is
+  // behind a branch.
   DEVICE Norms(const NormedRow &p, i64 start, u32 groups) {
     x.fetch(static_cast<const T *>(p.x) + start, groups), weight.fetch(p.norm.weight, groups);
     residual.fetch(static_cast<const T *>(p.residual) + start, groups), post_weight.fetch(p.post_norm.weight, groups);

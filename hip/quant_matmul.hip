@@ -18,7 +18,7 @@ struct QuantMatmul : QuantMatmulKernel<tiling, order == Order::depth_major> {
   static constexpr int stored_rows = transposes ? tiling.depth : tiling.columns;
   static constexpr int stored_columns = transposes ? tiling.columns : tiling.depth,
                        row_groups = stored_columns / group_size;
-  using Deal = typename Base::template Deal<stored_rows, row_groups, transposes ? 2 : 1>;
+  using ThreadMap = typename Base::template ThreadMap<stored_rows, row_groups, transposes ? 2 : 1>;
 
   // The weights' tile is cut into panels of up to two groups. Each starts a little further along the banks than the one
   // before, so that the lanes which read one row of the weights store to different banks.
@@ -81,13 +81,13 @@ struct QuantMatmul : QuantMatmulKernel<tiling, order == Order::depth_major> {
         int at = first + word / pair_words * 2;
         words[word] = pair(weight(group, at), weight(group, at + 1))[word % pair_words];
       }
-      tile.put(PanelTile::offset(0, 0, row, Deal::group() * group_size % panel_width + first), words);
+      tile.put(PanelTile::offset(0, 0, row, ThreadMap::group() * group_size % panel_width + first), words);
       keep_order();
     }
   }
 
   static DEVICE void land_across(PanelTile &tile, const Group &upper, const Group &lower, u32 row) {
-    int start = PanelTile::offset(0, 0, Deal::group() * group_size % panel_width, row);
+    int start = PanelTile::offset(0, 0, ThreadMap::group() * group_size % panel_width, row);
     UNROLL
     for (int at = 0; at < group_size; at++) {
       tile.put(start + PanelTile::offset(0, 0, at, 0), pair(weight(upper, at), weight(lower, at)));
@@ -96,25 +96,25 @@ struct QuantMatmul : QuantMatmulKernel<tiling, order == Order::depth_major> {
   }
 
   using InputCopy = TileCopy<InputTile, Base::threads>;
-  static constexpr bool gathers = !transposes && tiling.rows <= 64;
+  static constexpr bool gathers = !transposes && tiling.rows <= MAX_GATHERING_ROWS;
 
   struct Copy {
     InputCopy input;
-    typename Base::template WeightCopy<Deal> weights;
+    typename Base::template WeightCopy<ThreadMap> weights;
 
     DEVICE void land(Stage &stage, const Params &p, const CodeTable &table) {
       input.land(stage.input);
-      if (!Deal::takes_part()) return;
-      PanelTile &panel = stage.panels[Deal::group() * group_size / panel_width];
-      Group groups[Deal::count];
+      if (!ThreadMap::takes_part()) return;
+      PanelTile &panel = stage.panels[ThreadMap::group() * group_size / panel_width];
+      Group groups[ThreadMap::count];
       weights.unpack(p, table, groups,
                      []<class Type>(Type, Group group) INLINE { return with_unsigned_codes<Type>(group); });
       UNROLL
-      for (int i = 0; i < Deal::count; i += transposes ? 2 : 1) {
+      for (int i = 0; i < ThreadMap::count; i += transposes ? 2 : 1) {
         if constexpr (transposes)
-          land_across(panel, groups[i], groups[i + 1], Deal::row(i));
+          land_across(panel, groups[i], groups[i + 1], ThreadMap::row(i));
         else
-          land_along(panel, groups[i], Deal::row(i));
+          land_along(panel, groups[i], ThreadMap::row(i));
       }
     }
   };
@@ -164,14 +164,14 @@ template <class Unit, int rows, Order order> constexpr MatmulTiling mma_tiling()
             .depth = 64,
             .stages = 1,
             .resident_blocks = rows > 128 || Unit::operand_registers > 4 ? 1 : 2};
-  // A short tile is bound by the weights. Each wave takes all of its rows, and if there is room, a step reads 64 bytes
-  // of each row's codes.
-  bool has_room = order == Order::line_major && !has_little_lds && rows * Unit::operand_registers <= 256;
+  // A short tile is bound by reading the weights. Each wave takes all of the tile's rows, and if LDS and the registers
+  // allow, a step reads 64 bytes of each row's codes.
+  bool fits_deep_step = order == Order::line_major && !has_little_lds && rows * Unit::operand_registers <= 256;
   return {.rows = rows,
           .columns = 128,
           .waves_down = 1,
           .waves_across = 4,
-          .depth = has_room ? 128 : 64,
+          .depth = fits_deep_step ? 128 : 64,
           .stages = 1,
           .resident_blocks = rows == 16 ? 3 : 2};
 }

@@ -12,8 +12,8 @@ template <MatmulTiling tiling> struct IntegerMatmul : QuantMatmulKernel<tiling, 
   using Sums = RegisterTile<VectorUnit<float>, tiling.wave_rows(), tiling.wave_columns()>;
   static constexpr int groups = tiling.depth / group_size;
 
-  // What a product of a row and a column is multiplied by, and a term that is added to it: for the weights a scale and
-  // a minimum, and for the input a scale and the sum of its values.
+  // A scale for the product of a row and a column, and a factor of the term that is added to it. `term` is the minimum
+  // for the weights, and the sum of the values for the input.
   struct alignas(8) Factors {
     float scale, term;
   };
@@ -43,28 +43,28 @@ template <MatmulTiling tiling> struct IntegerMatmul : QuantMatmulKernel<tiling, 
     bool halves_differ, has_minimums;
   };
 
-  using InputDeal = typename Base::template Deal<tiling.rows, groups>;
-  using WeightDeal = typename Base::template Deal<tiling.columns, groups>;
+  using InputMap = typename Base::template ThreadMap<tiling.rows, groups>;
+  using WeightMap = typename Base::template ThreadMap<tiling.columns, groups>;
 
   struct InputCopy {
-    InputGroup held[InputDeal::count];
+    InputGroup held[InputMap::count];
     int groups_left;
 
-    DEVICE void fetch(const Params &p, const Part &part, int k, const u32 (&rows)[InputDeal::count]) {
+    DEVICE void fetch(const Params &p, const Part &part, int k, const u32 (&rows)[InputMap::count]) {
       u32 row_groups = p.weights.groups_per_row, first = u32(part.first_k + k) / group_size;
       groups_left = row_groups - first;
       UNROLL
-      for (int i = 0; i < InputDeal::count; i++)
-        held[i].fetch(p.rounded, row_groups, rows[i], min(first + InputDeal::group(), row_groups - 1));
+      for (int i = 0; i < InputMap::count; i++)
+        held[i].fetch(p.rounded, row_groups, rows[i], min(first + InputMap::group(), row_groups - 1));
     }
 
     DEVICE void land(CodeTile<tiling.rows> &tile, Traits traits) const {
-      if (!InputDeal::takes_part()) return;
+      if (!InputMap::takes_part()) return;
       UNROLL
-      for (int i = 0; i < InputDeal::count; i++) {
-        float scale = int(InputDeal::group()) < groups_left ? held[i].scale() : 0;
+      for (int i = 0; i < InputMap::count; i++) {
+        float scale = int(InputMap::group()) < groups_left ? held[i].scale() : 0;
         int second = held[i].sum(1), first = held[i].sum(0) + (traits.halves_differ ? 0 : second);
-        tile.put(InputDeal::row(i), InputDeal::group(), held[i].all_codes(), {scale, scale * first},
+        tile.put(InputMap::row(i), InputMap::group(), held[i].all_codes(), {scale, scale * first},
                  {scale, scale * second});
       }
     }
@@ -72,22 +72,21 @@ template <MatmulTiling tiling> struct IntegerMatmul : QuantMatmulKernel<tiling, 
 
   struct Copy {
     InputCopy input;
-    typename Base::template WeightCopy<WeightDeal> weights;
+    typename Base::template WeightCopy<WeightMap> weights;
 
     DEVICE void land(Stage &stage, const Params &p, const CodeTable &table, Traits traits) const {
       input.land(stage.input, traits);
-      if (!WeightDeal::takes_part()) return;
-      Group unpacked[WeightDeal::count];
+      if (!WeightMap::takes_part()) return;
+      Group unpacked[WeightMap::count];
       weights.unpack(p, table, unpacked, []<class Type>(Type, Group group) INLINE {
         // Subtracts the zero from each byte, with no borrow from the next.
         if (Type::zero != 0) group.codes = (group.codes + (0x80 - Type::zero) * each_byte) ^ 0x80 * each_byte;
         return group;
       });
       UNROLL
-      for (int i = 0; i < WeightDeal::count; i++) {
+      for (int i = 0; i < WeightMap::count; i++) {
         auto [codes, scales, minimums] = unpacked[i];
-        stage.weights.put(WeightDeal::row(i), WeightDeal::group(), codes, {scales.x, minimums.x},
-                          {scales.y, minimums.y});
+        stage.weights.put(WeightMap::row(i), WeightMap::group(), codes, {scales.x, minimums.x}, {scales.y, minimums.y});
       }
     }
   };
@@ -95,7 +94,8 @@ template <MatmulTiling tiling> struct IntegerMatmul : QuantMatmulKernel<tiling, 
   // Adds the products of `words` words of codes, which share their factors: a group, or a half of one.
   template <int words> static DEVICE void add_products(Sums &sums, const Stage &stage, int index, bool has_minimums) {
     constexpr int rows = Sums::lane_rows, columns = Sums::lane_columns;
-    // A dot product that starts from the bits of this float ends as that float plus the sum, and needs no conversion.
+    // If an integer dot product starts from the bits of this float, its result is the bits of that float plus the sum.
+    // So it needs no conversion.
     constexpr float bias = 0x1.8p23f;
     int group = index * words / 8, half = index * words / 4 % 2;
     Vec<u32, words> right[columns];
@@ -145,9 +145,9 @@ template <MatmulTiling tiling> struct IntegerMatmul : QuantMatmulKernel<tiling, 
     Traits traits = {};
     with_type(p.weights.quant_id, [&]<class Type>(Type) INLINE { traits = {Type::halves_differ, Type::has_minimums}; });
 
-    u32 rows[InputDeal::count];
+    u32 rows[InputMap::count];
     UNROLL
-    for (int i = 0; i < InputDeal::count; i++) rows[i] = part.input_row(p, InputDeal::row(i));
+    for (int i = 0; i < InputMap::count; i++) rows[i] = part.input_row(p, InputMap::row(i));
 
     Sums sums;
     Base::template walk<Copy>(
@@ -167,7 +167,7 @@ template <MatmulTiling tiling> struct IntegerMatmul : QuantMatmulKernel<tiling, 
   }
 };
 
-// A wave takes up to 32 rows. The shorter tiles wait for memory, and leave room for more blocks.
+// A wave takes up to 32 rows. The shorter tiles are bound by memory, so they leave registers for more resident blocks.
 template <int rows> constexpr MatmulTiling integer_tiling() {
   return {.rows = rows,
           .columns = rows < 64 ? 64 : 128,

@@ -2,12 +2,13 @@
 //
 // The input is first rounded to 8 bits, with a scale for each group of 32, so that the products are integer dot
 // products. The time goes into reading the weights. A team of 32 lanes takes a few of their rows, a group to a lane,
-// with several groups in flight. Each sum is made in the same order by both kernels, so a row's result does not depend
-// on its company.
+// with several groups in flight. Both kernels add each sum in the same order, so a row's result does not depend on the
+// other rows in the batch.
 //
 // Several rows are rounded by a kernel of their own, and stay in the cache. For a single row a launch would cost more
 // than the work, so each block rounds it into 32 KiB of LDS, and then goes through many rows of the weights. For the
-// same reason that kernel can start with norms and end with a gated activation, and gives the bits that theirs do.
+// same reason, the single-row kernel can apply norms first and a gated activation last, with the same bits as their own
+// kernels.
 #include "activation.h"
 #include "quant_dot.h"
 #include "quant_input.h"
@@ -59,15 +60,16 @@ struct SeveralRows : Kernel {
 };
 
 // A team takes pairs of the weights' rows, one after another: two neighbours, or a gate and its up.
-template <int block_threads, int resident, int depth> struct OneRow : Kernel {
+struct OneRow : Kernel {
   using Params = QuantRowParams;
-  static constexpr int threads = block_threads, teams = threads / team_lanes, resident_blocks = resident;
+  // A lane has `depth` groups of each row in flight.
+  static constexpr int threads = 512, teams = threads / team_lanes, resident_blocks = 1, depth = 2;
   static constexpr int tile[2] = {teams, teams * team_lanes / 2};
 
   union Shared {
     RoundedRow<MAX_ROW_IN_LDS / group_size> rounded;
-    // The other types take less.
-    typename Norms<float, threads>::Shared for_norms;
+    // This is sized for f32, since the other types take less.
+    Norms<float, threads>::Shared for_norms;
   };
 
   // Where a lane is in the weights.
@@ -89,7 +91,7 @@ template <int block_threads, int resident, int depth> struct OneRow : Kernel {
     return (round * teams + u32(thread_index()) / team_lanes) * p.blocks + block_x();
   }
 
-  // Calls request_weights() once the input has been asked for.
+  // Calls request_weights() once the loads of the input have been issued.
   template <class T, class Request>
   static DEVICE void round_input(const Params &p, Shared &shared, Request request_weights) {
     u32 groups = p.product.weights.groups_per_row;
@@ -117,8 +119,8 @@ template <int block_threads, int resident, int depth> struct OneRow : Kernel {
     }
   }
 
-  // Lanes 2r and 2r + 1 of a team get the sums of its pair in round r. Each group's place is filled again as soon as it
-  // is unpacked, so the loads never stop, not even between pairs.
+  // Lanes 2r and 2r + 1 of a team get the sums of its pair in round r. As soon as a group is unpacked, the next is
+  // loaded into its registers, so loads are always in flight, even between pairs.
   template <class Type>
   static DEVICE float multiply(const Params &p, QuantInput input, const GroupWords (&first)[depth][2]) {
     const QuantWeights &weights = p.product.weights;
@@ -170,7 +172,7 @@ template <int block_threads, int resident, int depth> struct OneRow : Kernel {
     GroupWords first[depth][2];
     float bias, addend;
     with_float_type(p.float_id, [&]<class T>(T) INLINE {
-      // One that is absent is read from the input, so that no load is behind a branch.
+      // A missing bias or addend is read from the input instead, so that no load is behind a branch.
       auto fetch = [&](FloatRows from) INLINE {
         return static_cast<const T *>(from.start ? from.start
                                                  : p.input.x)[from.start ? min(column, product.weights.rows - 1) : 0];
@@ -203,5 +205,5 @@ template <int block_threads, int resident, int depth> struct OneRow : Kernel {
 };
 
 KERNEL(quantise_input, QuantiseInput)
-KERNEL(quant_matvec1, OneRow<512, 1, 2>)
+KERNEL(quant_matvec1, OneRow)
 KERNEL(quant_matvec4, SeveralRows)

@@ -1,5 +1,5 @@
 // Random bits that are a function of a seed and a counter, so that any thread can draw any of them.
-// src/ops/counter_random.rs gives the same bits on the CPU.
+// src/runtime/counter_random.rs gives the same bits on the CPU.
 #pragma once
 #include "arch/arch.h"
 

@@ -7,7 +7,7 @@
 
 using Words = Vec<u32, 8>;
 
-// The plane of 32 fields, which come a byte each.
+// Packs 32 fields, given as one byte each, into a plane's words.
 template <int bits> DEVICE Words plane(Words fields) {
   Words plane = 0;
   UNROLL
@@ -82,7 +82,8 @@ struct Block {
       return {words<2>(2 + 8 * i), bit_plane(word(74 + 4 * i)), scales, half(0)};
     }
     case QUANT_IQ3_XXS: {
-      // Every eighth sign is left out: it makes the number of negative weights even.
+      // The file leaves out every eighth sign. It is whichever makes the number of negative weights among the eight
+      // even.
       u32 rest = word(66 + 4 * i), signs = 0;
       UNROLL
       for (int set = 0; set < 4; set++) {

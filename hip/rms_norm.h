@@ -17,8 +17,8 @@ DEVICE float inverse_rms(const T *row, int width, float eps, BlockReduction<thre
   return fast_rsqrt(reduce(sum_of(squares), Sum{}) * fast_rcp(width) + eps);
 }
 
-// What a kernel of its own would have stored as `T`. Left alone, the compiler fuses the conversion into the last
-// product.
+// Rounds a value as storing it as `T` in a separate kernel would. Without settle(), the compiler fuses the conversion
+// into the last product.
 template <class T, class Value> DEVICE Value as_stored(Value value) {
   settle(value);
   if constexpr (same<Value, float>)

@@ -1,5 +1,5 @@
-// A head's norm and its turn. A lane holds two chunks that turn together, so up to 32 neighbouring lanes hold a head,
-// read it once and can write it in place.
+// The norm and the rotation of one head. A lane holds two chunks that rotate together. So up to 32 neighbouring lanes
+// hold a head, read it once, and can write it in place.
 #pragma once
 #include "rowwise.h"
 
@@ -49,7 +49,7 @@ template <class T> struct HeadPart {
     return read(static_cast<const T *>(is_query ? p.query_norm : p.key_norm)) + Pair{p.norm_offset, p.norm_offset};
   }
 
-  // `direction` is 1, or -1 to turn back.
+  // `direction` is 1, or -1 for the inverse rotation.
   DEVICE Pair turned(Pair x, float direction) const {
     if (!active || !turns) return x;
     u32 position = min(p.positions[token], p.last_position);

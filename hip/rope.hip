@@ -1,5 +1,5 @@
-// Rotary position embedding of queries and keys, after an optional RMSNorm of each head. Element i of a head turns with
-// element i + rotated / 2 by the angle that the table gives; elements from `rotated` on pass through.
+// Rotary position embedding of queries and keys, after an optional RMSNorm of each head. Elements i and i + rotated / 2
+// of a head are rotated as a pair, by the angle that the table gives; elements from `rotated` on pass through.
 //
 // A block has only queries or only keys. Backward, it takes four rounds of heads, and sums their part of the norm's
 // gradient through 16 KiB of LDS; column_sum.hip adds up the blocks.

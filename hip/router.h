@@ -3,7 +3,7 @@
 #include "arch/arch.h"
 #include "params/router.h"
 
-// NaN becomes the least likely, and no difference of two is NaN.
+// Clamps a logit to the finite range. NaN becomes the least likely, and the difference of two results is never NaN.
 DEVICE float finite_logit(const Choices &c, u32 token, u32 expert) {
   return min(max(c.logits[u64(token) * c.logit_count + expert], -__FLT_MAX__), __FLT_MAX__);
 }

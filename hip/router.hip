@@ -117,12 +117,12 @@ template <class T> struct CombineExperts : ChunkKernel {
   }
 };
 
-// With d the gradient of a weight w, and s the sum of w d over the choices, a chosen logit's gradient is w (d - s).
-// Another one's is -s times its probability, or nothing if the weights were normalised.
+// Let d be the gradient of a weight w, and s the sum of w d over the choices. A chosen logit's gradient is w (d - s).
+// The gradient of any other logit is -s times its probability, or zero if the weights were normalised.
 template <class T> struct CombineExpertsBackward : WaveKernel {
   using Params = CombineBackwardParams;
 
-  // Overwrites a row with its gradient, and returns its weight's.
+  // Overwrites a row with its gradient, and returns the gradient of its weight.
   static DEVICE float back_through(const Params &p, u32 token, void *matrix, u32 row, float weight) {
     const T *gradient = static_cast<const T *>(p.gradient) + start_of_row(p, token);
     T *values = static_cast<T *>(matrix) + start_of_row(p, row);

@@ -1,9 +1,9 @@
-// What the kernels share that walk along rows, eight columns at a time.
+// The code shared by the kernels that walk along rows. They take eight columns at a time, which is called a chunk.
 #pragma once
 #include "arch/arch.h"
 #include "params/decoder.h"
 
-constexpr int chunk = 8;
+constexpr int chunk = CHUNK_COLUMNS;
 using Floats = Vec<float, chunk>;
 
 template <class T> DEVICE T *element(Matrix matrix, i64 row, int column = 0) {

@@ -2,8 +2,9 @@
 //
 // A token's key is its logit and then its inverted id, so no two are equal. Each filter raises a floor on the keys.
 // Top-k, top-p and the draw all ask one question: going down the keys, where does a running sum of weights reach a
-// target? Weights are integers, so the order of the additions does not matter. Up to 256 candidates answer it by
-// comparing all pairs; more are first narrowed down by histograms of 16 bins, one for each thread, in 48 KiB of LDS.
+// target? Weights are integers, so the order of the additions does not matter. With up to 256 candidates, comparing all
+// pairs gives the answer. More candidates are first narrowed down with histograms of 16 bins, one histogram for each
+// thread, in 48 KiB of LDS.
 //
 // Only the first pass, which leaves the highest key of every segment of 32 tokens, is spread over the GPU. One block a
 // row does the rest, and skips the segments that lie below the floor: with top-k 40, all but about 40.
@@ -107,7 +108,8 @@ struct Draw : Kernel {
       };
       if (held) return filtered(mine);
       for (u32 first = 0; first < p.chunks; first += 32) {
-        // Listing its live segments first lets each lane work on another chunk.
+        // Each lane first lists its segments that reach `low`, so that different lanes can work on different chunks at
+        // once.
         u32 live = 0;
         UNROLL_BY(8)
         for (u32 i = 0; i < min(32u, p.chunks - first); i++) live |= u32(segment_maximum(p, first + i) >= low) << i;
@@ -209,7 +211,7 @@ struct Draw : Kernel {
     if (row.inverse_temperature == 0) return best;
 
     if (row.top_k > 0) {
-      // k threads have a key as high as the kth of their maxima, and few other keys are.
+      // The kth highest of the threads' maxima is a lower bound on the kth highest key, and few other keys reach it.
       Key bound = row.top_k <= threads ? candidates.cross_listed(busy_threads, one, kth) : 0;
       candidates.floor = candidates.cross(bound, one, kth);
     }

@@ -23,7 +23,7 @@ pub struct Build {
 pub struct Module {
     /// The source file's name, without `.hip`.
     pub name: &'static str,
-    /// The index of the pack that holds its image, beside those of its family's other targets.
+    /// The index of the pack that holds its image, together with the images for the family's other targets.
     pack: usize,
     /// Where the image lies in the decompressed pack.
     bytes: Range<usize>,

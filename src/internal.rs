@@ -77,15 +77,17 @@ pub fn profile<R>(device: &Device, work: impl FnOnce() -> R) -> Result<(R, Vec<K
     device.profile(work)
 }
 
-/// Cuts attention and the matrix products into launches of about so many operations, where the watchdog would allow more.
+/// Cuts attention and the matrix products into launches of about `flops` operations, even if the watchdog would allow
+/// more.
 pub fn limit_launches(device: &Device, flops: u64) {
     if let Some(gpu) = device.gpu() {
         gpu.launch_flops_limit.store(flops, std::sync::atomic::Ordering::Relaxed);
     }
 }
 
-/// Takes an arena of `bytes`, which later tensors come from while it has room. A device that has no such piece
-/// warns, and goes on allocating as before. So does one that does not cache, without the warning.
+/// Reserves an arena of `bytes`, from which later tensors are allocated as long as they fit. A device that cannot give
+/// that much in one piece warns, and goes on allocating as before. A device that does not cache does the same, without
+/// the warning.
 pub fn set_aside(device: &Device, bytes: usize) -> Result<()> {
     device.set_aside(bytes)
 }

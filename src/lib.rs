@@ -11,6 +11,7 @@ struct Readme;
 mod catalog;
 mod checker;
 mod device;
+#[cfg_attr(not(feature = "verify"), expect(dead_code, reason = "only the tuner writes tables"))]
 mod dispatch;
 mod driver;
 mod dtype;

@@ -20,7 +20,7 @@ pub const TARGETS: &[(Family, &[&str])] = &[
 /// One of each family. These are the ones that the simulator models.
 pub const ONE_OF_EACH_FAMILY: [&str; 4] = ["gfx1031", "gfx1151", "gfx1201", "gfx942"];
 
-/// Stands in a gfx name's place for the PTX that any NVIDIA GPU from sm_80 on can load.
+/// Used in place of a gfx name for the PTX that any NVIDIA GPU from sm_80 on can load.
 pub const NVIDIA: &str = "nvidia";
 
 pub fn family_of(gfx: &str) -> Option<Family> {

@@ -9,13 +9,16 @@
     K::run(p, shared);                                                                                                 \
   }
 
-// Neither emits an instruction. Left alone, the compiler sinks matrix instructions past branches, away from their
-// operands' loads, and prefetches down to their first use: the one spills, and the other exposes the latency.
+// Two hints, which emit no instruction. settle() makes the compiler have a value in vector registers at this point, and
+// keep_order() stops it from scheduling instructions across this point. Without them it moves matrix instructions past
+// branches and away from their operands' loads, which spills, and it moves prefetches down to their first use, which
+// exposes their latency.
 template <class T> DEVICE void settle(T &value) { asm volatile("" : "+v"(value)); }
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
-// The same value, which must be the whole wave's, as if it were new. What is derived from it is then computed here and
-// not before the loop, where it would hold a register throughout. Scalar instructions are all but free; registers not.
+// Returns a wave-uniform value unchanged, but hides its origin from the compiler. Whatever is derived from it is then
+// computed here, and is not hoisted out of the loop, where it would hold a register throughout. Scalar instructions
+// cost almost nothing, while registers are scarce.
 template <class T> DEVICE T afresh(T value) {
   asm volatile("" : "+s"(value));
   return value;
@@ -73,8 +76,8 @@ DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
 DEVICE u32 low_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x05040100); }
 DEVICE u32 high_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x07060302); }
 
-// Rounds to the nearest. bf16 has no conversion instruction, and sending its ties away from zero instead of to even
-// takes 3 instructions a pair instead of 11.
+// Rounds to the nearest. bf16 has no conversion instruction, so its ties go away from zero: that takes 3 instructions
+// for a pair, where ties to even would take 11.
 template <class T> DEVICE u32 pack_pair(float first, float second) {
   if constexpr (same<T, f16>) return bits_as<u32>(Vec<f16, 2>{f16(first), f16(second)});
   return high_halves(bits_as<u32>(first) + 0x8000, bits_as<u32>(second) + 0x8000);

@@ -54,7 +54,7 @@ struct Kernel {
   struct Shared {};
   // How much of the problem one block covers, in the op's own units. The host sizes the grid from it.
   static constexpr int tile[2] = {1, 1};
-  // The register allocator leaves room for this many blocks on one NVIDIA multiprocessor.
+  // On NVIDIA, registers are limited so that this many blocks fit on one multiprocessor.
   static constexpr int resident_blocks = 1;
 };
 

@@ -12,8 +12,8 @@ DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
 template <class T> DEVICE constexpr T clamp(T value, T low, T high) { return min(max(value, low), high); }
 template <class T> DEVICE constexpr T ceil_div(T value, T divisor) { return (value + divisor - 1) / divisor; }
 
-// CDNA has only 64 KiB of LDS for a whole compute unit. To keep two waves on each SIMD, a block there has eight waves,
-// or takes no more than half of it.
+// CDNA has only 64 KiB of LDS for a whole compute unit. To keep two waves on each SIMD, a block there must either have
+// eight waves or take at most half of that LDS.
 constexpr bool has_little_lds = wave_size == 64;
 
 DEVICE float uniform_float(float value) { return bits_as<float>(uniform(bits_as<int>(value))); }
@@ -40,7 +40,8 @@ template <class To, class From, int count> DEVICE Vec<To, count> convert(Vec<Fro
   return __builtin_convertvector(values, Vec<To, count>);
 }
 
-// `count` neighbours in one access. The address must be a multiple of their size, or of 16 if that is less.
+// `count` consecutive elements, which one access loads or stores. The address must be a multiple of their size, or of
+// 16 if that is less.
 template <class T, int count> struct alignas(min<int>(16, count * sizeof(T))) Packet {
   Vec<T, count> values __attribute__((packed));
 };

@@ -12,12 +12,13 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
   return sum;
 }
 
-// A conversion runs at an eighth of an addition's rate. Placed in the low bits of 2^23, the byte needs none.
+// A conversion runs at an eighth of an addition's rate. This avoids it by putting the byte in the low bits of the float
+// 2^23, and then subtracting 2^23.
 DEVICE float byte_as_float(u32 word, int byte) {
   return bits_as<float>(__nvvm_prmt(word, 0x4b000000, 0x7440 + byte)) - 0x1p23f;
 }
 
-// A permutation picks among eight bytes by the four nibbles of half a word.
+// prmt selects four of eight bytes, and takes its four selectors from the nibbles of half a word.
 DEVICE Vec<u32, 2> look_up_nibbles(u32 word, Vec<u32, 4> table) {
   u32 within = word & 0x77777777, which = (word >> 1 & 0x44444444) | 0x32103210, halves[2];
   UNROLL
@@ -44,7 +45,7 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
 
 DEVICE float byte_as_float(u32 word, int byte) { return word >> 8 * byte & 0xff; }
 
-// A permutation picks among eight bytes by the four bytes of a word.
+// v_perm selects four of eight bytes, and takes its four selectors from the bytes of a word.
 DEVICE Vec<u32, 2> look_up_nibbles(u32 word, Vec<u32, 4> table) {
   Vec<u32, 2> found;
   UNROLL

@@ -1,8 +1,8 @@
 // The primitives of NVIDIA's sm_80 and later, which run the same kernels on real hardware.
 #pragma once
 
-// 0 for NVIDIA's own pipeline. Otherwise the build stands in for this generation of RDNA: it gives up what that lacks,
-// and so gets its copies, its layout of LDS and its tilings.
+// This is 0 for NVIDIA's own pipeline. Otherwise the build imitates this generation of RDNA: it does without the
+// features that the generation lacks, and so uses the same copies, layout of LDS and tilings.
 constexpr int stands_in_for_rdna = LANEFUSE_NVIDIA;
 
 // More than 48 KiB has to be dynamic shared memory; the driver takes its size from the manifest.
@@ -25,7 +25,8 @@ DEVICE int block_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 DEVICE int block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 DEVICE int block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 
-// ptxas schedules well without help, but it spills what clang has moved out of a loop rather than move it back.
+// ptxas schedules well without hints. Only afresh() is needed, because ptxas spills a value that clang has hoisted out
+// of a loop instead of moving it back in.
 template <class T> DEVICE void settle(T &) {}
 DEVICE void keep_order() {}
 template <class T> DEVICE T afresh(T value) {
@@ -55,7 +56,7 @@ template <class T> DEVICE u32 pack_pair(float first, float second) {
   return bits_as<u32>(__nvvm_ff2bf16x2_rn(second, first));
 }
 
-// There is no such instruction. Two multiply-adds take its place, so that RDNA 2's kernels can be checked on a GPU.
+// NVIDIA has no dot2 instruction. Two multiply-adds take its place, so that RDNA 2's kernels can be checked on a GPU.
 template <class T> constexpr bool has_dot2 = stands_in_for_rdna == 2 && same<T, f16>;
 template <class T> DEVICE float dot2(u32 a, u32 b, float sum) {
   Vec<T, 2> left = bits_as<Vec<T, 2>>(a), right = bits_as<Vec<T, 2>>(b);

@@ -1,4 +1,4 @@
-// Which part of the problem a block has, who sees whom, and how a product becomes a score.
+// Which part of the problem a block has, which keys each query sees, and how a dot product becomes a score.
 #pragma once
 #include "../params/attention.h"
 #include "../tiles/register.h"
@@ -13,7 +13,8 @@ struct Span {
   }
 };
 
-// Heads run fastest, so that a group's blocks run together and share their keys in the cache.
+// The head varies fastest with the block index, so that the query heads of one group run together and find their shared
+// keys in the cache.
 struct Place {
   int head, row_block;
   Span queries, keys;
@@ -29,7 +30,7 @@ struct Place {
     }
   }
 
-  // Where a head's first query has its log sum and its delta.
+  // The index of a head's first query in `log_sums` and `deltas`.
   DEVICE i64 statistics(const AttentionParams &p, int query_head) const {
     return (i64(queries.batch) * p.query_heads + query_head) * p.query_count + queries.start;
   }
@@ -51,7 +52,8 @@ struct Band {
   DEVICE int first(int row) const { return max(row + from_diagonal, 0); }
   DEVICE int end(int row) const { return min(row + to_diagonal + 1, columns); }
 
-  // Sets the masked scores of a tile whose corner is at (row, column) to -inf. Most tiles have none, and pay two tests.
+  // Sets the masked scores of a tile whose corner is at (row, column) to -inf. Most tiles have no masked score, and
+  // cost only two comparisons.
   template <class Tile> DEVICE void mask(Tile &scores, int row, int column) const {
     if (column >= first(row + Tile::down * fragment - 1) && column + Tile::across * fragment <= end(row)) return;
     row = afresh(row);
@@ -64,8 +66,8 @@ struct Band {
 
 // Turns products into scores, which are kept in units of log2 because that is what the hardware's exponential takes.
 //
-// A score is rounded before anything is subtracted from it. A fused multiply-add would keep the product's low bits, and
-// at scores in the billions the largest would then lie thousands above or below its own maximum.
+// A score is rounded before anything is subtracted from it. A fused multiply-add would keep the product's low bits, so
+// with scores in the billions, the largest score minus the rounded maximum would be thousands and not zero.
 struct Scoring {
   bool capped;
   float before_tanh, factor;
@@ -94,15 +96,15 @@ struct Scoring {
   // The backward pass's step: from products to softmax weights, and from the weights' gradients to those of the scaled
   // products. log_sum(i, j) and delta(i, j) give the statistics of an element's query, and mask(scores) masks.
   template <class Tile, class LogSum, class Delta, class Mask>
-  DEVICE void backward(Tile &weights, Tile &changes, LogSum log_sum, Delta delta, Mask mask) const {
-    changes.update([&](int i, int j, float change) INLINE { return change - delta(i, j); });
-    (*this)(weights, [&](int i, int j, float slope) INLINE { changes.set(i, j, changes.get(i, j) * slope); });
+  DEVICE void backward(Tile &weights, Tile &d_scores, LogSum log_sum, Delta delta, Mask mask) const {
+    d_scores.update([&](int i, int j, float d_score) INLINE { return d_score - delta(i, j); });
+    (*this)(weights, [&](int i, int j, float slope) INLINE { d_scores.set(i, j, d_scores.get(i, j) * slope); });
     mask(weights);
     // No weight is above 1, whatever rounding does to a huge score.
     weights.update([&](int i, int j, float score) INLINE { return fast_exp2(min(score - log_sum(i, j), 0.0f)); });
-    changes.update([&](int i, int j, float change) INLINE { return change * weights.get(i, j); });
+    d_scores.update([&](int i, int j, float d_score) INLINE { return d_score * weights.get(i, j); });
   }
 };
 
-// A query that sees nothing has saved -inf, which must not be subtracted from a masked score.
+// The log sum of a query that sees no key is -inf. Subtracting that from a masked score would give NaN.
 DEVICE float finite_log_sum(float saved) { return max(saved, -__FLT_MAX__); }

@@ -1,9 +1,10 @@
 // Attention for bf16 on RDNA 2, which has a dot product for f16 alone.
 //
-// attention_scale.hip first copies each input as f16, with every head of every token scaled by a power of two to a
-// largest element near 2^14. The exponent follows the row's last element. Scores take both rows' exponents back.
-// Weights take those of the rows that they multiply, and each row of sums then has a running exponent of its own, much
-// as the softmax has a running maximum. So what f16 drops is always small beside the largest term of the same sum.
+// attention_scale.hip first copies each input as f16. It scales every row (one head of one token) by a power of two, so
+// that its largest element is near 2^14, and stores the exponent after the row's last element. A score is multiplied
+// back by the exponents of both of its rows. A softmax weight absorbs the exponent of the row that it multiplies, and
+// each row of sums keeps a running exponent, much as the softmax keeps a running maximum. So whatever f16 drops is
+// small compared with the largest term of the same sum.
 #pragma once
 #include "../tiles/register.h"
 
@@ -12,7 +13,7 @@ template <class Unit> constexpr bool is_scaled = same<Unit, ScaledUnit>;
 // The type of the outputs and the gradients.
 template <class Unit> using ResultOf = Choose<is_scaled<Unit>, bf16, typename Unit::Input>;
 
-// A row past the end has the last one's.
+// A row past the end gets the last row's exponent.
 DEVICE int exponent_of(GlobalView<f16> view, int row) {
   return bits_as<short>(view.corner[u32(min(row, view.rows - 1) * view.stride + view.columns)]);
 }
@@ -30,7 +31,8 @@ template <int count> struct Exponents {
 
 // A row of sums stands for itself times 2^exponent.
 template <int rows> struct RunningExponents {
-  // No weight of a row passes 2^15. A new exponent leaves so many orders free, so that it seldom has to change again.
+  // No scaled weight exceeds 2^15. A new exponent leaves `slack` powers of two to spare, so that it seldom has to
+  // d_score again.
   static constexpr int largest_order = 14, slack = 3, lowest = -1024;
   Vec<short, rows> of = lowest;
 
@@ -42,8 +44,8 @@ template <int rows> struct RunningExponents {
     return rest;
   }
 
-  // Turns weights into what multiplies the scaled rows, whose exponents are `swept`. Calls rescale(orders) if the sums
-  // so far have to be multiplied by 2^orders[row].
+  // Scales the weights so that they can multiply the scaled rows, whose exponents are `swept`. Calls rescale(orders) if
+  // the sums so far have to be multiplied by 2^orders[row].
   template <class Weights, int columns, class Rescale>
   DEVICE void scale(Weights &weights, const Exponents<columns> &swept, Rescale rescale) {
     int needed[rows];
@@ -67,7 +69,7 @@ template <int rows> struct RunningExponents {
       }
       rescale(orders);
     }
-    settle(of); // Two to a register.
+    settle(of); // Keeps the exponents packed two to a register.
     weights.update([&](int i, int j, float weight) INLINE { return __builtin_ldexpf(weight, swept.of[j] - of[i]); });
   }
 };

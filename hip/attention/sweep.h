@@ -1,11 +1,12 @@
-// What every attention kernel does. A block owns some rows of one side, queries or keys, and sweeps the other side a
-// step at a time. In each step it takes products of two kinds:
+// The main loop of every attention kernel. A block owns some rows of one side, the queries or the keys, and loops over
+// ("sweeps") the other side a step at a time. In each step it takes products of two kinds:
 //
 //   scores(own, swept)            [own rows] x [step], summed over the head
 //   accumulate(weights, swept)    [own rows] x [head], summed over the step
 //
-// The swept tiles pass through a ring of two LDS slots, one slice of the head at a time. While a stage multiplies from
-// one slot, the next stage's tile is on its way into the other, so each product is told what comes after it.
+// The swept tiles are double-buffered in two slots of LDS, one slice of the head at a time. While a stage multiplies
+// from one slot, the next stage's tile is copied into the other. That is why each product takes an argument `next`,
+// which starts that copy.
 #pragma once
 #include "problem.h"
 #include "scaled.h"
@@ -22,9 +23,10 @@ private:
   static constexpr int score_width = tiling.score_width, score_slices = head / score_width;
   static constexpr int output_width = tiling.output_width, output_slices = head / output_width;
   static constexpr int score_part = score_width / parts, output_part = output_width / parts;
-  // Where one tile serves both kinds of product, what the scores have swept need not be copied again to accumulate.
+  // If both kinds of product can read the same tile, accumulate() reuses the tile that scores() copied.
   static constexpr bool rereads = Unit::loads_transposed && parts == 1 && score_width == head && output_width == head;
-  // An operand on its way to registers passes through the ring's room, in pieces that hold every part.
+  // An operand that is kept in registers is loaded through the ring's LDS, this many columns at a time. Each such piece
+  // holds columns for every part.
   static constexpr int passing_width = parts == 1 ? 64 : score_width;
 
   template <class Type> struct Without {};
@@ -36,9 +38,9 @@ private:
   using PartialScores = typename Unit::Sums[waves][wave_rows / fragment * step / fragment][wave_size];
   struct ScoreOperands {
     ScoreSlice swept;
-    [[no_unique_address]] Optional<tiling.keeps(Home::streamed), OwnSlice> own;
+    [[no_unique_address]] Optional<tiling.keeps(Storage::streamed), OwnSlice> own;
   };
-  // Where wide slices leave the partial scores no room of their own, they borrow a slot, at the cost of a barrier.
+  // If wide slices leave no LDS for the partial scores, they borrow a slot of the ring, which costs a barrier.
   static constexpr bool borrows = parts > 1 && 2 * sizeof(ScoreOperands) + sizeof(PartialScores) >= 65536;
 
   union Slot {
@@ -84,23 +86,23 @@ public:
           [[no_unique_address]] Optional<(parts > 1 && !borrows), PartialScores> partial_scores;
           [[no_unique_address]] Optional<!Unit::chains, WeightTile[waves]> weights;
         };
-        Optional<tiling.keeps(Home::registers), SharedTile<Unit, rows, passing_width>> bound_for_registers;
+        Optional<tiling.keeps(Storage::registers), SharedTile<Unit, rows, passing_width>> bound_for_registers;
       };
-      [[no_unique_address]] Optional<tiling.keeps(Home::lds), OwnSlice[max(tiling.count(Home::lds), 1)][score_slices]>
-          kept;
+      [[no_unique_address]] Optional<tiling.keeps(Storage::lds),
+                                     OwnSlice[max(tiling.count(Storage::lds), 1)][score_slices]> kept;
       [[no_unique_address]] Optional<(tiling.overflow > 0), typename Unit::Left[max(tiling.overflow, 1)][threads]>
           overflow;
     };
-    // After the sweep.
+    // These are used only after the sweep.
     Drain<min(output_part, 64)> drains[waves];
   };
 
   // The block's rows of its first or second operand.
   template <int index> struct Own {
-    static constexpr Home home = tiling.homes[index];
-    static constexpr int kept_index = index == 1 && tiling.homes[0] == Home::lds;
+    static constexpr Storage storage = tiling.storage[index];
+    static constexpr int kept_index = index == 1 && tiling.storage[0] == Storage::lds;
     GlobalView<T> view;
-    Optional<home == Home::registers, typename Unit::Left[Scores::down][head / parts / fragment]> fragments;
+    Optional<storage == Storage::registers, typename Unit::Left[Scores::down][head / parts / fragment]> fragments;
   };
 
   DEVICE explicit Sweep(Shared &shared) : shared(shared) {}
@@ -109,14 +111,14 @@ public:
   DEVICE int wave_row() const { return wave / parts * wave_rows; }
   DEVICE int part() const { return wave % parts; }
 
-  // Brings an operand to its home. All of this comes before `begin`.
+  // Loads one of the block's own operands into its storage. Every call of this must come before `begin`.
   template <int index> DEVICE Own<index> own(GlobalView<T> view) {
     Own<index> own{view};
-    if constexpr (own.home == Home::lds) {
+    if constexpr (own.storage == Storage::lds) {
       ROLLED
       for (int slice = 0; slice < score_slices; slice++)
         send_and_land(copy_of(shared.kept[own.kept_index][slice], view.at(0, slice * score_width)));
-    } else if constexpr (own.home == Home::registers) {
+    } else if constexpr (own.storage == Storage::registers) {
       UNROLL
       for (int first = 0; first < head; first += passing_width) {
         send_and_land(copy_of(shared.bound_for_registers, view.at(0, first)));
@@ -139,11 +141,11 @@ public:
     return own;
   }
 
-  // The things that can come next. Each is a function that starts the copies of a stage into a slot.
+  // The values for `next`. Each is a function that starts the copies of the next stage into a slot.
   template <int index> static DEVICE auto then_scores(const Own<index> &own, GlobalView<T> swept, int slice = 0) {
     return [own_slice = own.view.at(0, slice * score_width), swept_slice = swept.at(0, slice * score_width)](Slot &slot)
                INLINE {
-                 if constexpr (Own<index>::home == Home::streamed)
+                 if constexpr (Own<index>::storage == Storage::streamed)
                    return CopyPair{copy_of(slot.scores.swept, swept_slice), copy_of(slot.scores.own, own_slice)};
                  else
                    return (void)own_slice, copy_of(slot.scores.swept, swept_slice);
@@ -166,24 +168,25 @@ public:
   }
 
   template <int index, class Next> DEVICE Scores scores(const Own<index> &own, GlobalView<T> swept, Next next) {
-    constexpr Home home = Own<index>::home;
+    constexpr Storage storage = Own<index>::storage;
     Scores scores;
     auto multiply = [&](const Slot &slot, int slice, auto send) INLINE {
       int first = part() * score_part;
       auto left = [&](int i, int k) INLINE {
-        if constexpr (home == Home::registers) {
+        if constexpr (storage == Storage::registers) {
           int f = (slice * score_part + k) / fragment;
           if constexpr (index == 0 && tiling.overflow > 0)
             if (i == 0 && f < tiling.overflow) return shared.overflow[f][thread_index()];
           return own.fragments[i / fragment][f];
         }
-        if constexpr (home == Home::lds) return shared.kept[own.kept_index][slice].left(wave_row() + i, first + k);
-        if constexpr (home == Home::streamed) return slot.scores.own.left(wave_row() + i, first + k);
+        if constexpr (storage == Storage::lds)
+          return shared.kept[own.kept_index][slice].left(wave_row() + i, first + k);
+        if constexpr (storage == Storage::streamed) return slot.scores.own.left(wave_row() + i, first + k);
       };
       auto right = [&](int j, int k) INLINE { return slot.scores.swept.right(j, first + k); };
       scores.template add_product<score_part>(left, right, send);
     };
-    UNROLL_BY(home == Home::registers ? score_slices : 1)
+    UNROLL_BY(storage == Storage::registers ? score_slices : 1)
     for (int slice = 0; slice < score_slices - 1; slice++)
       stage(then_scores(own, swept, slice + 1),
             [&](const Slot &slot, auto send) INLINE { multiply(slot, slice, send); });
@@ -216,7 +219,7 @@ public:
     }
   }
 
-  // The last stage has started a copy that nobody wants, into the LDS that `store` needs.
+  // Waits for the unused copy that the last stage started, because it writes to the LDS that `store` needs.
   DEVICE void end() { meet(); }
 
   DEVICE void store(Output &output, GlobalView<ResultOf<Unit>> to, float scale) {
@@ -248,7 +251,7 @@ private:
     barrier();
   }
 
-  // One barrier serves both ways: this slot has been filled, and everybody has finished with the other.
+  // One barrier ensures both that this slot has been filled and that every wave has finished with the other.
   template <class Next, class Work> DEVICE void stage(Next next, Work work) {
     // Loads into registers need not wait for the barrier, and no compiler moves them past it.
     auto copy = next(shared.ring[current ^ 1]);
@@ -264,7 +267,7 @@ private:
     if (!same<decltype(copy), InRing<0>>) current ^= 1;
   }
 
-  DEVICE PartialScores &room_for_partial_scores() {
+  DEVICE PartialScores &partial_scores_buffer() {
     if constexpr (borrows) {
       barrier(); // Other waves may still be multiplying from the last stage's slot.
       return shared.ring[current ^ 1].partial_scores;
@@ -277,7 +280,7 @@ private:
   DEVICE void add_other_part(Scores &scores) {
     static_assert(parts == 2);
     constexpr int across = Scores::across;
-    PartialScores &partial_scores = room_for_partial_scores();
+    PartialScores &partial_scores = partial_scores_buffer();
     UNROLL
     for (int f = 0; f < Scores::down * across; f++)
       partial_scores[wave][f][lane_index()] = scores.fragments[f / across][f % across];
@@ -289,8 +292,8 @@ private:
     }
   }
 
-  // A matrix unit takes the weights from registers. On the tile path each lane needs whole rows, so they go through the
-  // wave's own corner of LDS; a stage's barrier comes between this and the first read.
+  // A matrix unit takes the weights from registers. On the tile path each lane needs whole rows, so the weights go
+  // through a tile of LDS that belongs to the wave. A stage's barrier comes between this write and the first read.
   DEVICE auto as_left(const Scores &weights) {
     if constexpr (Unit::chains) {
       struct {

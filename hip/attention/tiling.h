@@ -3,11 +3,11 @@
 #include "scaled.h"
 
 // Where a block keeps its own rows of an operand while it sweeps.
-enum class Home {
+enum class Storage {
   none,
   registers,
   lds,
-  // Copied again with every slice of the swept operand, when all of it fits nowhere.
+  // It fits in neither, so a slice of it is copied again with every slice of the swept operand.
   streamed,
 };
 
@@ -20,93 +20,107 @@ struct Tiling {
   // How much of the head one stage takes, in each kind of product. The default is all of it.
   int score_width = 0, output_width = 0;
   // A pass with one operand of its own ignores the second.
-  Home homes[2];
-  // Where the registers are a few short, each lane keeps so many fragments of the first operand in LDS.
+  Storage storage[2];
+  // If the registers are not quite enough, each lane keeps this many fragments of the first operand in LDS.
   int overflow = 0;
 
-  constexpr int count(Home home) const { return (homes[0] == home) + (homes[1] == home); }
-  constexpr bool keeps(Home home) const { return count(home) > 0; }
+  constexpr int count(Storage kind) const { return (storage[0] == kind) + (storage[1] == kind); }
+  constexpr bool keeps(Storage kind) const { return count(kind) > 0; }
 };
 
-// Two gradients of 128 columns are as many sums as a lane can hold, so above that each has a pass of its own.
+// A lane can hold the sums of two gradients of up to 128 columns. For larger heads, the keys' and the values' gradients
+// each get a pass of their own.
 enum class Pass { forward, query_gradient, key_value_gradient, key_gradient, value_gradient };
 
-// The value gradient's pass has one operand of its own, and so the shape of the forward one.
+// The value gradient's pass has only one operand of its own, so it is tiled like the forward pass.
 constexpr bool has_one_operand(Pass pass) { return pass == Pass::forward || pass == Pass::value_gradient; }
 
 // The tile path reads its left operand from LDS in any case. Its slices are 128 and 256 bytes wide.
 template <class Unit> constexpr Tiling tile_path_tiling(Pass pass, int head) {
   int parts = head == 512 ? 2 : 1, width = (has_little_lds && parts == 1 ? 64 : 128) / sizeof(typename Unit::Stored);
   int sums = pass == Pass::key_value_gradient ? 2 * head : head;
-  // Beside 128 sums and two sets of scores, the exponents of scaled operands leave room only for narrower copies.
+  // A lane that holds 128 sums, two sets of scores and the scaled operands' exponents has registers only for narrower
+  // copies.
   bool is_tight = is_scaled<Unit> && sums == 256 && !has_one_operand(pass);
   return {.waves_down = 4,
           .parts = parts,
           .step = head < 256 && sums == head && !has_little_lds ? 64 : 32,
           .score_width = is_tight ? width / 2 : width,
           .output_width = min(head, 2 * width),
-          .homes = {Home::streamed, Home::streamed}};
+          .storage = {Storage::streamed, Storage::streamed}};
 }
 
 // Eight waves of 16 rows. That reads the most from LDS, but takes few registers and little LDS for each wave.
-constexpr Tiling narrow_tiling() { return {.waves_down = 8, .step = 64, .homes = {Home::registers, Home::registers}}; }
-
-// At a head of 512 two waves share each row, and two operands fit nowhere.
-constexpr Tiling streamed_tiling_of_512() {
-  return {
-      .waves_down = 4, .parts = 2, .score_width = 128, .output_width = 256, .homes = {Home::streamed, Home::streamed}};
+constexpr Tiling narrow_tiling() {
+  return {.waves_down = 8, .step = 64, .storage = {Storage::registers, Storage::registers}};
 }
 
-// RDNA 4 and CDNA. Each is the fastest on RDNA 4's pipeline of those that do not spill.
+// At head size 512, two waves share each row, and a block's two operands fit in neither registers nor LDS.
+constexpr Tiling streamed_tiling_of_512() {
+  return {.waves_down = 4,
+          .parts = 2,
+          .score_width = 128,
+          .output_width = 256,
+          .storage = {Storage::streamed, Storage::streamed}};
+}
+
+// The tilings of RDNA 4 and CDNA. Of those that do not spill, each is the fastest on RDNA 4's pipeline.
 constexpr Tiling mma_tiling(Pass pass, int head) {
-  using enum Home;
+  using enum Storage;
   bool one = has_one_operand(pass), both = pass == Pass::key_value_gradient;
   // A wave of 32 rows reads each swept fragment once for two products. CDNA's lanes hold half as much of it.
   if (has_little_lds && (head == 64 || (head == 128 && one)))
-    return {.waves_down = 8, .wave_rows = 32, .step = both ? 32 : 64, .homes = {registers, registers}};
+    return {.waves_down = 8, .wave_rows = 32, .step = both ? 32 : 64, .storage = {registers, registers}};
   if (head == 64)
-    return {.waves_down = 4, .wave_rows = 32, .step = both ? 32 : 64, .homes = {one ? registers : lds, lds}};
-  if (head == 128 && one) return {.waves_down = 4, .wave_rows = 32, .homes = {lds}};
-  if (head == 128 && both) return {.waves_down = 8, .homes = {registers, registers}, .overflow = 6};
+    return {.waves_down = 4, .wave_rows = 32, .step = both ? 32 : 64, .storage = {one ? registers : lds, lds}};
+  if (head == 128 && one) return {.waves_down = 4, .wave_rows = 32, .storage = {lds}};
+  if (head == 128 && both) return {.waves_down = 8, .storage = {registers, registers}, .overflow = 6};
   if (head == 128) return narrow_tiling();
-  if (head == 256 && one) return {.waves_down = 8, .homes = {registers}, .overflow = 3};
+  if (head == 256 && one) return {.waves_down = 8, .storage = {registers}, .overflow = 3};
   if (head == 256)
-    return {.waves_down = 8, .step = 64, .score_width = 64, .output_width = 128, .homes = {streamed, streamed}};
+    return {.waves_down = 8, .step = 64, .score_width = 64, .output_width = 128, .storage = {streamed, streamed}};
   if (one)
-    return {.waves_down = 4, .parts = 2, .score_width = 256, .output_width = 256, .homes = {registers}, .overflow = 1};
+    return {
+        .waves_down = 4, .parts = 2, .score_width = 256, .output_width = 256, .storage = {registers}, .overflow = 1};
   return streamed_tiling_of_512();
 }
 
 // RDNA 3's operands take twice the registers.
 constexpr Tiling rdna3_tiling(Pass pass, int head) {
-  using enum Home;
+  using enum Storage;
   bool one = has_one_operand(pass), both = pass == Pass::key_value_gradient;
-  if (head == 64) return both ? Tiling{.waves_down = 8, .homes = {registers, lds}} : narrow_tiling();
-  if (head == 128 && one) return {.waves_down = 4, .wave_rows = 32, .homes = {lds}};
+  if (head == 64) return both ? Tiling{.waves_down = 8, .storage = {registers, lds}} : narrow_tiling();
+  if (head == 128 && one) return {.waves_down = 4, .wave_rows = 32, .storage = {lds}};
   if (head == 128)
-    return both ? Tiling{.waves_down = 4, .homes = {lds, lds}} : Tiling{.waves_down = 8, .homes = {registers, lds}};
+    return both ? Tiling{.waves_down = 4, .storage = {lds, lds}} : Tiling{.waves_down = 8, .storage = {registers, lds}};
   if (head == 256)
-    return {
-        .waves_down = 8, .step = one ? 64 : 32, .score_width = 64, .output_width = 128, .homes = {streamed, streamed}};
+    return {.waves_down = 8,
+            .step = one ? 64 : 32,
+            .score_width = 64,
+            .output_width = 128,
+            .storage = {streamed, streamed}};
   return streamed_tiling_of_512();
 }
 
-// NVIDIA's own pipeline, whose asynchronous copies leave their registers and their padding to larger tiles.
+// The tilings of NVIDIA's own pipeline. Asynchronous copies need neither registers nor padding, so tiles can be larger.
 constexpr Tiling asynchronous_tiling(Pass pass, int head) {
-  using enum Home;
+  using enum Storage;
   bool one = has_one_operand(pass), both = pass == Pass::key_value_gradient;
   if (head == 64 || (head == 128 && one)) return mma_tiling(pass, head);
   if (head == 128)
-    return both ? Tiling{.waves_down = 4, .homes = {lds, lds}}
-                : Tiling{.waves_down = 4, .step = 64, .homes = {registers, registers}};
-  if (pass == Pass::forward) return {.waves_down = 4, .parts = head / 256, .homes = {head == 256 ? lds : registers}};
+    return both ? Tiling{.waves_down = 4, .storage = {lds, lds}}
+                : Tiling{.waves_down = 4, .step = 64, .storage = {registers, registers}};
+  if (pass == Pass::forward) return {.waves_down = 4, .parts = head / 256, .storage = {head == 256 ? lds : registers}};
   // The keys' kernels need a little LDS for their statistics, which leaves them narrower slices than the others.
   if (one)
-    return {
-        .waves_down = 2048 / head, .parts = head / 256, .score_width = 256, .output_width = 256, .homes = {registers}};
+    return {.waves_down = 2048 / head,
+            .parts = head / 256,
+            .score_width = 256,
+            .output_width = 256,
+            .storage = {registers}};
   if (head == 512) return streamed_tiling_of_512();
   int width = pass == Pass::query_gradient ? 256 : 128;
-  return {.waves_down = 4, .score_width = width, .output_width = width, .homes = {registers, lds}};
+  return {.waves_down = 4, .score_width = width, .output_width = width, .storage = {registers, lds}};
 }
 
 template <class Unit> constexpr Tiling tiling_of(Pass pass, int head, bool narrow = false) {
@@ -116,7 +130,7 @@ template <class Unit> constexpr Tiling tiling_of(Pass pass, int head, bool narro
                   : has_async_copy              ? asynchronous_tiling(pass, head)
                                                 : mma_tiling(pass, head);
   if (tiling.score_width == 0) tiling.score_width = tiling.output_width = head;
-  if (has_one_operand(pass)) tiling.homes[1] = Home::none;
+  if (has_one_operand(pass)) tiling.storage[1] = Storage::none;
   return tiling;
 }
 

@@ -2,18 +2,18 @@
 #pragma once
 #include "../kv_cache.h"
 
-// A row is one head of one query. A block takes up to `rows` of those that a sequence has for one head of the cache,
-// and so reads the cache once for all of them. Grid y is that head, and z the split of the keys.
+// A row is one head of one query. A block takes up to `rows` rows that belong to one sequence and share one head of the
+// cache, and so reads the cache once for all of them. Grid y is that head, and z the split of the keys.
 template <int rows, int step> struct DecodeBlock {
   const DecodeAttentionParams &p;
   const u32 *page_table;
-  // Of the sequence's first query.
+  // The token index and the position of the sequence's first query.
   int first_token, first_position;
   int first_row, live_rows;
   // The keys that some row sees, and where the step that holds the first of them starts.
   int begin, end, first_step;
 
-  // The blocks of one sequence are neighbours, and so meet in the GPU's cache.
+  // The blocks of one sequence are numbered consecutively, so that they share its keys in the GPU's cache.
   DEVICE explicit DecodeBlock(const DecodeAttentionParams &p) : p(p) {
     u32 sequence = u32(block_x()) / p.row_blocks, start = min(p.query_starts[sequence], p.tokens);
     u32 queries = min(clamp(p.query_starts[sequence + 1], start, p.tokens) - start, p.most_queries);

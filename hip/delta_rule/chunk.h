@@ -6,12 +6,13 @@
 //   out = from_start Q S + P U
 //   S = from_start[31] S + K' to_end U
 //
-// A decay is always the exponential of a sum of g over the tokens in between. None is a quotient, nor a difference of
-// running sums, which strong decays would cancel. Products are FMAs in f32 from LDS, on every target.
+// A decay is always the exponential of a sum of g over the tokens in between. It is never a quotient or a difference of
+// running sums, which would lose their precision under strong decays. Products are FMAs in f32 from LDS, on every
+// target.
 #pragma once
 #include "problem.h"
 
-constexpr int chunk_tokens = PIECE_TOKENS;
+constexpr int chunk_tokens = CHUNK_TOKENS;
 
 // The padding lets neighbouring lanes read neighbouring rows from different banks.
 template <int rows, int columns> using Padded = float[rows][columns + 4];
@@ -20,17 +21,17 @@ template <int rows, int columns> using Padded = float[rows][columns + 4];
 struct UnitHeads {
   alignas(16) Padded<chunk_tokens, MAX_DELTA_HEAD> queries, keys;
 
-  template <int threads> DEVICE void read(const DeltaProblem &p, Piece chunk, int key_head) {
-    constexpr int step = threads / Spread::lanes, passes = chunk_tokens / step;
-    int first_row = thread_index() / Spread::lanes;
-    Spread query[passes], key[passes];
+  template <int threads> DEVICE void read(const DeltaProblem &p, TokenChunk chunk, int key_head) {
+    constexpr int step = threads / LaneVector::lanes, passes = chunk_tokens / step;
+    int first_row = thread_index() / LaneVector::lanes;
+    LaneVector query[passes], key[passes];
     with_type(p.type, [&]<class T>(T) INLINE {
       UNROLL
       for (int pass = 0; pass < passes; pass++) {
         int row = first_row + pass * step, length = row < chunk.tokens ? p.key_dim : 0;
         const T *token = element<T>(p.qkv, chunk.first + min(row, chunk.tokens - 1), 0);
-        query[pass] = Spread::read(token + query_column(p, key_head), length);
-        key[pass] = Spread::read(token + key_column(p, key_head), length);
+        query[pass] = LaneVector::read(token + query_column(p, key_head), length);
+        key[pass] = LaneVector::read(token + key_column(p, key_head), length);
       }
     });
     UNROLL

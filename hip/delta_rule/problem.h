@@ -4,7 +4,7 @@
 //   beta = sigmoid(b),  g = -exp(a_log) softplus(a + dt_bias)
 //   S = exp(g) S;  u = beta (v - S'k);  S += k u';  out = S'q
 //
-// Memory has S transposed, so that a column of values is a row of key_dim floats.
+// S is stored transposed, so each of its value columns is key_dim consecutive floats.
 #pragma once
 #include "../arch/arch.h"
 #include "../params/recurrent.h"
@@ -13,7 +13,8 @@ using Quad = Vec<float, 4>;
 
 DEVICE float sum_of(Quad v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 
-// Calls `body` with a value of the type. Only loads and stores depend on it, so a branch stands in for three kernels.
+// Calls `body` with a value of the type. Only loads and stores depend on the type, so one kernel with a branch serves
+// all three types.
 template <class Body> DEVICE void with_type(int type, Body body) {
   if (type == FLOAT_BF16)
     body(bf16{});
@@ -66,7 +67,7 @@ struct Gates {
     return {float(*b), float(b[p.value_heads]) + dt_bias, fast_exp(a_log)};
   }
 
-  static DEVICE Gates in_chunk(const DeltaProblem &p, Piece chunk, int row, int head) {
+  static DEVICE Gates in_chunk(const DeltaProblem &p, TokenChunk chunk, int row, int head) {
     Gates gates;
     if (row < chunk.tokens) with_type(p.type, [&]<class T>(T) INLINE { gates = read<T>(p, chunk.first + row, head); });
     return gates;
@@ -77,15 +78,15 @@ struct Gates {
 };
 
 // A vector of key_dim floats, which eight neighbouring lanes hold between them. Past its end it is zero.
-struct Spread {
+struct LaneVector {
   static constexpr int lanes = 8, quads = MAX_DELTA_HEAD / lanes / 4;
   Quad at[quads] = {};
 
   static DEVICE int place(int quad) { return 4 * (quad * lanes + thread_index() % lanes); }
 
   // A quad past the end rereads the first, since a branch around each load would make them wait for one another.
-  template <class T> static DEVICE Spread read(const T *from, int length) {
-    Spread vector;
+  template <class T> static DEVICE LaneVector read(const T *from, int length) {
+    LaneVector vector;
     UNROLL
     for (int quad = 0; quad < quads; quad++) {
       bool inside = place(quad) < length;
@@ -106,13 +107,13 @@ struct Spread {
     for (int quad = 0; quad < quads; quad++) at[quad] *= factor;
   }
 
-  DEVICE void add(float factor, const Spread &other) {
+  DEVICE void add(float factor, const LaneVector &other) {
     UNROLL
     for (int quad = 0; quad < quads; quad++) at[quad] += factor * other.at[quad];
   }
 
   // The whole wave must call these two.
-  DEVICE float dot(const Spread &other) const {
+  DEVICE float dot(const LaneVector &other) const {
     Quad sums = 0;
     UNROLL
     for (int quad = 0; quad < quads; quad++) sums += at[quad] * other.at[quad];
@@ -122,8 +123,8 @@ struct Spread {
 };
 
 // Takes one column of the state through a token, and returns its output.
-DEVICE float step_column(const DeltaProblem &p, Spread &state, const Spread &query, const Spread &key, float value,
-                         float decay, float beta) {
+DEVICE float step_column(const DeltaProblem &p, LaneVector &state, const LaneVector &query, const LaneVector &key,
+                         float value, float decay, float beta) {
   float key_scale = key.inverse_length();
   state.scale(decay);
   state.add(beta * (value - state.dot(key) * key_scale) * key_scale, key);

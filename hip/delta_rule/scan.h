@@ -1,7 +1,8 @@
-// What the two kernels share that carry a state from chunk to chunk, forward or backward.
+// The code shared by the two kernels that carry a state from chunk to chunk, one forward and one backward.
 //
-// Columns of values are independent, so a block takes 32 of one head for one run. The state stays in registers, 8 keys
-// by 4 columns a thread, and visits LDS once a chunk. Of a matrix with a row for each token, a thread has 2 by 4.
+// The state's value columns are independent, so a block takes 32 columns of one head for one run. The state stays in
+// registers, 8 keys by 4 columns for each thread, and is written to LDS once for each chunk. In matrices that have a
+// row for each token, a thread has 2 rows by 4 columns.
 #pragma once
 #include "chunk.h"
 
@@ -30,7 +31,7 @@ struct ScanKernel : Kernel {
     int row = thread_index() / across * token_rows, key = thread_index() / across * key_rows;
     bool has_columns = column_in_head < p.problem.value_dim, has_state = has_columns && key < p.problem.key_dim;
 
-    DEVICE void read_chunk(Shared &shared, int index, Piece chunk) const {
+    DEVICE void read_chunk(Shared &shared, int index, TokenChunk chunk) const {
       constexpr int quads = sizeof(ChunkTerms) / sizeof(Quad), passes = ceil_div(quads, threads);
       auto from = reinterpret_cast<const float *>(&p.terms[slot(p.problem, index, head)]);
       auto place = [](int pass) INLINE { return 4 * min(pass * threads + thread_index(), quads - 1); };
@@ -45,7 +46,7 @@ struct ScanKernel : Kernel {
     }
 
     // `first` is the column of `rows` at which the head starts.
-    DEVICE Tokens read_tokens(TokenRows rows, int first, Piece chunk) const {
+    DEVICE Tokens read_tokens(TokenRows rows, int first, TokenChunk chunk) const {
       Tokens tokens;
       with_type(p.problem.type, [&]<class T>(T) INLINE {
         UNROLL
@@ -56,7 +57,7 @@ struct ScanKernel : Kernel {
       return tokens;
     }
 
-    DEVICE void write_tokens(int type, TokenRows rows, int first, Piece chunk, const Tokens &tokens) const {
+    DEVICE void write_tokens(int type, TokenRows rows, int first, TokenChunk chunk, const Tokens &tokens) const {
       with_type(type, [&]<class T>(T) INLINE {
         UNROLL
         for (int i = 0; i < token_rows; i++)
@@ -88,7 +89,7 @@ struct ScanKernel : Kernel {
       }
     }
 
-    DEVICE void trace_corrections(Piece chunk, const Tokens &corrections) const {
+    DEVICE void trace_corrections(TokenChunk chunk, const Tokens &corrections) const {
       TokenRows rows = {p.trace.corrections, p.problem.slab_heads * p.problem.value_dim};
       write_tokens(FLOAT_F32, rows, block_z() * p.problem.value_dim, chunk, corrections);
     }
@@ -101,7 +102,7 @@ struct ScanKernel : Kernel {
     }
   };
 
-  static DEVICE Piece chunk_of(Run run, int chunk) {
+  static DEVICE TokenChunk chunk_of(Run run, int chunk) {
     return {run.first + chunk * chunk_tokens, min(run.tokens - chunk * chunk_tokens, chunk_tokens)};
   }
 

@@ -22,20 +22,20 @@ template <class Unit, Order a_order, Order b_order, MatmulTiling tiling> struct 
     typename Base::Drains drains;
   };
 
-  // An operand, whichever way it lies, addressed by line and k.
+  // An operand in either order, addressed by line (a row of `a` or a column of `b`) and by k.
   template <Order order> struct Operand {
     GlobalView<T> view;
 
     DEVICE Operand at(int line, int k) const {
       return {order == Order::line_major ? view.at(line, k) : view.at(k, line)};
     }
-    // Only rows are cut, since a copy takes 16 bytes of a row or none. Groups always run along rows.
+    // A group can only end at a row, because a copy takes 16 bytes of a row or none. So groups always run along rows.
     DEVICE void end_rows_at(int end) { view.rows = min(view.rows, end); }
   };
 
   // This block's part of the problem. Grid y is the batch or the group, and z the split of k.
   struct Part {
-    // From the tile's corner and the split's first k.
+    // Both views start at the tile's corner and at the split's first k.
     Operand<a_order> a;
     Operand<b_order> b;
     int row, end_row, column, length, staggered_k;
@@ -87,8 +87,8 @@ template <class Unit, Order a_order, Order b_order, MatmulTiling tiling> struct 
     return sums;
   }
 
-  // NVIDIA's own loop. Its copies need neither padding nor registers, which leaves room for more stages and for a
-  // second set of operands.
+  // NVIDIA's own loop. Its copies need neither padding nor registers, so it can afford more stages and a second set of
+  // operands.
   static DEVICE Sums asynchronously(const Part &part, Stage *ring) {
     auto start_copy = [&](int stage, int k) INLINE {
       return CopyPair{BoundCopy<TileA, threads>(ring[stage].a, part.a.at(0, k).view),
@@ -108,7 +108,8 @@ template <class Unit, Order a_order, Order b_order, MatmulTiling tiling> struct 
       wait_for_copies<lead - 1>();
       barrier();
       auto copy = start_copy(vacant, k + lead * depth);
-      // Products run one behind their loads, so a step's last one fills the wait for LDS after the next barrier.
+      // Each product uses the operands of the iteration before. So a step's last product hides the latency of LDS after
+      // the next barrier.
       UNROLL
       for (int at = 0; at < depth; at += Unit::depth) {
         auto loaded = Sums::operands_at(left_of(ring[stage]), right_of(ring[stage]), at);

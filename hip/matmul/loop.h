@@ -1,13 +1,14 @@
 // The walk along k that every tiled matrix product shares, and the order of its blocks.
 #pragma once
+#include "../params/matmul.h"
 #include "../tiles/register.h"
 
 struct MatmulTiling {
   int rows, columns, waves_down, waves_across;
   // How much of k a step takes.
   int depth;
-  // With two stages of LDS, a step is stored while the one before it is multiplied. One stage has room for twice the
-  // depth, and leaves it to other blocks to fill the wait.
+  // With two stages of LDS, a step is stored while the one before it is multiplied. With one stage, a step can be twice
+  // as deep, and other blocks have to hide the wait.
   int stages;
   // How many steps are on their way through the registers at a time.
   int in_flight = 1;
@@ -27,18 +28,19 @@ template <MatmulTiling tiling> struct MatmulKernel : Kernel {
   static DEVICE int wave_row() { return wave_index() / tiling.waves_across * tiling.wave_rows(); }
   static DEVICE int wave_column() { return wave_index() % tiling.waves_across * tiling.wave_columns(); }
 
-  // Consecutive blocks go down a band of eight tiles before they go across, so those that run together share both
+  // Consecutive blocks go down a band of tiles before they go across, so those that run together share both
   // operands in the cache.
   static DEVICE void place_tile(u32 block, int m, int n, int &row, int &column) {
-    constexpr u32 band = 8;
+    constexpr u32 band = BAND_TILES;
     u32 down = ceil_div(m, tiling.rows), across = ceil_div(n, tiling.columns);
     u32 first = block / (band * across) * band, within = block - first * across;
     u32 height = min(band, down - first);
     row = (first + within % height) * tiling.rows, column = within / height * tiling.columns;
   }
 
-  // Takes `length` of k through registers and `ring`, from `first_k` to the end and then from the start. The steps are
-  // rounded up to a multiple of `in_flight`, and the copies make zeros of what lies past the end.
+  // Loops over `length` of k, copying each step through registers into `ring`. It goes from `first_k` to the end, and
+  // then wraps around to the start. The steps are rounded up to a multiple of `in_flight`, and the copies make zeros of
+  // what lies past the end.
   //
   // fetch(copy, k) starts a step's loads, land(copy, stage) stores them, and multiply(stage, meanwhile) takes the
   // product.

@@ -3,8 +3,9 @@
 #include "../epilogue.h"
 #include "../tiles/register.h"
 
-// Does what a drain does, but asks for all of the wave's addend first. Loaded where it is used, each piece would cost a
-// round trip to memory, and those are most of the time of a shallow product such as LoRA's.
+// Writes the sums as a `Drain` does, but first loads all of the wave's addend. If each piece were loaded where it is
+// used, it would cost a round trip to memory, and those round trips take most of the time of a shallow product such as
+// LoRA's.
 //
 // The output has `rows_left` rows from the wave's first, and ends before `end_column`. finish(row, column, eight sums)
 // may change the sums. Returns false, and does nothing, if the addend cannot be loaded so.

@@ -1,4 +1,5 @@
-// What the products with quantised weights share: a block's part of the problem, and the weights' way to it.
+// The code shared by the products with quantised weights: finding a block's part of the problem, and loading its
+// weights.
 #pragma once
 #include "../epilogue.h"
 #include "../quant.h"
@@ -22,14 +23,16 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
 
     DEVICE bool empty() const { return row >= end_row; }
 
-    // The input's row for one of the tile's. Past the end it is the last one's, whose sums are never stored.
+    // The row of the input that a row of the tile reads. Rows past the end read the last one, and their sums are never
+    // stored.
     DEVICE u32 input_row(const Params &p, int in_tile) const {
       u32 own = min(row + in_tile, end_row - 1);
       return p.row_tokens ? min(p.row_tokens[own], p.input_rows - 1) : own;
     }
 
-    // The number of the group that lies so many rows and groups from the corner of the weights at `k`. Past an edge it
-    // is the last one again: such a column is never stored, and such a k meets zeros in the input.
+    // The index of the group that lies `down` rows and `across` groups from the corner of the weights' tile at `k`.
+    // Past an edge it is clamped to the last group. That is harmless: such a column is never stored, and at such a k
+    // the input is zero.
     DEVICE u32 group_at(const Params &p, int k, u32 down, u32 across) const {
       u32 rows = transposed ? p.k : p.n, groups = p.weights.groups_per_row;
       u32 first_row = transposed ? first_k + k : column,
@@ -38,8 +41,8 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
     }
 
   private:
-    // An expert's tiles are numbered from (rows before it) / (rows of a tile) + (experts before it). That leaves each
-    // enough numbers and wastes at most one, and a block finds its expert without a running sum.
+    // An expert's tiles are numbered from (rows before it) / (rows of a tile) + (experts before it). That gives every
+    // expert enough tile numbers and wastes at most one each, and a block can find its expert without a prefix sum.
     DEVICE void place_among_experts(const Params &p) {
       u32 block = p.first_block + block_x(), across = ceil_div(p.n, tiling.columns), number = block / across;
       u32 start = p.offsets[0], earlier = 0;
@@ -53,9 +56,9 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
     }
   };
 
-  // Deals out a tile of `rows` by `groups` groups to the threads, `together` rows at a time. Neighbouring lanes take
-  // neighbouring groups, since a load costs as many cycles as it touches lines of the cache.
-  template <int rows, int groups, int together = 1> struct Deal {
+  // Maps a tile of `rows` by `groups` groups onto the threads, `together` rows at a time. Neighbouring lanes take
+  // neighbouring groups, because a load costs a cycle for each cache line that it touches.
+  template <int rows, int groups, int together = 1> struct ThreadMap {
     static constexpr int threads = Base::threads, portions = rows / together * groups;
     static constexpr int count = ceil_div(portions, threads) * together;
     static_assert(portions < threads || portions % threads == 0);
@@ -65,7 +68,7 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
       if constexpr (portions >= threads) return true;
       return portions % wave_size == 0 ? wave_index() < portions / wave_size : thread_index() < portions;
     }
-    // Of this thread's groups, numbered up to `count`.
+    // The row of this thread's group `i`, where `i` is below `count`.
     static DEVICE u32 row(int i) {
       return (portion() / groups + i / together * (threads / groups)) * together + i % together;
     }
@@ -77,21 +80,23 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
 
   // A step's weights on their way through the registers. Only `unpack` branches on the type, so one main loop serves
   // all.
-  template <class Deal> struct WeightCopy {
-    GroupWords held[Deal::count];
+  template <class ThreadMap> struct WeightCopy {
+    GroupWords held[ThreadMap::count];
 
     DEVICE void fetch(const Params &p, const Part &part, int k) {
       UNROLL
-      for (int i = 0; i < Deal::count; i++) held[i].fetch(p.weights, part.group_at(p, k, Deal::row(i), Deal::group()));
+      for (int i = 0; i < ThreadMap::count; i++)
+        held[i].fetch(p.weights, part.group_at(p, k, ThreadMap::row(i), ThreadMap::group()));
       keep_order();
     }
 
     // adjust(type, group) does whatever else depends on the type.
     template <class Adjust>
-    DEVICE void unpack(const Params &p, const CodeTable &table, Group (&groups)[Deal::count], Adjust adjust) const {
+    DEVICE void unpack(const Params &p, const CodeTable &table, Group (&groups)[ThreadMap::count],
+                       Adjust adjust) const {
       with_type(afresh(p.weights.quant_id), [&](auto packed) INLINE {
         UNROLL
-        for (int i = 0; i < Deal::count; i++) {
+        for (int i = 0; i < ThreadMap::count; i++) {
           packed.take_from(held[i]);
           groups[i] = adjust(packed, packed.unpack(table));
         }

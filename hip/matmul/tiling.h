@@ -28,7 +28,8 @@ template <class Unit> constexpr MatmulTiling mma_tiling(MmaVariant variant) {
   if (variant == small) tiling.rows = tiling.columns = 64, tiling.waves_down = 2;
   // A quarter less is copied for each product.
   if (variant == wide) tiling.rows = 256, tiling.waves_down = 4, tiling.resident_blocks = 1;
-  // Half lines, but no wave ever stops multiplying to store them. RDNA 3's operands leave no room for a second step.
+  // A step reads only half of each cache line, but no wave stops multiplying to store it. RDNA 3's operands leave no
+  // registers for a second step in flight.
   if (variant == deep) tiling.depth = 32, tiling.stages = 2, tiling.in_flight = Unit::operand_registers > 4 ? 1 : 2;
   // More than two stages are filled asynchronously.
   if (has_async_copy && variant == small) tiling.stages = 3;

@@ -31,12 +31,14 @@ constexpr int fragment = 16;
 #include "rdna3.h"
 #endif
 
-// For a kernel whose tiles all pass through registers, so that NVIDIA's own layout of LDS would gain it nothing.
+// Gives a unit AMD's layout of LDS. It is for kernels whose tiles all pass through registers, which gain nothing from
+// NVIDIA's own layout.
 template <class Unit> struct RadeonLike : Unit {
   static constexpr bool loads_transposed = false;
 };
 
-// A kernel on the MMA path, which RDNA 2 does without; and one that takes bf16 as scaled f16, which only RDNA 2 needs.
+// MMA_KERNEL declares a kernel on the MMA path, which RDNA 2 lacks. SCALED_KERNEL declares one that takes bf16 as
+// scaled f16, which only RDNA 2 needs.
 #if LANEFUSE_RDNA == 2 || LANEFUSE_NVIDIA == 2
 #define MMA_KERNEL(...)
 #define SCALED_KERNEL KERNEL

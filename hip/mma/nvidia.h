@@ -15,7 +15,7 @@ template <class T> struct MatrixUnit {
   static DEVICE int row(int i) { return lane_index() / 4 + 8 * i; }
   static DEVICE int column(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
 
-  // A wants its blocks with the row running fastest, B with k.
+  // A's four blocks are ordered with the row varying fastest, and B's with k varying fastest.
   template <bool transposed = false, class At> static DEVICE Left load_left(At at) {
     return load_blocks<transposed>(at, lane_index() / 8 % 2, lane_index() / 16);
   }

@@ -37,7 +37,7 @@ template <class T> struct MatrixUnit {
     return reduce_lanes<16, 32>(value, combine);
   }
 
-  // Each half has half of the row: they swap packed pairs, and both put them in the same order.
+  // Each half of the wave holds half of the row. They exchange packed pairs, and both put them in the same order.
   static DEVICE Left to_left(Sums sums) {
     bool upper = lane_index() >= 16;
     Left left;

@@ -7,7 +7,7 @@ struct HeadsView {
   int token_stride;
 };
 
-// The heads of `to` have room for one more element.
+// Each head of `to` has space for one more element, its exponent.
 struct ScaleHeadsParams {
   struct HeadsView from, to;
   int tokens, heads, head_size;
@@ -25,7 +25,7 @@ struct AttentionParams {
   const int *starts;
   int query_count, key_count;
   int query_heads, group_size, head_size;
-  // How many blocks cover the rows that one head of the longest sequence has.
+  // How many blocks cover one head of the longest sequence.
   int row_blocks;
   // The number of this launch's first block. A long grid is launched in parts.
   unsigned first_block;

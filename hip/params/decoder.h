@@ -7,7 +7,9 @@ struct Matrix {
   long long stride;
 };
 
-// A matrix cut into chunks of eight columns, one for each thread.
+enum ChunkSize { CHUNK_COLUMNS = 8 };
+
+// A matrix cut into chunks of CHUNK_COLUMNS columns, one for each thread.
 struct Chunks {
   unsigned count, per_row;
 };

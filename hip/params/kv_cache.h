@@ -1,7 +1,7 @@
 #pragma once
 #include "decoder.h"
 
-enum CacheSizes { PAGE_TOKENS = 32, QUANT_BLOCK = 32, MAX_HEAD = 512 };
+enum CacheSizes { PAGE_TOKENS = 32, QUANT_BLOCK = 32, PIECE_SIZE = 8, MAX_HEAD = 512 };
 
 enum StoredType { STORED_F32, STORED_F16, STORED_BF16, STORED_Q8_0, STORED_Q4_0 };
 
@@ -21,7 +21,7 @@ struct CacheView {
 };
 
 // [tokens][heads][head] in one of the float types. Strides are in elements.
-struct HeadsView {
+struct FloatHeads {
   void *data;
   long long token_stride, head_stride;
   int stored_type;
@@ -32,7 +32,7 @@ struct HeadsView {
 struct CacheTransferParams {
   struct CacheView cache;
   // The keys, then the values.
-  struct HeadsView tensors[2];
+  struct FloatHeads tensors[2];
   // Each token's slot when writing; the sequence's page table when reading.
   const unsigned *places;
   unsigned first_token, tokens;
@@ -56,22 +56,23 @@ struct SplitResults {
 
 struct DecodeAttentionParams {
   struct CacheView cache;
-  struct HeadsView queries, out;
+  struct FloatHeads queries, out;
   struct SplitResults results;
   // For each sequence: its pages, where its queries start, with one more entry for the end, and its tokens.
   const unsigned *page_tables, *query_starts, *lengths;
   long long table_stride;
-  // Bounds on the queries of all sequences and of one, and on a sequence's tokens.
+  // Upper bounds on the queries of all sequences together, on the queries of one sequence, and on one sequence's
+  // tokens.
   unsigned tokens, most_queries, longest;
-  // A row is one head of one query. So many blocks cover the rows that a sequence has for one head of the cache.
+  // A row is one head of one query. This many blocks cover the rows of one sequence that share one head of the cache.
   int row_blocks;
   int group, window, tokens_per_split;
-  // No cap is 0.
+  // `soft_cap` is zero for none.
   float scale, soft_cap;
 };
 
 struct DecodeCombineParams {
   struct SplitResults results;
-  struct HeadsView out;
+  struct FloatHeads out;
   int heads, head;
 };

@@ -1,5 +1,8 @@
 #pragma once
 
+// Consecutive blocks go down a band of this many tiles before they go across.
+enum TileOrder { BAND_TILES = 8 };
+
 // How `offsets` divides a product among groups.
 enum Grouping { GROUP_NONE, GROUP_ROWS, GROUP_DEPTH };
 
@@ -33,8 +36,8 @@ struct MatmulParams {
   struct Epilogue epilogue;
 };
 
-// [batches][lines, rounded up to a multiple of 128]. A line of bf16 becomes f16 when its shift is taken from the bits
-// of each magnitude: see matmul_scaled.hip.
+// [batches][lines, rounded up to whole tiles of the product]. Subtracting a line's shift from the bits of each of its
+// magnitudes moves bf16 into the range of f16: see matmul_scaled.hip.
 struct LineShifts {
   unsigned short *start;
   long long batch_stride;

@@ -3,14 +3,20 @@
 enum StateFormat {
   // Each parameter's state starts at a multiple of this many elements. It is also the block of 8-bit state.
   STATE_BLOCK = 64,
-  // An 8-bit moment keeps 3 bits of mantissa, which leaves it so many powers of two. The first also has a sign.
+  // An 8-bit moment keeps 3 bits of mantissa, so its other bits span this many powers of two. The first moment spends
+  // one bit on its sign.
   FIRST_MOMENT_OCTAVES = 16,
   SECOND_MOMENT_OCTAVES = 32,
 };
 
+// How much a block takes: a chunk of a parameter that is seen as one long row, and for Adafactor a strip of columns or
+// a band of rows. The host makes its grids from these when an optimiser is created, before it looks up any kernel.
+enum OptimizerTiles { CHUNK_LENGTH = 8192, STRIP_COLUMNS = 64, BAND_ROWS = 32 };
+
 // The two kinds of entry are uploaded as bytes, so neither may have padding.
 struct ParameterEntry {
-  // In bytes from the table's first entry. Through a pointer that was itself loaded, every access would be a flat one.
+  // Offsets in bytes from the table's first entry. With pointers loaded from memory, the compiler would use flat
+  // accesses instead of global ones.
   long long weight, gradient;
   long long count;
   // The rounding's counter for the first element.

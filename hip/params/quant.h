@@ -21,8 +21,12 @@ enum QuantId {
   QUANT_MXFP4 = 39
 };
 
-// What a block has room for: a row of input, a row that is to be normed, and the experts that it ranks.
+// The most that fits in a block: the length of a row of input, the length of a row that is also normed, and the number
+// of experts to rank.
 enum DecodingLimit { MAX_ROW_IN_LDS = 25600, MAX_NORMED_ROW = 8192, MAX_RANKED_EXPERTS = 1024 };
+
+// The weights in a group (see quant.h), and the tallest tile on the MMA path that gathers its own rows of input.
+enum QuantSizes { GROUP_SIZE = 32, MAX_GATHERING_ROWS = 64 };
 
 enum FloatId { FLOAT_BF16, FLOAT_F16, FLOAT_F32 };
 
@@ -104,11 +108,13 @@ struct QuantRowParams {
   // The norm's weight may be null. The bias and the addend have the input's type.
   struct NormedRow input;
   unsigned float_id;
-  // Unless it is 0, so many rows of the weights are gates and as many more are ups. See ActivationParams for the rest.
+  // If this is not 0, the weights have this many rows of gates, followed by as many rows of ups. See ActivationParams
+  // for the rest.
   unsigned gates;
   float gate_linear, gate_cubic;
   int gate_times_x;
-  // How many blocks take turns at the weights' rows, and how many pairs of them a team takes at most: up to 16.
+  // The number of blocks that share the weights' rows, and the most pairs of rows that one team takes, which is at most
+  // 16.
   unsigned blocks, rounds;
 };
 
@@ -124,8 +130,8 @@ struct QuantMatmulParams {
   // For experts, which lie one below the other in the weights: where each one's rows start, and the last one's end.
   const unsigned *offsets;
   int experts;
-  // If given, the input has `input_rows`, and these say which each row of the output takes. The tiles of more than 64
-  // rows on the MMA path have no registers for that.
+  // If this is not null, the input has `input_rows` rows, and this says which of them each row of the output reads. On
+  // the MMA path, only tiles of up to MAX_GATHERING_ROWS rows have the registers for that.
   const unsigned *row_tokens;
   unsigned input_rows;
   // Split s writes its sums as batch s.
@@ -136,7 +142,7 @@ struct QuantMatmulParams {
 };
 
 struct ExpertMatvecParams {
-  // So many experts from `first_expert` on, one below the other, with `outputs` rows each.
+  // The weights hold `experts` experts from `first_expert` on, one below the other, with `outputs` rows each.
   struct QuantWeights weights;
   struct QuantInput input;
   struct FloatRows out;

@@ -1,6 +1,6 @@
 #pragma once
 
-enum RecurrentSizes { PIECE_TOKENS = 32, MAX_TAPS = 4, MAX_DELTA_HEAD = 128 };
+enum RecurrentSizes { CHUNK_TOKENS = 32, MAX_TAPS = 4, MAX_DELTA_HEAD = 128 };
 
 enum FloatType { FLOAT_F32, FLOAT_F16, FLOAT_BF16 };
 
@@ -13,20 +13,21 @@ struct TokenRows {
 // Consecutive tokens of one sequence.
 struct Run {
   int first, tokens;
-  // Its row of the states, or -1. That row gets the state after `kept` tokens, and with `resumes` it has the first.
+  // `state` is the run's row in the state tensors, or -1. That row receives the state after `kept` tokens. If `resumes`
+  // is set, the row also holds the state to start from.
   int state, kept, resumes;
-  // Where its pieces start in their table.
-  int first_piece;
+  // Where its chunks start in their table.
+  int first_chunk;
 };
 
-// Up to PIECE_TOKENS tokens of a run.
-struct Piece {
+// Up to CHUNK_TOKENS tokens of a run.
+struct TokenChunk {
   int first, tokens, run;
 };
 
 struct ConvolutionProblem {
   const struct Run *runs;
-  const struct Piece *pieces;
+  const struct TokenChunk *chunks;
   struct TokenRows x;
   // [channels][width]
   const void *weight;
@@ -43,29 +44,30 @@ struct ConvolutionParams {
 struct ConvolutionBackwardParams {
   struct ConvolutionProblem problem;
   struct TokenRows out_gradient, x_gradient;
-  // [pieces][channels][width], or null.
+  // [chunks][channels][width], or null.
   float *weight_sums;
 };
 
 struct DeltaProblem {
   const struct Run *runs;
-  const struct Piece *chunks;
+  const struct TokenChunk *chunks;
   // All queries, all keys and all values; each value head's b, and then each one's a.
   struct TokenRows qkv, gates;
   const void *a_log, *dt_bias;
   int type, key_heads, value_heads, key_dim, value_dim;
-  // A launch takes a slab of heads, and scratch memory has room for so many value heads. Going forward, it is all.
+  // A launch takes a slab of heads from `first_key_head` on, and scratch memory is sized for `slab_heads` value heads.
+  // In the forward pass the slab is all heads.
   int first_key_head, slab_heads;
 };
 
-// What one value head makes of a chunk without its state. hip/delta_rule/chunk.h has the maths.
+// The terms of one chunk and one value head that do not depend on the state. hip/delta_rule/chunk.h has the maths.
 struct ChunkTerms {
   // T and P.
-  float inverse[PIECE_TOKENS][PIECE_TOKENS], scores[PIECE_TOKENS][PIECE_TOKENS];
-  float betas[PIECE_TOKENS], from_start[PIECE_TOKENS], to_end[PIECE_TOKENS];
+  float inverse[CHUNK_TOKENS][CHUNK_TOKENS], scores[CHUNK_TOKENS][CHUNK_TOKENS];
+  float betas[CHUNK_TOKENS], from_start[CHUNK_TOKENS], to_end[CHUNK_TOKENS];
 };
 
-// What a scan leaves for the gradients' kernel. Going backward, it is the gradient of each.
+// What a scan leaves for the gradients' kernel. The backward scan leaves the gradient of each.
 struct ScanTrace {
   // [chunks][slab_heads][value_dim][key_dim]: S at a chunk's start, or its gradient at the end.
   float *states;
@@ -85,7 +87,7 @@ struct DeltaParams {
   struct ScanTrace trace;
 };
 
-// The value heads that may share a key head, in the kernel for a whole step.
+// The most value heads that may share a key head in delta_net_step.hip.
 enum DeltaStepLimit { MAX_STEP_HEADS = 8 };
 
 // Each run is one token. The problem's `qkv` is the convolution's input.

@@ -4,7 +4,7 @@
 struct SampleRow {
   // Less than the vocabulary; 0 is off.
   unsigned top_k;
-  // The largest fraction is off.
+  // The largest value turns top-p off.
   unsigned top_p_fraction;
   unsigned draw_fraction;
   float log_min_p;
@@ -18,7 +18,7 @@ struct SamplePenalty {
   float repeat, subtract;
 };
 
-// So many rows' settings travel with the launch, and need no upload.
+// The settings of up to this many rows are passed as kernel arguments, and need no upload.
 enum SampleLimit { MAX_INLINE_ROWS = 32 };
 
 struct SampleParams {

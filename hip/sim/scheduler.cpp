@@ -1,5 +1,5 @@
 // Runs one block. A wave runs alone from one barrier to the next, and a lane from one cross-lane instruction to the
-// next, both in an order drawn from the seed: code that needs a barrier it lacks reads poison or stale data.
+// next. Both orders are drawn from the seed, so code that lacks a barrier reads poison or stale data.
 #include "scheduler.h"
 
 namespace sim {
@@ -95,7 +95,8 @@ extern "C" const char *lanefuse_sim_run_block(const Block *block) {
   s.block = block, s.fault = nullptr, s.random = block->seed;
   for (int axis = 0; axis < 3; axis++) here.block[axis] = block->index[axis];
   for (int thread = 0; thread < block->threads; thread++) {
-    // What switch_stack pops: six registers, then an address, above which lane_main expects its caller's.
+    // Lays out the stack that switch_stack pops: six registers, then the address to jump to, and above that the place
+    // of lane_main's return address.
     void **top = reinterpret_cast<void **>(block->stacks + (thread + 1) * block->stack_bytes);
     top[-1] = nullptr, top[-2] = reinterpret_cast<void *>(lane_main);
     s.lane_stack_pointer[thread] = top - 8;

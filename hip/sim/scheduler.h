@@ -3,7 +3,7 @@
 
 namespace sim {
 
-// What lanes show each other in a cross-lane instruction.
+// The values that lanes exchange in a cross-lane instruction.
 union Board {
   unsigned words[64];
   struct {

@@ -18,8 +18,8 @@ template <int rows, int words> DEVICE Vec<u32, rows / 2> column_of(const Vec<u32
 // between to hide the latency.
 //
 // A copy through registers loads in `fetch` and stores in `land`, and nobody may read the tile from then until a
-// barrier. An asynchronous one does it all in `send`, which is best placed after the work's first reads of LDS, or they
-// queue up behind it. Its tile can be read after commit_copies(), wait_for_copies() and a barrier.
+// barrier. An asynchronous copy does everything in `send`. Call that after the work's first reads of LDS, which would
+// otherwise queue up behind it. Its tile can be read after commit_copies(), wait_for_copies() and a barrier.
 template <class Tile, int threads, bool may_be_asynchronous = false> class TileCopy {
   using Input = typename Tile::Input;
   using Stored = typename Tile::Stored;
@@ -80,7 +80,7 @@ public:
     keep_order();
   }
 
-  // The same for rows that lie anywhere: each pass's starts so many bytes from the view's corner.
+  // The same for gathered rows. Each pass's row starts `row_starts[pass]` bytes from the view's corner.
   DEVICE void fetch(GlobalView<Input> view, const u32 (&row_starts)[passes]) {
     static_assert(!transposes && !asynchronous);
     source = view, source.rows = Tile::source_rows;
@@ -119,7 +119,7 @@ public:
     if (source.rows < Tile::source_rows || source.columns < Tile::source_columns) {
       keep_branch();
       u32 thread = thread_index();
-      settle(thread); // Or what follows from it holds registers throughout the loop.
+      settle(thread); // Otherwise the values derived from it hold registers throughout the loop.
       int present = rows_present(thread);
       update([&](int pass, int i, auto row) INLINE { return pass * rows_per_pass + i < present ? row : 0; });
     }
@@ -137,8 +137,8 @@ public:
   }
 
 private:
-  // Where a patch's column is only half of what a lane reads from LDS, two patches that lie one below the other make it
-  // up.
+  // If a patch's column is only half of what a lane reads from LDS at once, two patches that lie one below the other
+  // fill that read.
   static constexpr int lanes_down = transposes ? clamp(Tile::padding / patch_rows, 1, rows_per_pass / patch_rows) : 1;
   static constexpr int lanes_across = min(Tile::lanes_served, patches_across);
 
@@ -183,7 +183,7 @@ template <class Tile, int threads> struct BoundCopy {
   DEVICE void land() { copy.land(tile); }
 };
 
-// Two of those that travel together.
+// Two bound copies that are sent and landed together.
 template <class First, class Second> struct CopyPair {
   First first;
   Second second;

@@ -3,7 +3,8 @@
 #include "../arch/arch.h"
 
 // The host guarantees that every row starts on a multiple of 16 bytes and is a whole number of 16 bytes long, and that
-// an offset within a tile fits in 32 bits. The same for the whole block, so all of it lives in scalar registers.
+// an offset within a tile fits in 32 bits. A view is the same for the whole block, so all of it lives in scalar
+// registers.
 template <class T> struct GlobalView {
   const T *corner = nullptr;
   int stride;
@@ -14,8 +15,9 @@ template <class T> struct GlobalView {
 
   DEVICE bool empty() const { return rows <= 0 || columns <= 0; }
 
-  // A copy through registers loads 16 bytes even from an empty view. Where all copies are of that kind, such a view
-  // keeps the corner that it came from. Where most are asynchronous, only the others pay for the choice.
+  // A copy through registers loads 16 bytes even from an empty view, so it needs a valid address. If all copies go
+  // through registers, at() does not move the corner of an empty view. If most are asynchronous, at() always moves it,
+  // and only the copies through registers pay for selecting `origin` here.
   DEVICE const T *readable_corner() const { return has_async_copy && empty() ? origin : corner; }
 
   DEVICE GlobalView at(int row, int column) const {
@@ -25,7 +27,8 @@ template <class T> struct GlobalView {
   }
 };
 
-// Eight values in 16 bits each. In a tiled kernel rounding costs matrix time, so it takes pack_pair's short way.
+// Packs eight values into 16 bits each. In a tiled kernel, rounding takes time from the matrix unit, so this uses
+// pack_pair's cheaper rounding.
 template <class T> DEVICE Vec<u32, 4> packed(Vec<float, 8> v) {
   return {pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7])};
 }

@@ -42,14 +42,14 @@ template <class Unit, int rows, int columns> struct RegisterTile {
     }
   }
 
-  // Adds the product of `depth` k. left_at(row, k) and right_at(column, k) give the operands' fragments, and
-  // meanwhile() is called once, as soon as the unit has enough to get on with.
+  // Adds the product over `depth` values of k. left_at(row, k) and right_at(column, k) give the operands' fragments.
+  // meanwhile() is called once, as soon as the unit has enough operands to stay busy.
   template <int depth, class LeftAt, class RightAt, class Meanwhile>
   DEVICE void add_product(LeftAt left_at, RightAt right_at, Meanwhile meanwhile) {
     // One step of the tile path is already hundreds of instructions, so its loop stays a loop.
     constexpr int steps = Unit::chains ? depth / Unit::depth : 1, products = steps * across;
-    // Operands are loaded this many products early: enough to cover LDS's latency, and no more, since the compiler left
-    // to itself loads until the registers run out.
+    // Operands are loaded this many products early, which is just enough to cover LDS's latency. Left to itself, the
+    // compiler would load ahead until the registers run out.
     constexpr int lead = Unit::chains && down == 1 ? 2 : 1;
     if (!Unit::chains) meanwhile();
     ROLLED
@@ -78,7 +78,8 @@ template <class Unit, int rows, int columns> struct RegisterTile {
     for (int i = 0; i < down * across; i++) settle(fragments[i / across][i % across]);
   }
 
-  // All that a product of `Unit::depth` k takes, for a caller that has the registers to load a whole product ahead.
+  // The operands of one product over `Unit::depth` values of k, for a caller that has the registers to load a whole
+  // product ahead.
   struct Operands {
     typename Unit::Left left[down] = {};
     typename Unit::Right right[across] = {};
@@ -103,7 +104,7 @@ private:
   static DEVICE int element(int i, int j) { return i % Unit::lane_rows * Unit::lane_columns + j % Unit::lane_columns; }
 };
 
-// A wave's room in LDS for regrouping its sums, which lie as the unit likes, into whole lines of global memory.
+// A wave's buffer in LDS, through which its sums go from the unit's fragment layout to whole lines of global memory.
 template <int width> struct Drain {
   static constexpr int pitch = width + 4, lanes_across = width / 8;
   alignas(16) float strip[fragment * pitch];

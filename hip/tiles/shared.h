@@ -16,9 +16,9 @@ template <class Unit, int lines, int depth, Order order = Order::line_major> str
   static constexpr int stored_rows = transposed_by_load ? depth : lines, stored_columns = lines * depth / stored_rows;
   static constexpr int chunk = 16 / sizeof(Stored);
 
-  // The banks serve 128 bytes at a time, so that many lanes' loads must spread over all of them. Padding a row to an
-  // odd number of loads does that, and leaves every address a constant away from the lane's first, which on RDNA saves
-  // instructions that would stall the matrix unit.
+  // The banks serve 128 bytes at a time, so the loads of `lanes_served` lanes must spread over all of them. Padding a
+  // row to an odd number of loads does that. It also keeps every address at a constant offset from the lane's first,
+  // which on RDNA saves instructions that would stall the matrix unit.
   static constexpr int padding = Unit::load_bytes / sizeof(Stored), lanes_served = 128 / Unit::load_bytes;
   // An asynchronous copy into padded rows fetches sectors twice, so there the chunks of a row are permuted instead.
   static constexpr bool swizzled = has_async_copy && Unit::loads_transposed;

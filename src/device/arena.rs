@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 pub struct Arena {
     pub start: usize,
     pub bytes: usize,
-    /// How far from the start any block has ended.
+    /// The high-water mark: the furthest that any block has ended from the start.
     pub reach: usize,
     /// Free blocks' sizes by address. No two touch.
     free: BTreeMap<usize, usize>,

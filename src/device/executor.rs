@@ -1,10 +1,10 @@
-//! Who holds a device's memory and does its work.
+//! What stands behind a device: the CPU, a GPU's driver, or a dry run.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, MutexGuard};
 
-use super::pool::Source;
+use super::pool::Allocator;
 use crate::Result;
 use crate::driver::Driver;
 
@@ -15,15 +15,15 @@ pub enum Executor {
     Dry(AtomicUsize),
 }
 
-/// The right to give a device work. On the CPU its holder alone may touch the device's memory. On a GPU it keeps another
-/// thread's work from landing among an op's launches.
-pub type Turn<'a> = MutexGuard<'a, ()>;
+/// The lock that a thread holds to give a device work. On the CPU, only its holder may touch the device's memory. On a
+/// GPU, it keeps another thread's work from being queued between the launches of one op.
+pub type DeviceLock<'a> = MutexGuard<'a, ()>;
 
 /// Host memory starts on a cache line, since a vector that straddles two takes twice as long to load.
 const LINE: usize = 64;
 
-/// The system hands out zeros lazily only at a small alignment, so this has room to move up to the next line. The byte
-/// before that line says how far it was.
+/// The system zeroes memory lazily only for small alignments. So this asks for one line more, and the block starts at
+/// the next line within it. The byte before the block stores how many bytes were skipped.
 fn host_layout(bytes: usize) -> Option<Layout> {
     Layout::array::<u8>(bytes.checked_add(LINE)?).ok()
 }
@@ -34,7 +34,7 @@ impl Executor {
     }
 }
 
-impl Source for Executor {
+impl Allocator for Executor {
     fn allocate(&self, bytes: usize) -> Result<Option<usize>> {
         assert!(bytes > 0);
         match self {

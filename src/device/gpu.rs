@@ -14,7 +14,7 @@ pub struct Gpu {
     pub properties: Properties,
     pub kernels: HashMap<&'static str, (&'static Module, &'static Kernel)>,
     pub dispatcher: Mutex<Dispatcher>,
-    /// Can make launches shorter than the watchdog needs, so that small problems test their parts.
+    /// A limit below the watchdog's, with which tests make small problems launch in parts.
     pub launch_flops_limit: AtomicU64,
 }
 

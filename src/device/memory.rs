@@ -27,14 +27,15 @@ pub fn host_memory() -> Option<HostMemory> {
 }
 
 impl HostMemory {
-    /// `resident` leaves out cached files, which count against a cgroup's limit but give way.
+    /// `resident` leaves out cached files, which count against a cgroup's limit but are evicted when memory is needed.
     fn within(self, limit: usize, resident: usize) -> Self {
         Self { total: self.total.min(limit), available: self.available.min(limit.saturating_sub(resident)) }
     }
 }
 
-/// The part of `free` that is really there. The runtime counts what an integrated GPU may borrow from the host as free
-/// even while programs hold it. Memory larger than the host's own is no loan: the BIOS has set it aside.
+/// The part of `free` that can really be allocated. The runtime counts the host memory that an integrated GPU may
+/// borrow as free, even while programs hold it. If the GPU has more memory than the host, it is not borrowed: the BIOS
+/// has set it aside.
 pub(super) fn counted_once(free: usize, gpu: &Properties, host: impl FnOnce() -> Option<HostMemory>) -> usize {
     let lender = gpu.integrated.then(host).flatten().filter(|host| gpu.memory <= host.total);
     lender.map_or(free, |host| free.min(host.available))

@@ -14,7 +14,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-pub(crate) use executor::{Executor, Turn};
+pub(crate) use executor::{DeviceLock, Executor};
 pub(crate) use gpu::Gpu;
 pub use memory::{HostMemory, host_memory};
 pub use pool::MemoryUse;
@@ -36,15 +36,15 @@ struct Inner {
     name: String,
     gpu: Option<Gpu>,
     executor: Executor,
-    turns: Mutex<()>,
+    work_lock: Mutex<()>,
     pool: Mutex<Pool>,
     profiler: Mutex<Option<Profiler>>,
 }
 
 impl Device {
     fn new(name: String, gpu: Option<Gpu>, executor: Executor, pool: Pool) -> Self {
-        let (turns, profiler) = Default::default();
-        Self(Arc::new(Inner { name, gpu, executor, turns, pool: Mutex::new(pool), profiler }))
+        let (work_lock, profiler) = Default::default();
+        Self(Arc::new(Inner { name, gpu, executor, work_lock, pool: Mutex::new(pool), profiler }))
     }
 
     /// The name that opens this very device, such as `hip:0` or `cpu`.
@@ -144,9 +144,9 @@ impl Device {
         &self.0.executor
     }
 
-    /// An op that panicked left numbers in tensors, and any numbers are valid.
-    pub(crate) fn take_turn(&self) -> Turn<'_> {
-        self.0.turns.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Poisoning is ignored: an op that panicked has only left numbers in tensors, and any numbers are valid.
+    pub(crate) fn lock(&self) -> DeviceLock<'_> {
+        self.0.work_lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn run_pass<R: Send>(&self, pass: impl FnOnce() -> R + Send) -> R {

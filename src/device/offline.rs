@@ -13,8 +13,8 @@ impl Build {
         Self::find(target, false).ok_or_else(missing)
     }
 
-    /// A device that chooses as this build's shipped table does, and runs nothing. No card has zero compute units, so
-    /// with that number no table of the user's applies.
+    /// A device that chooses as this build's shipped table does, and runs nothing. With zero `compute_units`, none of
+    /// the user's tables applies, because no card has that number.
     pub fn offline_device(&'static self, compute_units: usize) -> Result<Device> {
         let (name, target) = ("not present".into(), self.target.into());
         let properties = Properties { ordinal: 0, name, target, memory: 0, compute_units, integrated: false };

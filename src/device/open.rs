@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::{Device, Executor, Gpu, Pool};
 use crate::catalog::{BUILDS, Build};
-use crate::driver::{self, Driver, Found, Handle, Properties, Refusal};
+use crate::driver::{self, Driver, Found, Handle, OpenError, Properties};
 use crate::targets::{NVIDIA, family_of};
 use crate::{Error, Result};
 
@@ -52,8 +52,8 @@ impl Device {
     }
 }
 
-fn unavailable(device: &str, refusal: Refusal) -> Error {
-    Error::DeviceUnavailable { device: device.into(), reason: refusal.to_string() }
+fn unavailable(device: &str, error: OpenError) -> Error {
+    Error::DeviceUnavailable { device: device.into(), reason: error.to_string() }
 }
 
 /// # Safety
@@ -87,7 +87,7 @@ fn find_any() -> Result<(Found, &'static Build), String> {
 }
 
 /// A GPU and its kernels.
-fn find(name: &str) -> Result<(Found, &'static Build), Refusal> {
+fn find(name: &str) -> Result<(Found, &'static Build), OpenError> {
     let refuse = |cause: &str| Err(cause.to_string().into());
     let (kind, detail) = name.split_once(':').map_or((name, None), |(kind, detail)| (kind, Some(detail)));
     let found = match (kind, detail, detail.map(str::parse::<usize>).transpose()) {
@@ -132,7 +132,7 @@ fn best(devices: &[&Properties], has_kernels: impl Fn(&str) -> bool) -> usize {
 }
 
 /// Why there is no build for `gfx`, and how to get one.
-pub fn no_kernels(gfx: &str) -> Refusal {
+pub fn no_kernels(gfx: &str) -> OpenError {
     let built: Vec<_> = BUILDS.iter().filter(|build| !build.simulated).map(|build| build.target).collect();
     let (cause, steps) = if family_of(gfx).is_none() && gfx != NVIDIA {
         let steps = "If it belongs to RDNA 2, 3 or 4 or to CDNA, add it to src/targets.rs (docs/kernels.md says how) and \
@@ -143,7 +143,7 @@ pub fn no_kernels(gfx: &str) -> Refusal {
     } else {
         (format!("this build has kernels for {}, but not {gfx}", built.join(", ")), "Build again")
     };
-    Refusal { cause, remedy: format!("{steps} with LANEFUSE_GFX={gfx}") }
+    OpenError { cause, remedy: format!("{steps} with LANEFUSE_GFX={gfx}") }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::checker::Checker;
 use crate::driver::{Driver, Stopwatch};
 
-/// So many launches are timed before the host waits for them, which bounds the events that are alive.
+/// The host waits for the timings after this many launches, which bounds the number of live events.
 const MOST_PENDING: usize = 4096;
 
 /// The least work that a launch's result needs, for a profile. Zeros where the op does not say.
@@ -16,7 +16,7 @@ const MOST_PENDING: usize = 4096;
 pub struct Cost {
     /// A multiply-add counts as two.
     pub flops: f64,
-    /// Read and written, with each operand once.
+    /// The bytes read and written, counting each operand once.
     pub bytes: f64,
 }
 

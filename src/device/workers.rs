@@ -1,7 +1,7 @@
 //! The threads that the CPU's ops run on.
 //!
-//! A rayon worker that waits for part of an op takes up other tasks of its pool, and a task from elsewhere could wait for
-//! the very turn that the op holds. So each pool here serves one caller at a time.
+//! A rayon worker that waits for part of an op runs other tasks of its pool meanwhile. A task from another caller could
+//! then wait for the device lock that the op holds, and deadlock. So each pool here serves one caller at a time.
 
 use std::cell::Cell;
 use std::panic::resume_unwind;
@@ -17,7 +17,7 @@ thread_local! {
     static IS_OURS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `work` on a worker of a pool that has nothing else to do, and as many threads as the caller's.
+/// Runs `work` on a worker of an idle pool, which has as many threads as the caller's pool.
 pub fn among_workers<R: Send>(work: impl FnOnce() -> R + Send) -> R {
     if IS_OURS.get() {
         return work();
@@ -37,14 +37,15 @@ fn in_idle_pool(work: &mut (dyn FnMut() + Send)) {
     });
     match rayon::current_thread_index() {
         None => pool.install(work),
-        // This thread has to block, where `install` would have it take up its own pool's tasks.
+        // This thread must block. `install` would let it run its own pool's tasks while it waits.
         Some(_) => thread::scope(|scope| scope.spawn(|| pool.install(work)).join())
             .unwrap_or_else(|panic| resume_unwind(panic)),
     }
     IDLE.lock().unwrap().push(pool);
 }
 
-/// Runs an op that holds its turn. Outside any pool it stays on this thread, where a small one wakes nobody.
+/// Runs an op that holds the device lock. If the caller is in no pool, the op stays on this thread, so that a small op
+/// wakes no other.
 pub fn apart_from_callers_tasks<R: Send>(work: impl FnOnce() -> R + Send) -> R {
     if rayon::current_thread_index().is_none() { work() } else { among_workers(work) }
 }
@@ -56,6 +57,6 @@ pub fn copy_in_parallel(to: &mut [u8], from: &[u8]) {
         return to.copy_from_slice(from);
     }
     let tasks = to.par_chunks_mut(TASK_BYTES).zip(from.par_chunks(TASK_BYTES));
-    // The caller holds a turn, which every thread of its own pool may be waiting for.
+    // The caller holds the device lock, which every thread of its own pool may be waiting for.
     among_workers(|| tasks.for_each(|(to, from)| to.copy_from_slice(from)));
 }

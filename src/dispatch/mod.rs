@@ -49,8 +49,9 @@ pub(crate) struct Key {
     pub layout: &'static str,
     /// The head size that the kernel is built for; zero where there is none.
     pub head: usize,
-    /// For a product m, n and k. For attention the longest run of queries, of keys, and the query heads of all sequences.
-    /// For decode attention the same, but with the rows that share a head of the cache in place of the queries.
+    /// For a product, these are m, n and k. For attention, they are the most queries and the most keys in a sequence,
+    /// and the number of query heads in all sequences together. Decode attention replaces the queries with the rows
+    /// that share a head of the cache.
     pub lengths: [usize; 3],
 }
 
@@ -62,7 +63,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// What comes before every table.
+/// Settings that take precedence over every table.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Overrides {
     pub path: KernelPath,
@@ -77,13 +78,13 @@ pub struct Decision {
     pub(crate) key: Key,
     /// The variant that runs.
     pub variant: &'static str,
-    /// The variants that could.
+    /// The variants that could run it.
     pub legal: Vec<&'static str>,
     /// The row that chose it; `None` if no row applies.
     pub rule: Option<TableRow>,
 }
 
-/// A row, and where it stands.
+/// A row, with its table and its place there.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct TableRow {
     /// A shipped table's name, or the path of the user's.
@@ -94,15 +95,11 @@ pub struct TableRow {
     pub row: Row,
 }
 
-pub(crate) struct Choice {
-    pub variant: &'static str,
-}
-
 #[derive(Clone)]
 pub(crate) struct Dispatcher {
     target: &'static str,
     /// The user's rows and then the shipped ones.
-    rules: Vec<TableRow>,
+    rows: Vec<TableRow>,
     pub overrides: Overrides,
     /// If there is a list, each decision is added to it.
     pub decisions: Option<Vec<Decision>>,
@@ -116,15 +113,15 @@ impl Dispatcher {
     }
 
     fn with_tables(target: &'static str, user: Option<&UserTable>) -> Result<Self> {
-        let mut rules = user.map_or(Ok(Vec::new()), UserTable::rules)?;
+        let mut rows = user.map_or(Ok(Vec::new()), UserTable::rows)?;
         let stands_in = target == NVIDIA && option_env!("LANEFUSE_STANDS_IN_FOR").is_some();
         let name = if stands_in { "mma" } else { target };
         let shipped = Table::shipped(name).and_then(|table| table.flatten(name));
-        rules.extend(shipped.map_err(|reason| Error::Table { path: target.into(), reason })?);
-        rules.retain(|TableRow { table, number, row }| {
+        rows.extend(shipped.map_err(|reason| Error::Table { path: target.into(), reason })?);
+        rows.retain(|TableRow { table, number, row }| {
             row.check().inspect_err(|reason| tracing::warn!("{table}: skipping row {number}, since {reason}")).is_ok()
         });
-        Ok(Self { target, rules, overrides: Overrides::default(), decisions: None })
+        Ok(Self { target, rows, overrides: Overrides::default(), decisions: None })
     }
 
     /// Drops the overrides and the user's rows.
@@ -134,11 +131,12 @@ impl Dispatcher {
     }
 
     /// `legal` lists the variants that can run the problem, and one of them is on the tile path.
-    pub fn choose(&mut self, key: &Key, legal: &[&'static str]) -> Result<Choice> {
+    pub fn choose(&mut self, key: &Key, legal: &[&'static str]) -> Result<&'static str> {
         let Overrides { path, variant: pinned, like_large } = &self.overrides;
         let (mut path, mut pinned) = (*path, pinned.as_deref());
         if let Some(op) = tunables::find(key.op) {
-            // A whole model runs several ops, so each passes over the names of the others. A name that none has is an error.
+            // A model runs several ops, so each op ignores a pinned variant that belongs to another. A name that no op
+            // has is an error.
             let is_anothers = |name: &str| tunables::ALL.iter().any(|other| other.variants.contains(&name));
             pinned = pinned.filter(|name| op.variants.contains(name) || !is_anothers(name));
             if !op.is_strict && pinned.is_none() && !legal.iter().any(|variant| path.allows(variant)) {
@@ -148,10 +146,11 @@ impl Dispatcher {
         let is_allowed = |variant: &&str| path.allows(variant) && pinned.is_none_or(|name| name == *variant);
         let allowed = || legal.iter().copied().filter(is_allowed);
         let lookup = if *like_large { Key { lengths: [4096; 3], ..*key } } else { *key };
-        let mut matching = self.rules.iter().filter(|rule| rule.row.matches(&lookup));
-        let preferred = matching.find_map(|rule| Some((allowed().find(|&name| name == rule.row.variant)?, Some(rule))));
+        let mut matching = self.rows.iter().filter(|entry| entry.row.matches(&lookup));
+        let preferred =
+            matching.find_map(|entry| Some((allowed().find(|&name| name == entry.row.variant)?, Some(entry))));
         let fallback = || Some((allowed().min_by_key(|variant| KernelPath::of(variant) != KernelPath::Tile)?, None));
-        let (variant, rule) = preferred.or_else(fallback).ok_or_else(|| {
+        let (variant, entry) = preferred.or_else(fallback).ok_or_else(|| {
             let path = match path {
                 KernelPath::Auto => None,
                 KernelPath::Mma => Some("the MMA path".into()),
@@ -162,8 +161,8 @@ impl Dispatcher {
             Error::IllegalOverride { requested, problem: key.to_string(), target: self.target, legal: legal.into() }
         })?;
         if let Some(decisions) = &mut self.decisions {
-            decisions.push(Decision { key: *key, variant, legal: legal.into(), rule: rule.cloned() });
+            decisions.push(Decision { key: *key, variant, legal: legal.into(), rule: entry.cloned() });
         }
-        Ok(Choice { variant })
+        Ok(variant)
     }
 }

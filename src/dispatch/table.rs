@@ -77,7 +77,7 @@ impl Row {
         *self == Self { variant: self.variant.clone(), source: self.source.clone(), ..other.clone() }
     }
 
-    /// Why the row could never apply, if so. It may come from another release, or hold a slip of the pen.
+    /// Why the row could never apply, if so. It may come from another release, or have a typing error.
     pub(crate) fn check(&self) -> Result<(), String> {
         let known = |what: &str, name: Option<&String>, names: &[&str]| match name {
             Some(name) if !names.contains(&name.as_str()) => {

@@ -28,7 +28,7 @@ fn dispatcher(text: &str) -> Result<Dispatcher> {
 }
 
 fn chosen(dispatcher: &mut Dispatcher, key: Key) -> &'static str {
-    dispatcher.choose(&key, VARIANTS).unwrap().variant
+    dispatcher.choose(&key, &VARIANTS).unwrap()
 }
 
 #[derive(Default)]
@@ -63,14 +63,14 @@ fn an_override_precedes_the_user_then_the_shipped_table_then_the_tile_path() {
     assert_eq!(chosen(&mut dispatcher, LARGE), "tile_small");
     dispatcher.reset().unwrap();
     assert_eq!(chosen(&mut dispatcher, LARGE), "mma_large");
-    dispatcher.rules.clear();
+    dispatcher.rows.clear();
     assert_eq!(chosen(&mut dispatcher, LARGE), "tile_large");
 }
 
 #[test]
 fn a_row_cannot_make_a_variant_legal() {
     let mut dispatcher = dispatcher(&format!("version = 1{}", row("variant = 'tile_vector1'"))).unwrap();
-    assert_eq!(dispatcher.choose(&LARGE, &VARIANTS[..4]).unwrap().variant, "mma_large");
+    assert_eq!(dispatcher.choose(&LARGE, &VARIANTS[..4]).unwrap(), "mma_large");
 }
 
 #[test]
@@ -125,17 +125,17 @@ fn an_illegal_override_names_what_is_legal() {
          tile_small"
     );
     dispatcher.overrides.variant = Some("tile_small".into());
-    let message = dispatcher.choose(&LARGE, VARIANTS).err().unwrap().to_string();
+    let message = dispatcher.choose(&LARGE, &VARIANTS).err().unwrap().to_string();
     assert!(message.starts_with("the variant `tile_small` on the MMA path cannot"), "{message}");
 }
 
 #[test]
 fn every_target_ships_a_table_of_usable_rows() {
     for target in TARGETS.iter().flat_map(|(_, names)| *names).chain([&NVIDIA]) {
-        let rules = Table::shipped(target).unwrap().flatten(target).unwrap();
-        assert!(rules.iter().all(|rule| rule.row.check().is_ok()), "{target}");
+        let rows = Table::shipped(target).unwrap().flatten(target).unwrap();
+        assert!(rows.iter().all(|entry| entry.row.check().is_ok()), "{target}");
         for op in ["matmul", "attention"] {
-            assert!(rules.iter().any(|rule| rule.row.op == op), "{target} has no row for {op}");
+            assert!(rows.iter().any(|entry| entry.row.op == op), "{target} has no row for {op}");
         }
     }
 }
@@ -151,8 +151,8 @@ fn a_new_row_replaces_only_the_row_for_its_bucket() {
     table.insert(Row::around(&LARGE, "tile_small")).unwrap();
     table.insert(measured.clone()).unwrap();
 
-    let rules = table.rules().unwrap();
-    assert_eq!((rules.len(), &rules[0].row), (2, &measured));
+    let rows = table.rows().unwrap();
+    assert_eq!((rows.len(), &rows[0].row), (2, &measured));
     let mut dispatcher = Dispatcher::with_tables("gfx1151", Some(&table)).unwrap();
     assert_eq!(chosen(&mut dispatcher, LARGE), "mma_small");
     assert_eq!(chosen(&mut dispatcher, Key { lengths: [1025, 4096, 513], ..LARGE }), "tile_large");
@@ -172,7 +172,7 @@ fn a_matrix_unit_gets_every_large_problem() {
                 let exists = |variant: &&str| !is_transposed || variant.ends_with("_32") || variant.ends_with("_128");
                 let legal = Vec::from_iter(op.variants.iter().copied().filter(exists));
                 let key = Key { op: op.op, dtype: DType::BF16, layout, head: 128, lengths: [rows, 4096, 4096] };
-                let variant = dispatcher.choose(&key, &legal).unwrap().variant;
+                let variant = dispatcher.choose(&key, &legal).unwrap();
                 assert!(variant.starts_with("mma"), "{key} takes {variant} on {target}");
             }
         }

@@ -7,8 +7,8 @@ pub(crate) struct Tunable {
     pub op: &'static str,
     pub variants: &'static [&'static str],
     pub layouts: &'static [&'static str],
-    /// Whether it fails when it cannot take a forced path. If not, it goes on as the tables say, since a model has no other
-    /// way to decode.
+    /// Whether the op fails when it cannot take a forced path. If not, it falls back to the tables, because a model has
+    /// no other way to decode.
     pub is_strict: bool,
 }
 

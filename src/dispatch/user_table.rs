@@ -35,7 +35,7 @@ impl UserTable {
     }
 
     /// Its rows and the inherited ones; none if there is no file.
-    pub fn rules(&self) -> Result<Vec<TableRow>> {
+    pub fn rows(&self) -> Result<Vec<TableRow>> {
         self.read()?.flatten(&self.path.display().to_string()).map_err(|reason| self.damaged(&reason))
     }
 

@@ -6,7 +6,7 @@ use super::resources::{Event, PinnedMemory, Stream, WITHOUT_TIMING};
 use super::{Driver, Handle};
 use crate::Result;
 
-/// The host fills one while the device reads the other.
+/// The number of pinned staging buffers. The host fills one while the device reads the other.
 const STAGES: usize = 2;
 
 /// Carries bytes through pinned memory into slots on the device.
@@ -67,7 +67,7 @@ impl CopyStream {
         self.driver.stream.wait_for(copied)
     }
 
-    /// Frees the slot from the end of the work that is queued so far.
+    /// Marks the slot as free once the work that is queued so far has finished.
     pub fn release(&self, slot: usize) -> Result<()> {
         self.driver.stream.record(&self.vacated[slot])
     }

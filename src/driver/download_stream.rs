@@ -10,7 +10,8 @@ use crate::{Error, Result};
 
 const WHAT: &str = "streaming from the device";
 
-/// Its copies run in the order in which they are queued, and in no order with the driver's own stream unless told to.
+/// Its copies run in the order in which they are queued. Only `follow_work` and `precede_work` order them with the
+/// driver's own stream.
 pub struct DownloadStream {
     stream: Stream,
     driver: Arc<Driver>,
@@ -39,7 +40,7 @@ impl DownloadStream {
         self.driver.stream.wait_for(&self.copied)
     }
 
-    /// The error for a status that a [`Stage`] gave.
+    /// The error for a status that a [`StagingBuffer`] gave.
     pub fn error(&self, status: Status) -> Error {
         self.driver.context.error(WHAT, status)
     }
@@ -51,7 +52,7 @@ impl DownloadStream {
 }
 
 /// A piece of pinned memory. One thread may have the stream fill it, and another wait for the bytes.
-pub struct Stage {
+pub struct StagingBuffer {
     stream: Arc<DownloadStream>,
     memory: PinnedMemory,
     capacity: usize,
@@ -60,15 +61,15 @@ pub struct Stage {
     copied: Event,
 }
 
-impl Stage {
+impl StagingBuffer {
     pub fn new(stream: &Arc<DownloadStream>, capacity: usize) -> Result<Self> {
         let context = &stream.driver.context;
         let (memory, copied) = (PinnedMemory::new(context, capacity)?, Event::new(context, WITHOUT_TIMING | BLOCKING)?);
         Ok(Self { stream: stream.clone(), memory, capacity, length: 0, copied })
     }
 
-    /// Takes as many bytes as it has room for off the front of `sources`, and queues their copies. After an error it is
-    /// empty, and no copy is under way.
+    /// Takes as many bytes as fit off the front of `sources`, and queues their copies. After an error it is empty, and
+    /// no copy is under way.
     ///
     /// # Safety
     ///
@@ -101,7 +102,7 @@ impl Stage {
     }
 }
 
-impl Drop for Stage {
+impl Drop for StagingBuffer {
     /// No copy may write the memory once it is freed.
     fn drop(&mut self) {
         self.stream.synchronize();

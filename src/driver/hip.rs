@@ -7,7 +7,7 @@ use std::{env, fs};
 pub use super::hip_version::{OLDEST_RUNTIME, Version, oldest_runtime_for};
 use super::system::{self, Address};
 use super::{
-    Api, Find, Found, Handle, Properties, Refusal, Runtime, Status, from_c_string, function_table, hip_version,
+    Api, Find, Found, Handle, OpenError, Properties, Runtime, Status, from_c_string, function_table, hip_version,
     keep_open, open_for_now,
 };
 
@@ -38,7 +38,7 @@ const LUID_OFFSET: usize = 272;
 pub const PROPERTY_OFFSETS: [[usize; 4]; 2] = [[288, 388, 396, 1160], [256, 336, 652, 396]];
 
 const NO_DEVICE: Status = 100;
-/// What HIP 5 says in its place.
+/// HIP 5 returns this instead of `NO_DEVICE`.
 const INVALID_DEVICE: Status = 101;
 
 /// Newest first. Distributions often ship no unversioned link, and Windows keeps several versions side by side.
@@ -107,7 +107,7 @@ impl Runtime for Hip {
 }
 
 /// The devices of the first runtime that has any and is recent enough. The runtime itself applies the visibility variables.
-pub fn devices() -> Result<Vec<Found>, Refusal> {
+pub fn devices() -> Result<Vec<Found>, OpenError> {
     let (mut missing, mut useless) = (String::new(), None);
     for library in libraries() {
         let path = library.path().display();
@@ -119,12 +119,12 @@ pub fn devices() -> Result<Vec<Found>, Refusal> {
                     false => (under_visibility_variables(), NO_DEVICE_REMEDY),
                 };
                 let cause = format!("{path} was loaded, but {reason}{variables}");
-                useless.get_or_insert(Refusal { cause, remedy: remedy.into() });
+                useless.get_or_insert(OpenError { cause, remedy: remedy.into() });
             }
             Err(reason) => missing += &format!("\n  {path}: {reason}"),
         }
     }
-    Err(useless.unwrap_or_else(|| Refusal {
+    Err(useless.unwrap_or_else(|| OpenError {
         cause: "no HIP runtime was found".into(),
         remedy: format!("{NO_RUNTIME_REMEDY} Tried:{missing}"),
     }))
@@ -139,7 +139,7 @@ pub fn visibility_variables(lookup: impl Fn(&str) -> Option<String>) -> Vec<Stri
     VISIBILITY_VARIABLES.into_iter().filter_map(|name| Some(format!("{name}={}", lookup(name)?))).collect()
 }
 
-/// The end of a sentence on what HIP sees, if such a variable is set.
+/// A phrase to end a message about the devices that HIP sees. It names the visibility variables that are set, if any.
 pub fn under_visibility_variables() -> String {
     let set = visibility_variables(|name| env::var(name).ok());
     if set.is_empty() { String::new() } else { format!(" with {}", set.join(" and ")) }
@@ -184,10 +184,12 @@ impl Library {
         let shorten = |reason: String| reason.trim_start_matches(&format!("{}: ", self.0.display())).to_string();
         // SAFETY: a library of this name is the HIP runtime.
         let library = unsafe { open_for_now(&self.0) }.map_err(shorten)?;
-        // A runtime leaves out a GPU that it does not know, so the kernel's list counts too, unless the user has hidden some.
+        // A runtime does not list a GPU that it does not know. So the GPUs that Linux lists count too, unless the user
+        // has hidden some.
         let mut targets = if under_visibility_variables().is_empty() { system::targets() } else { Vec::new() };
         // Asking a runtime for its version starts it, and then it cannot be unloaded. Its HSA library would stay in the
-        // process, where the next runtime would find that instead of its own. So the file's name is asked first.
+        // process, where the next runtime would find that instead of its own. So the version in the file's name is
+        // checked first.
         if let Some(too_old) = Survey::too_old(hip_version::in_file_name(&library), &targets) {
             return Ok(too_old);
         }
@@ -202,7 +204,7 @@ impl Library {
         let answered = version.is_ok_and(|version| unsafe { (version.get)(&mut number) } == 0);
         let version = (number as u32 / 10_000_000, number as u32 / 100_000 % 100);
         let version = (answered && version.0 > 0).then_some(version);
-        // On Windows the runtime comes with the card's driver, which teaches it new cards under an old number.
+        // On Windows the runtime comes with the card's driver, and can support new cards under an old version number.
         if !cfg!(windows) {
             targets.extend(devices.iter().flatten().map(|found| found.properties.target.clone()));
         }

@@ -24,7 +24,7 @@ use std::time::Duration;
 use libloading::Library;
 
 pub use self::copy_stream::CopyStream;
-pub use self::download_stream::{DownloadStream, Stage};
+pub use self::download_stream::{DownloadStream, StagingBuffer};
 use self::resources::Stream;
 use self::staging_ring::StagingRing;
 pub use self::stopwatch::Stopwatch;
@@ -103,7 +103,7 @@ unsafe fn open_library(path: &Path) -> Result<impl Fn(&str) -> Option<*const c_v
     Ok(keep_open(unsafe { open_for_now(path)? }))
 }
 
-/// Such a library may be dropped again as long as none of its functions has been called.
+/// Opens a library, which may be closed again as long as none of its functions has been called.
 ///
 /// # Safety
 ///
@@ -190,19 +190,19 @@ pub struct Found {
 }
 
 /// Why a device cannot be opened.
-pub struct Refusal {
+pub struct OpenError {
     pub cause: String,
     /// Whole sentences, or empty.
     pub remedy: String,
 }
 
-impl From<String> for Refusal {
+impl From<String> for OpenError {
     fn from(cause: String) -> Self {
         Self { cause, remedy: String::new() }
     }
 }
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for OpenError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(formatter, "{}{}{}", self.cause, if self.remedy.is_empty() { "" } else { ". " }, self.remedy)
     }
@@ -226,7 +226,7 @@ impl Context {
         self.status(function).map_err(|status| self.error(what, status))
     }
 
-    /// Calls the runtime with this device current, and then gives the thread its own device back.
+    /// Calls the runtime with this device current, and then restores the thread's current device.
     fn status(&self, function: impl FnOnce(&Api) -> Status) -> Result<(), Status> {
         let check = |status| if status == 0 { Ok(()) } else { Err(status) };
         let (own, mut callers) = (self.runtime.own_device(), 0);
@@ -299,7 +299,7 @@ impl Driver {
         Ok(credible_free_memory(free, total).min(self.context.runtime.free_by_system(total).unwrap_or(usize::MAX)))
     }
 
-    /// Queues a copy of `bytes`, which the device reads from pinned memory of our own. `copy(to, from)` takes them there.
+    /// Queues an upload of `bytes`. They go through pinned memory of our own, into which `copy(to, from)` copies them.
     ///
     /// # Safety
     ///

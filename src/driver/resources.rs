@@ -81,7 +81,7 @@ impl Drop for Stream {
     }
 }
 
-/// A point in a stream's work. One that was never recorded counts as past.
+/// A point in a stream's work. An event that was never recorded counts as complete.
 pub struct Event {
     context: Arc<Context>,
     handle: Handle,

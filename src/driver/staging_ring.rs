@@ -1,8 +1,8 @@
 //! The pinned memory that every upload on a device's stream goes through.
 //!
-//! The runtime never sees the caller's bytes. Given a large piece it would pin those pages itself, which hangs a Strix
-//! Halo if they belong to a mapped file. And it reads memory that is pinned already after the call has returned, when the
-//! caller may have changed or freed it.
+//! The runtime never sees the caller's bytes, for two reasons. It would pin the pages of a large upload itself, which
+//! hangs a Strix Halo if they belong to a mapped file. And if the memory is already pinned, it reads it after the call
+//! has returned, when the caller may have changed or freed it.
 
 use std::sync::Arc;
 

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::checker::{Checker, ensure};
-use crate::params::recurrent::{PIECE_TOKENS, Piece, Run, TokenRows};
+use crate::params::recurrent::{CHUNK_TOKENS, Run, TokenChunk, TokenRows};
 use crate::runtime::rowwise::MAX_ROWS;
 use crate::{DType, Device, Result, Tensor};
 
-/// Guesses are computed one after another.
-const MAX_GUESSES: usize = 256;
+/// Draft tokens are computed one after another, so their number is limited.
+const MAX_DRAFT_TOKENS: usize = 256;
 /// Below this, stepping through the tokens is less work than a chunk that is mostly padding.
 const FEWEST_CHUNKED: usize = 16;
 
@@ -22,8 +22,8 @@ pub struct Span {
     pub state: Option<usize>,
     /// Whether it starts from that row, and not from zeros.
     pub resumes: bool,
-    /// The row gets the state after this many of the tokens. The later ones, at most 256, are a draft's guesses.
-    /// Without a row it means nothing.
+    /// The row gets the state after this many of the tokens. The later ones, at most 256, are draft tokens. This is
+    /// ignored if the span has no row.
     pub kept: usize,
 }
 
@@ -48,11 +48,11 @@ pub struct Spans {
     on_device: Tensor,
 }
 
-/// Runs and their pieces, and the word of the device's table at which each list starts.
+/// Runs and their chunks, and the word of the device's table at which each list starts.
 #[derive(Clone, Default)]
 pub(super) struct Runs {
     pub runs: Vec<Run>,
-    pub pieces: Vec<Piece>,
+    pub chunks: Vec<TokenChunk>,
     starts: [usize; 2],
 }
 
@@ -74,7 +74,7 @@ impl Spans {
                 check.at_most("a state's row", row, MAX_ROWS)?;
                 ensure!(check, rows.insert(row), "two spans have state {row}");
                 ensure!(check, kept <= tokens, "span {index} keeps {kept} tokens, but has {tokens}");
-                check.at_most("the number of tokens that are not kept", tokens - kept, MAX_GUESSES)?;
+                check.at_most("the number of tokens that are not kept", tokens - kept, MAX_DRAFT_TOKENS)?;
                 kept
             } else {
                 ensure!(check, !resumes, "span {index} resumes, but has no state");
@@ -82,7 +82,7 @@ impl Spans {
             };
             let [start, tokens, kept] = [first, tokens, kept].map(|count| count as i32);
             let row = state.map_or(-1, |row| row as i32);
-            let run = Run { first: start, tokens, state: row, kept, resumes: resumes.into(), first_piece: 0 };
+            let run = Run { first: start, tokens, state: row, kept, resumes: resumes.into(), first_chunk: 0 };
             whole.push(run);
             if state.is_some() && (kept as usize) < FEWEST_CHUNKED {
                 stepped.push(run);
@@ -107,10 +107,10 @@ impl Spans {
         &self.on_device
     }
 
-    /// Where the device has one of this value's lists.
-    pub(super) fn tables(&self, runs: &Runs) -> (*const Run, *const Piece) {
-        let [runs, pieces] = runs.starts.map(|word| self.on_device.pointer::<u32>().wrapping_add(word).cast_const());
-        (runs.cast(), pieces.cast())
+    /// The device addresses of `runs`, which is one of this value's three lists, and of its chunks.
+    pub(super) fn tables(&self, runs: &Runs) -> (*const Run, *const TokenChunk) {
+        let [runs, chunks] = runs.starts.map(|word| self.on_device.pointer::<u32>().wrapping_add(word).cast_const());
+        (runs.cast(), chunks.cast())
     }
 
     pub(super) fn check_tokens(&self, check: Checker, name: &str, tokens: usize) -> Result<()> {
@@ -144,23 +144,23 @@ impl Spans {
 }
 
 impl Runs {
-    /// Even an empty run has a piece, which writes its state.
+    /// Even an empty run has a chunk, which writes its state.
     fn push(&mut self, run: Run) {
-        let (index, first_piece) = (self.runs.len() as i32, self.pieces.len() as i32);
-        for done in (0..run.tokens.max(i32::from(run.state >= 0))).step_by(PIECE_TOKENS as usize) {
-            let tokens = (run.tokens - done).min(PIECE_TOKENS as i32);
-            self.pieces.push(Piece { first: run.first + done, tokens, run: index });
+        let (index, first_chunk) = (self.runs.len() as i32, self.chunks.len() as i32);
+        for done in (0..run.tokens.max(i32::from(run.state >= 0))).step_by(CHUNK_TOKENS as usize) {
+            let tokens = (run.tokens - done).min(CHUNK_TOKENS as i32);
+            self.chunks.push(TokenChunk { first: run.first + done, tokens, run: index });
         }
-        self.runs.push(Run { first_piece, ..run });
+        self.runs.push(Run { first_chunk, ..run });
     }
 
     fn append_to(&mut self, words: &mut Vec<u32>) {
-        let of_run = |run: &Run| [run.first, run.tokens, run.state, run.kept, run.resumes, run.first_piece];
+        let of_run = |run: &Run| [run.first, run.tokens, run.state, run.kept, run.resumes, run.first_chunk];
         self.starts[0] = words.len();
         words.extend(self.runs.iter().flat_map(of_run).map(i32::cast_unsigned));
         self.starts[1] = words.len();
         words.extend(
-            self.pieces.iter().flat_map(|piece| [piece.first, piece.tokens, piece.run]).map(i32::cast_unsigned),
+            self.chunks.iter().flat_map(|chunk| [chunk.first, chunk.tokens, chunk.run]).map(i32::cast_unsigned),
         );
     }
 }

@@ -6,6 +6,8 @@ pub struct Matrix {
     pub start: *mut core::ffi::c_void,
     pub stride: core::ffi::c_longlong,
 }
+pub const CHUNK_COLUMNS: ChunkSize = 8;
+pub type ChunkSize = core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct Chunks {

@@ -4,6 +4,7 @@ use super::decoder::*;
 
 pub const PAGE_TOKENS: CacheSizes = 32;
 pub const QUANT_BLOCK: CacheSizes = 32;
+pub const PIECE_SIZE: CacheSizes = 8;
 pub const MAX_HEAD: CacheSizes = 512;
 pub type CacheSizes = core::ffi::c_uint;
 pub const STORED_F32: StoredType = 0;
@@ -32,7 +33,7 @@ pub struct CacheView {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
-pub struct HeadsView {
+pub struct FloatHeads {
     pub data: *mut core::ffi::c_void,
     pub token_stride: core::ffi::c_longlong,
     pub head_stride: core::ffi::c_longlong,
@@ -43,7 +44,7 @@ pub struct HeadsView {
 #[derive(Copy, Clone)]
 pub struct CacheTransferParams {
     pub cache: CacheView,
-    pub tensors: [HeadsView; 2usize],
+    pub tensors: [FloatHeads; 2usize],
     pub places: *const core::ffi::c_uint,
     pub first_token: core::ffi::c_uint,
     pub tokens: core::ffi::c_uint,
@@ -66,8 +67,8 @@ pub struct SplitResults {
 #[derive(Copy, Clone)]
 pub struct DecodeAttentionParams {
     pub cache: CacheView,
-    pub queries: HeadsView,
-    pub out: HeadsView,
+    pub queries: FloatHeads,
+    pub out: FloatHeads,
     pub results: SplitResults,
     pub page_tables: *const core::ffi::c_uint,
     pub query_starts: *const core::ffi::c_uint,
@@ -87,7 +88,7 @@ pub struct DecodeAttentionParams {
 #[derive(Copy, Clone)]
 pub struct DecodeCombineParams {
     pub results: SplitResults,
-    pub out: HeadsView,
+    pub out: FloatHeads,
     pub heads: core::ffi::c_int,
     pub head: core::ffi::c_int,
 }

@@ -4,6 +4,10 @@ pub const STATE_BLOCK: StateFormat = 64;
 pub const FIRST_MOMENT_OCTAVES: StateFormat = 16;
 pub const SECOND_MOMENT_OCTAVES: StateFormat = 32;
 pub type StateFormat = core::ffi::c_uint;
+pub const CHUNK_LENGTH: OptimizerTiles = 8192;
+pub const STRIP_COLUMNS: OptimizerTiles = 64;
+pub const BAND_ROWS: OptimizerTiles = 32;
+pub type OptimizerTiles = core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ParameterEntry {

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 
 use crate::device::{Device, Executor};
-use crate::driver::{DownloadStream, Stage, Status};
+use crate::driver::{DownloadStream, StagingBuffer, Status};
 use crate::{Result, Tensor};
 
 const STAGES: usize = 16;
@@ -18,24 +18,24 @@ const PAGE_BYTES: usize = 4096;
 /// Starts the downloads of one device.
 pub struct Downloader {
     device: Device,
-    /// Without it, each download is over when it starts.
+    /// Without a pipeline, `start` blocks until the download is complete.
     pipeline: Option<Pipeline>,
 }
 
 /// The bytes of some tensors, one after another, which may still be on their way.
 pub struct Download {
     bytes: Arc<Arrival>,
-    /// Those of the pipeline that it came through, if any.
-    origin: Option<(Arc<DownloadStream>, Weak<Sender<Job>>)>,
+    /// The stream and the job queue of the pipeline that it came through, if any.
+    origin: Option<(Arc<DownloadStream>, Weak<Sender<WorkerJob>>)>,
 }
 
 type Arrival = OnceLock<Result<Vec<u8>, Status>>;
 
 struct Pipeline {
     stream: Arc<DownloadStream>,
-    jobs: Arc<Sender<Job>>,
+    jobs: Arc<Sender<WorkerJob>>,
     /// The stages that the worker has emptied.
-    empty: Receiver<Stage>,
+    empty: Receiver<StagingBuffer>,
     /// The bytes of the download that was started last.
     latest: Weak<Arrival>,
     /// Whether a download has started since the last fence.
@@ -44,10 +44,11 @@ struct Pipeline {
     _worker: Joined,
 }
 
-enum Job {
+enum WorkerJob {
     /// Gathers the bytes of `sources` from the stages, which keep coming until their channel closes.
-    Gather { sources: Vec<Tensor>, stages: Receiver<Stage>, into: Arc<Arrival> },
-    /// Giving hundreds of megabytes back to the system takes as long as several tokens.
+    Gather { sources: Vec<Tensor>, stages: Receiver<StagingBuffer>, into: Arc<Arrival> },
+    /// Frees the bytes on the worker, because returning hundreds of megabytes to the system takes as long as generating
+    /// several tokens.
     Free(Arc<Arrival>),
 }
 
@@ -108,7 +109,7 @@ impl Drop for Download {
     fn drop(&mut self) {
         if let Some(jobs) = self.origin.as_ref().and_then(|(_, jobs)| jobs.upgrade()) {
             // Without a worker the bytes are freed here.
-            let _ = jobs.send(Job::Free(std::mem::take(&mut self.bytes)));
+            let _ = jobs.send(WorkerJob::Free(std::mem::take(&mut self.bytes)));
         }
     }
 }
@@ -119,7 +120,7 @@ impl Pipeline {
         let stream = DownloadStream::new(driver)?;
         let ((jobs, inbox), (emptied, empty)) = (channel(), channel());
         for _ in 0..STAGES {
-            let stage = Stage::new(&stream, pinned_bytes.div_ceil(STAGES).next_multiple_of(PAGE_BYTES))?;
+            let stage = StagingBuffer::new(&stream, pinned_bytes.div_ceil(STAGES).next_multiple_of(PAGE_BYTES))?;
             emptied.send(stage).expect("the receiver is here");
         }
         let _worker = Joined(Some(thread::spawn(move || work(&inbox, &emptied))));
@@ -133,7 +134,7 @@ impl Pipeline {
         self.stream.follow_work()?;
 
         let (bytes, (filled, stages)) = (Arc::new(Arrival::new()), channel());
-        self.jobs.send(Job::Gather { sources, stages, into: bytes.clone() }).expect(WORKER);
+        self.jobs.send(WorkerJob::Gather { sources, stages, into: bytes.clone() }).expect(WORKER);
         (self.latest, self.is_ahead) = (Arc::downgrade(&bytes), true);
         while !unread.is_empty() {
             let mut stage = self.empty.recv().expect(WORKER);
@@ -146,10 +147,10 @@ impl Pipeline {
     }
 }
 
-fn work(jobs: &Receiver<Job>, emptied: &Sender<Stage>) {
+fn work(jobs: &Receiver<WorkerJob>, emptied: &Sender<StagingBuffer>) {
     for job in jobs {
         match job {
-            Job::Gather { sources, stages, into } => {
+            WorkerJob::Gather { sources, stages, into } => {
                 let (mut bytes, mut outcome) = (Vec::with_capacity(sources.iter().map(Tensor::bytes).sum()), Ok(()));
                 for stage in stages {
                     outcome = outcome.and(stage.wait().map(|arrived| bytes.extend_from_slice(arrived)));
@@ -158,7 +159,7 @@ fn work(jobs: &Receiver<Job>, emptied: &Sender<Stage>) {
                 }
                 into.get_or_init(|| outcome.map(|()| bytes));
             }
-            Job::Free(bytes) => drop(bytes),
+            WorkerJob::Free(bytes) => drop(bytes),
         }
     }
 }

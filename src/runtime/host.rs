@@ -20,12 +20,12 @@ thread_local! {
     static ROW: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
 }
 
-/// Proof that it is this op's turn on the CPU device, so that nothing else touches its tensors. The runner has also
+/// Proof that this op holds the CPU device's lock, so that nothing else touches its tensors. The runner has also
 /// checked that what the op writes overlaps nothing else that it uses.
 pub struct Host<'a>(PhantomData<&'a ()>);
 
 impl<'a> Host<'a> {
-    pub fn new(_turn: &'a MutexGuard<()>) -> Self {
+    pub fn new(_lock: &'a MutexGuard<()>) -> Self {
         Self(PhantomData)
     }
 
@@ -182,26 +182,26 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// The `half` crate's own conversion makes a call for every eight values.
-pub fn widen(halves: &[f16], floats: &mut [f32]) {
+/// Converts f16 to f32. The `half` crate's own conversion makes a call for every eight values.
+pub fn widen(f16s: &[f16], floats: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("f16c") {
         use std::arch::x86_64::{_mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps};
         #[target_feature(enable = "f16c")]
-        fn by_eights(halves: &[[f16; 8]], floats: &mut [[f32; 8]]) {
-            for (halves, floats) in halves.iter().zip(floats) {
+        fn by_eights(f16s: &[[f16; 8]], floats: &mut [[f32; 8]]) {
+            for (f16s, floats) in f16s.iter().zip(floats) {
                 // SAFETY: each has eight values.
                 unsafe {
-                    _mm256_storeu_ps(floats.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(halves.as_ptr().cast())))
+                    _mm256_storeu_ps(floats.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(f16s.as_ptr().cast())))
                 };
             }
         }
-        let ((halves, last_halves), (floats, last_floats)) = (halves.as_chunks(), floats.as_chunks_mut());
+        let ((f16s, last_f16s), (floats, last_floats)) = (f16s.as_chunks(), floats.as_chunks_mut());
         // SAFETY: the processor has the feature.
-        unsafe { by_eights(halves, floats) };
-        return last_halves.convert_to_f32_slice(last_floats);
+        unsafe { by_eights(f16s, floats) };
+        return last_f16s.convert_to_f32_slice(last_floats);
     }
-    halves.convert_to_f32_slice(floats);
+    f16s.convert_to_f32_slice(floats);
 }
 
 /// Runs `work` compiled for the widest vector instructions that the processor has. Only what is inlined into the closure

@@ -9,14 +9,14 @@ use crate::{DType, Tensor};
 
 /// A view with any strides.
 #[derive(Clone, Copy)]
-pub struct Matrix<'a> {
+pub struct HostMatrix<'a> {
     first: *const f32,
     shape: [usize; 2],
     steps: [usize; 2],
     values: PhantomData<&'a [f32]>,
 }
 
-impl<'a> Matrix<'a> {
+impl<'a> HostMatrix<'a> {
     /// Whole rows, one after the other.
     pub fn new(values: &'a [f32], columns: usize) -> Self {
         let shape = [values.len().checked_div(columns).unwrap_or(0), columns];
@@ -24,7 +24,7 @@ impl<'a> Matrix<'a> {
     }
 
     /// An f32 operand, where it lies.
-    pub fn of(tensor: &'a Tensor, _turn: &'a Host) -> Self {
+    pub fn of(tensor: &'a Tensor, _lock: &'a Host) -> Self {
         assert!(tensor.dtype() == DType::F32 && tensor.shape().len() == 2);
         let [shape, steps] = [tensor.shape(), tensor.strides()].map(|axes| [axes[0], axes[1]]);
         Self { first: tensor.pointer(), shape, steps, values: PhantomData }
@@ -38,8 +38,8 @@ impl<'a> Matrix<'a> {
 /// `scale * a @ b`
 #[derive(Clone, Copy)]
 pub struct HostMatmul<'a> {
-    pub a: Matrix<'a>,
-    pub b: Matrix<'a>,
+    pub a: HostMatrix<'a>,
+    pub b: HostMatrix<'a>,
     pub scale: f32,
     pub threads: Parallelism,
 }

@@ -48,16 +48,16 @@ impl Device {
         op.check(checker)?;
         let Some(gpu) = self.gpu() else {
             let Executor::Cpu = self.executor() else { return Ok(()) };
-            let turn = self.take_turn();
-            let host = Host::new(&turn);
+            let lock = self.lock();
+            let host = Host::new(&lock);
             return apart_from_callers_tasks(|| op.cpu(&host));
         };
         let mut plan = Plan::new(self, gpu, checker);
         op.plan(&mut plan)?;
         let Executor::Gpu(driver) = self.executor() else { return Ok(()) };
-        let turn = self.take_turn();
+        let lock = self.lock();
         plan.steps().iter().try_for_each(|step| match step {
-            Step::Clear(tensor) => tensor.clear(&turn),
+            Step::Clear(tensor) => tensor.clear(&lock),
             Step::Launch { module, kernel, grid, params, cost } => {
                 // From this `lanefuse selftest` learns which kernel took the process down.
                 tracing::trace!(target: "lanefuse::launch", "{}", kernel.name);

@@ -43,7 +43,7 @@ impl<'a> Plan<'a> {
         self.gpu.kernels.get(name).map(|&(_, kernel)| kernel).ok_or_else(missing)
     }
 
-    /// Picks one of `variants`. Those are legal whose kernel, as `kernel_name` spells it, this GPU has.
+    /// Picks one of `variants`. A variant is legal if this GPU has the kernel that `kernel_name` gives for it.
     pub fn choose(
         &self,
         key: &Key,
@@ -52,7 +52,7 @@ impl<'a> Plan<'a> {
     ) -> Result<&'static str> {
         let built = |variant: &&str| self.gpu.kernels.contains_key(kernel_name(variant).as_str());
         let legal: Vec<_> = variants.into_iter().filter(built).collect();
-        Ok(self.gpu.dispatcher.lock().unwrap().choose(key, &legal)?.variant)
+        self.gpu.dispatcher.lock().unwrap().choose(key, &legal)
     }
 
     /// Memory that lives until the plan has been queued.
@@ -87,7 +87,8 @@ impl<'a> Plan<'a> {
         Ok(padded)
     }
 
-    /// Adds a launch of so many blocks, unless there are none. `params` is the struct that bindgen made of the kernel's.
+    /// Adds a launch with the grid `blocks`, unless that is empty. `params` is the kernel's argument struct from
+    /// `src/params/`.
     pub fn launch<P: Any>(&mut self, kernel: &'static Kernel, blocks: [usize; 3], params: P) -> Result<()> {
         assert_eq!(size_of::<P>(), kernel.params_bytes, "{} takes another struct; run ci/bindings", kernel.name);
         let cost = std::mem::take(&mut self.next_cost);
@@ -140,7 +141,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Of as many multiply-adds as the product of these.
+/// The operations in as many multiply-adds as the product of `factors`.
 fn flops(factors: &[usize]) -> f64 {
     factors.iter().fold(2.0, |product, &factor| product * factor as f64)
 }

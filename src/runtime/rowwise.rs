@@ -1,13 +1,14 @@
-//! What the ops share that walk along rows, eight columns at a time: the host's side of `hip/rowwise.h`.
+//! The code shared by the ops that walk along rows, a chunk of eight columns at a time: the host's side of
+//! `hip/rowwise.h`.
 
 use super::Plan;
 use crate::catalog::Kernel;
 use crate::checker::{Checker, ensure};
-use crate::params::decoder::{Chunks, Heads, Matrix};
+use crate::params::decoder::{CHUNK_COLUMNS, Chunks, Heads, Matrix};
 use crate::{DType, Result, Tensor};
 
-pub const CHUNK: usize = 8;
-/// With these, a grid has room for a block for each row, and a `u32` for the number of every chunk.
+pub const CHUNK: usize = CHUNK_COLUMNS as usize;
+/// These limits let a grid have a block for each row, and let a `u32` number every chunk.
 pub const MAX_ROWS: usize = 1 << 22;
 const MAX_WIDTH: usize = 1 << 21;
 const MAX_ELEMENTS: usize = 1 << 34;

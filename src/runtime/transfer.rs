@@ -3,7 +3,7 @@
 use super::copy::Copy;
 use crate::checker::ensure;
 use crate::device::workers::copy_in_parallel;
-use crate::device::{Executor, Turn};
+use crate::device::{DeviceLock, Executor};
 use crate::dtype::{as_bytes, as_bytes_mut};
 use crate::tensor::{CHECK, Tensor};
 use crate::{DType, Device, Element, Result};
@@ -35,19 +35,19 @@ impl Tensor {
     /// if it is pinned memory.
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         ensure!(CHECK, bytes.len() == self.bytes(), "{self:?} takes {} bytes, not {}", self.bytes(), bytes.len());
-        self.write_contiguously(|tensor| tensor.upload(&tensor.device().take_turn(), bytes))
+        self.write_contiguously(|tensor| tensor.upload(&tensor.device().lock(), bytes))
     }
 
     /// Gets the elements' little-endian bytes, in row-major order, once the work queued so far has finished.
     pub fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
         ensure!(CHECK, bytes.len() == self.bytes(), "{self:?} has {} bytes, not {}", self.bytes(), bytes.len());
         let contiguous = if self.is_contiguous() { self } else { &self.to_dtype(self.dtype())? };
-        contiguous.download(&self.device().take_turn(), bytes)
+        contiguous.download(&self.device().lock(), bytes)
     }
 
     /// Sets every element to zero.
     pub fn fill_with_zeros(&self) -> Result<()> {
-        self.write_contiguously(|tensor| tensor.clear(&tensor.device().take_turn()))
+        self.write_contiguously(|tensor| tensor.clear(&tensor.device().lock()))
     }
 
     /// Copies a tensor of the same shape on the same device. Floats are converted, to the nearest.
@@ -73,11 +73,11 @@ impl Tensor {
 
     // These three check that they stay within the tensor.
 
-    fn upload(&self, _: &Turn, bytes: &[u8]) -> Result<()> {
+    fn upload(&self, _: &DeviceLock, bytes: &[u8]) -> Result<()> {
         assert!(self.is_contiguous() && self.bytes() == bytes.len());
         match self.device().executor() {
             Executor::Cpu => {
-                // SAFETY: the tensor covers the range, and it is this thread's turn.
+                // SAFETY: the tensor covers the range, and this thread holds the device lock.
                 unsafe { self.pointer::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
                 Ok(())
             }
@@ -89,11 +89,11 @@ impl Tensor {
         }
     }
 
-    fn download(&self, _: &Turn, bytes: &mut [u8]) -> Result<()> {
+    fn download(&self, _: &DeviceLock, bytes: &mut [u8]) -> Result<()> {
         assert!(self.is_contiguous() && self.bytes() == bytes.len());
         match self.device().executor() {
             Executor::Cpu => {
-                // SAFETY: the tensor covers the range, host memory is always initialised, and it is this thread's turn.
+                // SAFETY: the tensor covers the range, host memory is always initialised, and this thread holds the device lock.
                 unsafe { self.pointer::<u8>().copy_to(bytes.as_mut_ptr(), bytes.len()) };
                 Ok(())
             }
@@ -103,11 +103,11 @@ impl Tensor {
         }
     }
 
-    pub(super) fn clear(&self, _: &Turn) -> Result<()> {
+    pub(super) fn clear(&self, _: &DeviceLock) -> Result<()> {
         assert!(self.is_contiguous());
         match self.device().executor() {
             Executor::Cpu => {
-                // SAFETY: the tensor covers the range, and it is this thread's turn.
+                // SAFETY: the tensor covers the range, and this thread holds the device lock.
                 unsafe { self.pointer::<u8>().write_bytes(0, self.bytes()) };
                 Ok(())
             }

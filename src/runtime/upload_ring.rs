@@ -17,7 +17,7 @@ pub struct UploadRing {
 
 struct Cursor {
     next_slot: usize,
-    /// Only a GPU has one. Elsewhere uploads take their turn among the device's work.
+    /// Only a GPU has one. On other devices, uploads run in order with the device's work.
     stream: Option<CopyStream>,
 }
 
@@ -40,7 +40,8 @@ impl UploadRing {
         self.slots.shape()[1]
     }
 
-    /// Calls `queue` with a slot that starts with `bytes`, and which is its own for the work that it queues.
+    /// Uploads `bytes` to the start of a slot, and calls `queue` with it. The slot is reserved until the work that
+    /// `queue` queues has finished.
     pub(crate) fn with_slot(&self, bytes: &[u8], queue: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
         let mut cursor = self.cursor.lock().unwrap_or_else(PoisonError::into_inner);
         let index = cursor.next_slot;

@@ -10,9 +10,9 @@ use crate::catalog::Kernel;
 use crate::device::Gpu;
 
 const LONGEST_SECONDS: f64 = 0.5;
-/// What one of the runtime's compute units does in a second, on the tile path and on the matrix unit. These are estimates:
-/// 0.4 of the peak, at 2.2 GHz, of the slowest family that has the path. A card of any size is then as many times faster as
-/// it has units, so the smallest card of a target gets the shortest launches.
+/// What one of the runtime's compute units does in a second, on the tile path and on the matrix unit. These are
+/// estimates: 0.4 of the peak, at 2.2 GHz, of the slowest family that has the path. A card's rate is this times its
+/// number of units, so the smallest card of a target gets the least work in a launch.
 const TILE_FLOPS: f64 = 0.22e12;
 const MMA_FLOPS: f64 = 0.9e12;
 

@@ -1,7 +1,7 @@
 //! The problems of a model that is served: products with quantised weights, and attention over the cache.
 //!
-//! A model reads each matrix and each layer's cache once a token. So the runs take turns among more copies than the GPU's
-//! own cache holds.
+//! A model reads each matrix and each layer's cache once a token. So the timed runs cycle through enough copies to
+//! overflow the GPU's own cache.
 
 use super::workload::{Inputs, product};
 use super::{Job, Work, Workload, has_true_clock};
@@ -34,14 +34,14 @@ pub struct QuantShape {
 pub struct DecodeShape {
     pub dtype: DType,
     pub cache_type: CacheType,
-    /// Of queries and of keys.
+    /// The number of query heads, and of key heads.
     pub heads: [usize; 2],
     pub head_dim: usize,
     pub queries: usize,
     pub keys: usize,
 }
 
-/// `first`, and as many more as pass the GPU's cache.
+/// `first`, and enough further copies to overflow the GPU's cache.
 fn copies<T>(device: &Device, first: T, bytes: usize, make: impl Fn() -> Result<T>) -> Result<Vec<T>> {
     let count = if has_true_clock(device) { Workload::UNCACHED_BYTES.div_ceil(bytes).min(MOST_COPIES) } else { 1 };
     [Ok(first)].into_iter().chain((1..count).map(|_| make())).collect()

@@ -8,7 +8,7 @@ use crate::Result;
 /// Two medians that differ by less than this part count as equal.
 const NOISE: f64 = 0.03;
 
-/// Where the search gets its facts from.
+/// How the search times and checks variants.
 pub(super) trait Trials {
     /// A timing for each of the variants.
     fn time(&mut self, workload: Workload, variants: &[&'static str]) -> Result<Vec<Timing>>;
@@ -97,7 +97,7 @@ mod tests {
 
     fn found(medians: &[[f64; 3]], spread: f64, wrong: &[&str]) -> Finding {
         let workloads = vec![Workload::Copy { bytes: 0 }; medians.len()];
-        search(&mut Scripted { medians: medians.iter(), spread, wrong }, &workloads, VARIANTS, "default").unwrap()
+        search(&mut Scripted { medians: medians.iter(), spread, wrong }, &workloads, &VARIANTS, "default").unwrap()
     }
 
     #[test]
@@ -123,6 +123,6 @@ mod tests {
         let finding = found(&[[100.0, 80.0, 60.0]], 1.0, &["third"]);
         assert_eq!((finding.winner, finding.wrong), (Some("second"), [("third", "NaN".into())].into()));
         assert_eq!(found(&[[100.0, 300.0, 200.0]], 1.0, &["default"]).winner, Some("third"));
-        assert_eq!(found(&[[100.0, 80.0, 60.0]], 1.0, VARIANTS).winner, None);
+        assert_eq!(found(&[[100.0, 80.0, 60.0]], 1.0, &VARIANTS).winner, None);
     }
 }

@@ -10,7 +10,7 @@ const WARM_UP: Duration = Duration::from_millis(100);
 const SHORTEST_SAMPLE_SECONDS: f64 = 1e-3;
 const MOST_RUNS_A_SAMPLE: usize = 200;
 
-/// Whether the device's times say anything about hardware. An emulator behind HIP gives itself away by its name alone.
+/// Whether the device's times say anything about hardware. An emulator behind HIP can be recognised only by its name.
 pub fn has_true_clock(device: &Device) -> bool {
     device.gpu().is_none_or(|gpu| !gpu.build.simulated && !gpu.properties.name.to_lowercase().contains("emulated"))
 }

@@ -87,7 +87,7 @@ impl ExactSizeIterator for Tuner {}
 
 /// Leaves out the workloads that only one variant can run.
 fn buckets(device: &Device, workloads: &[Workload]) -> Result<Vec<Bucket>> {
-    // An earlier run's winner has to earn its place again.
+    // The user's table is ignored, so an earlier run's winner must beat the shipped default again.
     let untuned = device.dry_twin();
     if let Some(gpu) = untuned.gpu() {
         gpu.dispatcher.lock().unwrap().reset()?;
@@ -99,7 +99,8 @@ fn buckets(device: &Device, workloads: &[Workload]) -> Result<Vec<Bucket>> {
         match buckets.iter_mut().find(|bucket| bucket.row.covers_the_same(&row)) {
             Some(bucket) if bucket.workloads.contains(&workload) => {}
             Some(bucket) if bucket.legal == legal && bucket.default == variant => bucket.workloads.push(workload),
-            // The shipped table draws a line through this bucket, so the workload gets a row for its very lengths.
+            // The default or the legal variants differ within this bucket, so the workload gets a row for its exact
+            // lengths.
             Some(_) => {
                 let row = Row { min: key.lengths.into(), max: key.lengths.into(), ..row };
                 buckets.push(Bucket { row, default: variant, legal, workloads: vec![workload] });
@@ -133,7 +134,7 @@ impl Trials for Device {
     fn fault(&mut self, workload: Workload, variant: &'static str) -> Result<Option<String>, Error> {
         let case = workload.case(variant).ok_or_else(|| CHECK.unsupported(format!("{workload} has no reference")))?;
         let failure = case.run(self).failures.into_iter().next();
-        // A lost device is no verdict on the variants that come after.
+        // If the device is lost, stop here, or the variants that come after would all seem wrong.
         self.synchronize()?;
         Ok(failure)
     }

@@ -142,7 +142,7 @@ pub(super) struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    /// Zeros would flatter a GPU: they draw less power, so it clocks higher.
+    /// Random values, because zeros make a GPU look faster: they draw less power, so it clocks higher.
     pub fn draw(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let tensor = Tensor::empty(self.device, dtype, shape)?;
         self.seed += 1;
@@ -187,7 +187,7 @@ impl AttentionShape {
         Attention::new(&queries, &keys, &values).causal(causal).forward(&out, &log_sums)?;
         let out_gradient = inputs.draw(dtype, &of_queries)?;
         let gradients = [new(&of_queries)?, new(&of_keys)?, new(&of_keys)?];
-        // Five products to the forward pass's two.
+        // The backward pass counts as five products, and the forward pass as two.
         Ok(Job::new(device, Work::Arithmetic { flops: 2.5 * flops, bytes: 2.0 * bytes }, move || {
             let attention = Attention::new(&queries, &keys, &values).causal(causal);
             attention.backward(&out, &log_sums, &out_gradient, gradients.each_ref())

@@ -137,7 +137,7 @@ pub(crate) fn round_to(dtype: DType, value: f64) -> f64 {
 pub(crate) struct Check<'a> {
     pub device: &'a Device,
     pub random: Random,
-    /// The one that is pinned.
+    /// The variant that is pinned.
     pub variant: Option<&'static str>,
     outcome: Outcome,
 }

@@ -17,7 +17,8 @@ impl SpanMix {
     /// the first unused.
     pub fn draw(self, random: &mut Random) -> (Vec<Span>, Vec<Span>) {
         let span = |tokens, resumes, kept| Span { tokens, state: Some(0), resumes, kept };
-        // A decoding step, guesses after one token and after none, a start that is all guesses, and no state at all.
+        // These are a decoding step, draft tokens after one kept token and after none, a new sequence of only draft
+        // tokens, and a span without a state.
         let kinds = [
             span(1, true, 1),
             span(3, true, 1),
@@ -28,8 +29,8 @@ impl SpanMix {
             span(5, false, 5),
         ];
         let mut spans: Vec<_> = kinds.into_iter().cycle().take(self.short).collect();
-        let guesses = random.range(0..4).min(self.longest);
-        spans.insert(self.short / 2, span(self.longest, self.short % 2 == 1, self.longest - guesses));
+        let draft_tokens = random.range(0..4).min(self.longest);
+        spans.insert(self.short / 2, span(self.longest, self.short % 2 == 1, self.longest - draft_tokens));
         for (index, span) in spans.iter_mut().rev().enumerate() {
             span.state = span.state.map(|_| index + 1);
         }

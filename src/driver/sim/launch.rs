@@ -34,11 +34,11 @@ unsafe extern "C" {
     fn lanefuse_sim_run_block(block: &Block) -> *const c_char;
 }
 
-/// Each launch takes the next, so running the same thing twice tries two orders of waves and lanes.
+/// Each launch takes the next seed, so running the same thing twice tries two orders of waves and lanes.
 static SEED: LazyLock<AtomicU64> =
     LazyLock::new(|| std::env::var("LANEFUSE_SIM_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(0).into());
 
-/// They run blocks alone, and so never wait for a stream that is waiting for them.
+/// These threads run nothing but blocks, so they never wait for a stream that is waiting for them.
 static WORKERS: LazyLock<ThreadPool> =
     LazyLock::new(|| ThreadPoolBuilder::new().build().expect("the system can start threads"));
 
@@ -65,7 +65,7 @@ pub unsafe fn run(
             let block = Block {
                 kernel: entry,
                 params: with_exposed_provenance(params),
-                // Against the guard, so that reading past the kernel's own LDS faults.
+                // The LDS ends at the guard page, so that reading past the kernel's own LDS faults.
                 shared: with_exposed_provenance_mut(
                     lds.address() + LDS_BYTES - kernel.shared_bytes.next_multiple_of(16),
                 ),

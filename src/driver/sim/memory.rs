@@ -24,7 +24,7 @@ static POISON: LazyLock<File> = LazyLock::new(|| {
 
 static ALLOCATIONS: Mutex<BTreeMap<usize, Guarded>> = Mutex::new(BTreeMap::new());
 
-/// Poisoned memory between two guards, which it meets exactly at its end if its size is a multiple of 16.
+/// Poisoned memory between two guard regions. If its size is a multiple of 16, it ends exactly at the second.
 pub struct Guarded {
     mapping: usize,
     pub bytes: usize,

@@ -17,14 +17,14 @@ const LATENCY: Duration = Duration::from_millis(5);
 /// What went wrong in a kernel.
 pub type Fault = &'static CStr;
 
-enum Work {
+enum Command {
     Run(Box<dyn FnOnce() -> Result<(), Fault> + Send>),
     Wait(Point),
 }
 
 #[derive(Default)]
 struct Queue {
-    waiting: VecDeque<Work>,
+    waiting: VecDeque<Command>,
     /// How many pieces of work have left the queue.
     done: usize,
     /// As on a GPU, a fault is final: no later work runs, and every wait reports it.
@@ -56,7 +56,7 @@ impl Point {
         Self { stream, count }
     }
 
-    /// Runs the work before this point, and no other but what that waits for.
+    /// Runs the work before this point, and from other streams only the work that it waits for.
     fn reach(&self) -> Result<(), Fault> {
         loop {
             let mut queue = self.stream.lock().unwrap();
@@ -64,7 +64,7 @@ impl Point {
                 return queue.fault.map_or(Ok(()), Err);
             }
             let mut outcome = Ok(());
-            if let Some(Work::Wait(other)) = queue.waiting.front() {
+            if let Some(Command::Wait(other)) = queue.waiting.front() {
                 // Holding two streams at once could deadlock with another thread.
                 let (other, position) = (other.clone(), queue.done);
                 drop(queue);
@@ -74,7 +74,7 @@ impl Point {
                     continue;
                 }
             }
-            if let Some(Work::Run(work)) = queue.waiting.pop_front() {
+            if let Some(Command::Run(work)) = queue.waiting.pop_front() {
                 outcome = work();
             }
             (queue.done, queue.fault) = (queue.done + 1, outcome.err());
@@ -99,7 +99,7 @@ fn with_stream(handle: Handle, action: impl FnOnce(Stream) -> Status) -> Status 
     stream.map_or(INVALID_HANDLE, action)
 }
 
-fn push(stream: Handle, work: Work) -> Status {
+fn push(stream: Handle, work: Command) -> Status {
     with_stream(stream, |stream| {
         stream.lock().unwrap().waiting.push_back(work);
         0
@@ -107,7 +107,7 @@ fn push(stream: Handle, work: Work) -> Status {
 }
 
 pub fn queue(stream: Handle, work: impl FnOnce() -> Result<(), Fault> + Send + 'static) -> Status {
-    push(stream, Work::Run(Box::new(work)))
+    push(stream, Command::Run(Box::new(work)))
 }
 
 pub extern "C" fn create_stream(handle: &mut Handle, _flags: c_uint) -> Status {
@@ -142,14 +142,15 @@ pub extern "C" fn record_event(event: Handle, stream: Handle) -> Status {
     })
 }
 
-/// Calls `action` with the event's last record and whether it blocks. One that was never recorded is past.
+/// Calls `action` with the event's last record and whether it blocks. An event that was never recorded counts as
+/// complete.
 fn with_record(event: Handle, action: impl FnOnce(Point, bool) -> Status) -> Status {
     let found = EVENTS.lock().unwrap().get(&event).map(|event| (event.recorded.clone(), event.is_blocking));
     found.map_or(INVALID_HANDLE, |(point, is_blocking)| point.map_or(0, |point| action(point, is_blocking)))
 }
 
 pub extern "C" fn wait_for_event(stream: Handle, event: Handle, _flags: c_uint) -> Status {
-    with_record(event, |point, _| push(stream, Work::Wait(point)))
+    with_record(event, |point, _| push(stream, Command::Wait(point)))
 }
 
 pub extern "C" fn synchronize_event(event: Handle) -> Status {

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::{Backward, Pass, Sizes};
 use crate::runtime::Host;
 use crate::runtime::host::{Rows, dot, vectorised};
-use crate::runtime::host_matrix::{HostMatmul, Matrix};
+use crate::runtime::host_matrix::{HostMatmul, HostMatrix};
 use crate::runtime::maths::{add, exp, reduce, tanh};
 use crate::{Result, Tensor};
 
@@ -40,7 +40,7 @@ struct Task<'a> {
 }
 
 /// Some queries of one head, and the keys that any of them sees; both counted within the sequence.
-struct Block {
+struct QueryBlock {
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
@@ -72,7 +72,7 @@ impl Task<'_> {
             let queries = first..self.queries.len().min(first + BLOCK);
             let keys = self.visible(first).start..self.visible(queries.end - 1).end;
             let part = keys.start * self.sizes.head_size..keys.end * self.sizes.head_size;
-            let (block, inputs) = (Block { head, queries, keys }, inputs.map(|all| &all[part.clone()]));
+            let (block, inputs) = (QueryBlock { head, queries, keys }, inputs.map(|all| &all[part.clone()]));
             match self.pass.backward {
                 None => self.forward(&block, inputs)?,
                 Some(pass) => {
@@ -83,7 +83,7 @@ impl Task<'_> {
         Ok(gradients)
     }
 
-    fn forward(&self, block: &Block, [keys, values]: [&[f32]; 2]) -> Result<()> {
+    fn forward(&self, block: &QueryBlock, [keys, values]: [&[f32]; 2]) -> Result<()> {
         let (size, width) = (self.sizes.head_size, block.keys.len());
         let queries = self.read(self.pass.args.inputs[0], block.head, self.queries.start, &block.queries)?;
         let mut weights = self.scores(block, &queries, keys);
@@ -95,7 +95,7 @@ impl Task<'_> {
             );
         }
         let mut out = vec![0.0; queries.len()];
-        add_product(&mut out, Matrix::new(&weights, width), Matrix::new(values, size), 1.0);
+        add_product(&mut out, HostMatrix::new(&weights, width), HostMatrix::new(values, size), 1.0);
         self.write(self.pass.out, block.head, self.queries.start, &block.queries, &out)?;
         if let Some(to) = self.log_sums(block)? {
             // SAFETY: these elements are this task's own.
@@ -106,7 +106,7 @@ impl Task<'_> {
 
     fn backward(
         &self,
-        block: &Block,
+        block: &QueryBlock,
         [keys, values]: [&[f32]; 2],
         pass: Backward,
         sums: [&mut [f32]; 2],
@@ -118,37 +118,37 @@ impl Task<'_> {
         let log_sums = self.host.rows(&self.log_sums(block)?.expect("the backward pass has them")).get(0);
 
         let mut weights = self.scores(block, &queries, keys);
-        let mut changes = vec![0.0; weights.len()];
-        add_product(&mut changes, Matrix::new(&out_gradient, size), Matrix::new(values, size).t(), 1.0);
-        let rows = weights.chunks_mut(width.max(1)).zip(changes.chunks_mut(width.max(1)));
-        for (row, (weights, changes)) in rows.enumerate() {
+        let mut d_scores = vec![0.0; weights.len()];
+        add_product(&mut d_scores, HostMatrix::new(&out_gradient, size), HostMatrix::new(values, size).t(), 1.0);
+        let rows = weights.chunks_mut(width.max(1)).zip(d_scores.chunks_mut(width.max(1)));
+        for (row, (weights, d_scores)) in rows.enumerate() {
             let delta = dot(&out[row * size..][..size], &out_gradient[row * size..][..size]);
-            changes.iter_mut().for_each(|change| *change -= delta);
+            d_scores.iter_mut().for_each(|d_score| *d_score -= delta);
             if let Some(cap) = self.pass.args.soft_cap {
                 let slope = |score: f32| 1.0 - (score / (cap * LOG2_E)).powi(2).min(1.0);
-                changes.iter_mut().zip(&*weights).for_each(|(change, &score)| *change *= slope(score));
+                d_scores.iter_mut().zip(&*weights).for_each(|(d_score, &score)| *d_score *= slope(score));
             }
             vectorised(
                 #[inline(always)]
                 || exponentiate(weights, log_sums[row].max(f32::MIN)),
             );
-            changes.iter_mut().zip(&*weights).for_each(|(change, weight)| *change *= weight);
+            d_scores.iter_mut().zip(&*weights).for_each(|(d_score, weight)| *d_score *= weight);
         }
-        let (scale, changes) = (self.pass.args.scale_for(size), Matrix::new(&changes, width));
-        add_product(of_values, Matrix::new(&weights, width).t(), Matrix::new(&out_gradient, size), 1.0);
-        add_product(of_keys, changes.t(), Matrix::new(&queries, size), scale);
+        let (scale, d_scores) = (self.pass.args.scale_for(size), HostMatrix::new(&d_scores, width));
+        add_product(of_values, HostMatrix::new(&weights, width).t(), HostMatrix::new(&out_gradient, size), 1.0);
+        add_product(of_keys, d_scores.t(), HostMatrix::new(&queries, size), scale);
         let mut of_queries = vec![0.0; queries.len()];
-        add_product(&mut of_queries, changes, Matrix::new(keys, size), scale);
+        add_product(&mut of_queries, d_scores, HostMatrix::new(keys, size), scale);
         self.write(pass.gradients[0], block.head, self.queries.start, &block.queries, &of_queries)
     }
 
     /// In units of log2, and minus infinity where masked.
-    fn scores(&self, block: &Block, queries: &[f32], keys: &[f32]) -> Vec<f32> {
+    fn scores(&self, block: &QueryBlock, queries: &[f32], keys: &[f32]) -> Vec<f32> {
         let (size, width) = (self.sizes.head_size, block.keys.len());
         let mut scores = vec![0.0; block.queries.len() * width];
         let scale = self.pass.args.scale_for(size);
         let factor = self.pass.args.soft_cap.map_or(scale * LOG2_E, |cap| scale / cap);
-        add_product(&mut scores, Matrix::new(queries, size), Matrix::new(keys, size).t(), factor);
+        add_product(&mut scores, HostMatrix::new(queries, size), HostMatrix::new(keys, size).t(), factor);
         if let Some(cap) = self.pass.args.soft_cap {
             scores.iter_mut().for_each(|score| *score = cap * LOG2_E * tanh(*score));
         }
@@ -167,7 +167,7 @@ impl Task<'_> {
         at(0, back)..at(forward + 1, 0)
     }
 
-    fn log_sums(&self, block: &Block) -> Result<Option<Tensor>> {
+    fn log_sums(&self, block: &QueryBlock) -> Result<Option<Tensor>> {
         let of_block = |all: &Tensor| {
             let of_head = all.with_rank(3)?.select(0, self.batch)?.select(0, block.head)?;
             of_head.narrow(0, self.queries.start + block.queries.start, block.queries.len())
@@ -225,6 +225,6 @@ fn exponentiate(scores: &mut [f32], reference: f32) {
 }
 
 /// `out += scale * a @ b`, on this thread.
-fn add_product(out: &mut [f32], a: Matrix, b: Matrix, scale: f32) {
+fn add_product(out: &mut [f32], a: HostMatrix, b: HostMatrix, scale: f32) {
     HostMatmul { a, b, scale, threads: Parallelism::None }.add_to(out);
 }

@@ -21,7 +21,7 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let variant =
         plan.choose(&key, VARIANTS.iter().copied(), |variant| format!("attention_{first}_{variant}_{dtype}_{head}"))?;
 
-    let mut views = Views { plan, scales: variant == "tile_scaled", detours: Vec::new() };
+    let mut views = Views { plan, scales: variant == "tile_scaled", staged_outputs: Vec::new() };
     let mut params = AttentionParams {
         queries: views.input(args.inputs[0])?,
         keys: views.input(args.inputs[1])?,
@@ -46,8 +46,8 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         scale: args.scale_for(head_size),
         soft_cap: args.soft_cap.unwrap_or(0.0),
     };
-    // Each kernel, with its products. Before them stand the longest run of the rows that its blocks own, their heads, the
-    // longest run that they sweep, and how often they do so.
+    // Each kernel is listed with its shape and its number of matrix products. A shape is the most rows that its blocks
+    // own in a sequence, the heads of those rows, the most rows that they sweep, and how many times they sweep them.
     let by_queries = [longest[0], heads, longest[1], 1];
     let by_keys = [longest[1], key_heads, longest[0], heads / key_heads];
     let kernels = if let Some(Backward { out_gradient, gradients }) = pass.backward {
@@ -65,7 +65,7 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         params.out = views.output(pass.out)?;
         vec![("forward", by_queries, 2)]
     };
-    let Views { plan, detours, .. } = views;
+    let Views { plan, staged_outputs, .. } = views;
     // For a profile, every sequence counts as the longest.
     let seen = |query: usize| {
         let (position, keys) = ((query + longest[1]) as i64 - longest[0] as i64, longest[1] as i64);
@@ -85,15 +85,15 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
             |first_block| AttentionParams { row_blocks: row_blocks as i32, first_block, ..params },
         )?;
     }
-    detours.iter().try_for_each(|(from, to)| Copy { from, to }.plan(plan))
+    staged_outputs.iter().try_for_each(|(from, to)| Copy { from, to }.plan(plan))
 }
 
-/// Describes tensors to the kernels. One that they cannot reach 16 bytes at a time takes a detour through scratch memory.
+/// Describes tensors to the kernels. A tensor that they cannot access 16 bytes at a time is staged in scratch memory.
 struct Views<'a, 'p, 't> {
     plan: &'a mut Plan<'p>,
     /// Whether the inputs become scaled f16: see `hip/attention/scaled.h`.
     scales: bool,
-    detours: Vec<(Tensor, &'t Tensor)>,
+    staged_outputs: Vec<(Tensor, &'t Tensor)>,
 }
 
 impl<'t> Views<'_, '_, 't> {
@@ -103,7 +103,8 @@ impl<'t> Views<'_, '_, 't> {
             return view(&tensor);
         }
         let [batches, tokens, heads, size] = [0, 1, 2, 3].map(|axis| tensor.shape()[axis]);
-        // The heads lie apart, so that the stride between tokens is within its limit however many there are.
+        // The copy is stored head by head, so that the stride between tokens stays within its limit for any number of
+        // heads.
         let scaled = self.plan.scratch(DType::F16, &[batches, heads, tokens, size + 8])?.transpose(1, 2)?;
         let (kernel, to) = (self.plan.kernel("attention_scale")?, view(&scaled)?);
         let params = ScaleHeadsParams {
@@ -123,7 +124,7 @@ impl<'t> Views<'_, '_, 't> {
             return view(tensor);
         }
         let scratch = self.plan.scratch(tensor.dtype(), tensor.shape())?;
-        self.detours.push((scratch.clone(), tensor));
+        self.staged_outputs.push((scratch.clone(), tensor));
         view(&scratch)
     }
 }

@@ -44,12 +44,12 @@ impl Sequences {
         self.starts.len() - 1
     }
 
-    /// Of queries and of keys.
+    /// The count of queries, and the count of keys.
     pub(super) fn totals(&self) -> [usize; 2] {
         self.starts[self.count()]
     }
 
-    /// Of queries and of keys.
+    /// The count of queries, and the count of keys.
     pub(super) fn longest(&self) -> [usize; 2] {
         self.longest
     }

@@ -17,7 +17,7 @@ pub struct Convolution<'a> {
     pub x: &'a Tensor,
     /// `[channels, width]`, contiguous, with a width of 1 to 4.
     pub weight: &'a Tensor,
-    /// Whose tokens these are.
+    /// The sequences that the tokens belong to.
     pub spans: &'a Spans,
 }
 
@@ -56,18 +56,18 @@ impl Convolution<'_> {
     }
 
     fn on_device(self, kernel: &Kernel) -> (ConvolutionProblem, [usize; 3]) {
-        let (runs, pieces) = self.spans.tables(&self.spans.whole);
+        let (runs, chunks) = self.spans.tables(&self.spans.whole);
         let (x, weight) = (TokenRows::of(self.x), self.weight.pointer());
         (
             ConvolutionProblem {
                 runs,
-                pieces,
+                chunks,
                 x,
                 weight,
                 channels: self.channels() as i32,
                 width: self.width() as i32,
             },
-            [self.spans.whole.pieces.len(), self.channels().div_ceil(kernel.tile[1]), 1],
+            [self.spans.whole.chunks.len(), self.channels().div_ceil(kernel.tile[1]), 1],
         )
     }
 }

@@ -35,7 +35,8 @@ pub(super) fn run(op: &CrossEntropy, host: &Host) {
     host.set_floats(op.losses, &losses);
 }
 
-/// With a gradient scale, `values` ends as the gradient. `slopes` is room for those of the cap, if there is one.
+/// With a gradient scale, `values` ends as the gradient. `slopes` is a buffer for the soft cap's derivatives, if there
+/// is a cap.
 #[inline(always)]
 fn loss_of(values: &mut [f32], slopes: &mut [f32], target: usize, cap: Option<f32>, scale: Option<f32>) -> f32 {
     // Zero unless a logit is not finite, which the cap or the exponential could hide.

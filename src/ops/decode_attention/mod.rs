@@ -17,8 +17,8 @@ const MAX_QUERIES: usize = 1 << 14;
 
 /// `out = softmax(cap(scale * q . K)) V` for each query, over the tokens that its sequence has in the cache.
 ///
-/// A sequence's queries are its last tokens, and each sees those up to its own. An index on the device that lies past its
-/// end counts as the last: a page, a start or a length.
+/// A sequence's queries are its last tokens, and each sees those up to its own. A page, a start or a length on the
+/// device that is out of range is clamped to the last valid one.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing happens until `run`"]
 pub struct DecodeAttention<'a> {

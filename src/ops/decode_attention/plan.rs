@@ -8,13 +8,13 @@ use crate::params::kv_cache::{DecodeAttentionParams, DecodeCombineParams, SplitR
 use crate::runtime::{Op, Plan};
 use crate::{DType, Result, Tensor};
 
-/// What the matrix unit reads, if it can give this problem the result that f32 would.
+/// The type of cache in the MMA kernel's name, or `None` if the matrix unit cannot give the result that f32 would.
 fn mma_source(queries: DType, types: [CacheType; 2]) -> Option<&'static str> {
     use CacheType::*;
     match (queries, types) {
         (DType::BF16, [BF16, BF16]) => Some("bf16"),
         (DType::BF16 | DType::F16, [F16, F16]) => Some("f16"),
-        // These are rounded to f16, which only a result in bf16 does not show.
+        // The cache's values are rounded to f16. That error is invisible only in a bf16 result.
         (DType::BF16, [Q8_0 | Q4_0, Q8_0 | Q4_0]) => Some("quantised"),
         _ => None,
     }
@@ -41,8 +41,9 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
     // The keys are split until the device is full. On the MMA path a few steps take less time than the second launch.
     let (blocks_per_compute_unit, most_unsplit) = if variant == "mma" { (2, 4) } else { (8, 1) };
     let row_blocks = rows.div_ceil(block_rows);
-    let room = blocks_per_compute_unit * plan.compute_units() / (sequences * row_blocks * cache.heads).max(1);
-    let steps_per_split = if steps <= most_unsplit { steps } else { steps.div_ceil(room.clamp(1, most_splits)) };
+    let wanted_splits = blocks_per_compute_unit * plan.compute_units() / (sequences * row_blocks * cache.heads).max(1);
+    let steps_per_split =
+        if steps <= most_unsplit { steps } else { steps.div_ceil(wanted_splits.clamp(1, most_splits)) };
     let splits = steps.div_ceil(steps_per_split);
     let mut scratch = |width| match splits {
         1 => Ok(std::ptr::null_mut()),

@@ -89,7 +89,7 @@ fn advance(column: &mut [f32], key: &[f32], value: f32, gates: Gates) -> f32 {
     correction
 }
 
-/// Each run with each of so many heads.
+/// Every pair of a run and one of `heads` heads.
 fn tasks(runs: &[Run], heads: usize) -> impl IndexedParallelIterator<Item = (&Run, usize)> {
     (0..runs.len() * heads).into_par_iter().map(move |task| (&runs[task / heads], task % heads))
 }
@@ -173,7 +173,7 @@ fn pull_back_column(
     }
 }
 
-/// Turns the gradient of `scale` times a normalised head into that of the head as it came.
+/// Turns the gradient of `scale` times a normalised head into the gradient of the head before it was normalised.
 fn pull_back_norm(gradient: &mut [f32], head: &[f32], scale: f32) {
     let factor = inverse_length(head);
     add_scaled(gradient, -dot(gradient, head) * factor * factor, head);
@@ -220,7 +220,7 @@ pub(super) fn backward(op: &Backward, host: &Host) -> Result<()> {
             let row = token * key_heads + key_head;
             pull_back_norm(&mut of_query, &inputs.queries.get(row), inputs.query_scale());
             pull_back_norm(&mut of_key, &inputs.keys.get(row), 1.0);
-            // SAFETY: so does the key head itself.
+            // SAFETY: this key head, in this run's tokens, belongs to this task.
             unsafe {
                 of_queries.write(row, &of_query);
                 of_keys.write(row, &of_key);

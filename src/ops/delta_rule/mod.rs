@@ -17,7 +17,7 @@ const MAX_HEADS: usize = 4096;
 /// The heads of a delta rule. Value head `h` uses key head `h / (value_heads / key_heads)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeltaHeads {
-    /// Of queries, and of keys.
+    /// The number of query heads, which is also the number of key heads.
     pub key_heads: usize,
     /// A multiple of `key_heads`.
     pub value_heads: usize,
@@ -33,7 +33,7 @@ impl DeltaHeads {
         2 * self.key_width() + self.value_width()
     }
 
-    /// How many its values have, and its output.
+    /// How many elements a token's values have, which is also the width of its output.
     pub fn value_width(self) -> usize {
         self.value_heads * self.value_dim
     }
@@ -83,18 +83,18 @@ pub struct DeltaRule<'a> {
     pub a_log: &'a Tensor,
     /// `[value_heads]`
     pub dt_bias: &'a Tensor,
-    /// Whose tokens these are.
+    /// The sequences that the tokens belong to.
     pub spans: &'a Spans,
 }
 
 /// Where a [`DeltaRule`]'s gradients go. Each is shaped like its input.
 #[derive(Clone, Copy)]
 pub struct DeltaGradients<'a> {
-    /// It is set.
+    /// This gradient is overwritten.
     pub qkv: &'a Tensor,
-    /// It is set.
+    /// This gradient is overwritten.
     pub gates: &'a Tensor,
-    /// Of `a_log` and `dt_bias`, which are added to.
+    /// The gradients of `a_log` and `dt_bias`, which are added to.
     pub weights: Option<(&'a Tensor, &'a Tensor)>,
 }
 

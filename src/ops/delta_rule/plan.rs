@@ -20,14 +20,14 @@ pub(super) fn forward(op: &Forward, plan: &mut Plan) -> Result<()> {
     rule.prepare(plan, key_heads, chunked)?;
     plan.multiplies(&[3, op.out.len(), rule.heads.key_dim]);
     rule.along_runs(plan, SCAN, &spans.chunked, key_heads, chunked)?;
-    // Guesses go on from the state that the chunks left.
+    // Draft tokens go on from the state that the chunks left.
     let stepped = DeltaParams { problem: rule.problem(&spans.stepped, key_heads), ..chunked };
     rule.along_runs(plan, "delta_rule_step", &spans.stepped, key_heads, stepped)
 }
 
 pub(super) fn backward(op: &Backward, plan: &mut Plan) -> Result<()> {
     let (rule, heads, runs, slab) = (op.rule, op.rule.heads, &op.rule.spans.chunked, op.rule.slab(plan)?);
-    let (mut common, chunks) = (rule.with_terms(plan, slab)?, runs.pieces.len());
+    let (mut common, chunks) = (rule.with_terms(plan, slab)?, runs.chunks.len());
     let (forward, backward) = (rule.trace(plan, slab)?, rule.trace(plan, slab)?);
     let weight_sums = plan.scratch(DType::F32, &[chunks, 2, heads.value_heads])?.pointer();
     let [out_gradient, qkv_gradient, gates_gradient] =
@@ -58,7 +58,8 @@ pub(super) fn backward(op: &Backward, plan: &mut Plan) -> Result<()> {
 }
 
 impl DeltaRule<'_> {
-    /// How many key heads go through the backward pass together. More than fill the device would only take more memory.
+    /// How many key heads go through the backward pass together. Once they fill the device, more would only take more
+    /// memory.
     fn slab(self, plan: &Plan) -> Result<usize> {
         let blocks_per_key = self.heads.per_key() * self.heads.value_dim.div_ceil(plan.kernel(SCAN)?.tile[1]);
         let enough = (2 * plan.compute_units()).div_ceil(blocks_per_key).max(1);
@@ -89,9 +90,9 @@ impl DeltaRule<'_> {
         }
     }
 
-    /// The arguments that all kernels of the chunked form share, with room for a slab's terms.
+    /// The arguments that all kernels of the chunked form share, with scratch memory for a slab's terms.
     fn with_terms(self, plan: &mut Plan, slab: usize) -> Result<DeltaParams> {
-        let shape = [self.spans.chunked.pieces.len(), slab * self.heads.per_key(), size_of::<ChunkTerms>()];
+        let shape = [self.spans.chunked.chunks.len(), slab * self.heads.per_key(), size_of::<ChunkTerms>()];
         Ok(DeltaParams {
             problem: self.problem(&self.spans.chunked, slab),
             terms: plan.scratch(DType::U8, &shape)?.pointer(),
@@ -103,7 +104,7 @@ impl DeltaRule<'_> {
     }
 
     fn trace(self, plan: &mut Plan, slab: usize) -> Result<ScanTrace> {
-        let (columns, chunks) = (slab * self.heads.per_key() * self.heads.value_dim, self.spans.chunked.pieces.len());
+        let (columns, chunks) = (slab * self.heads.per_key() * self.heads.value_dim, self.spans.chunked.chunks.len());
         Ok(ScanTrace {
             states: plan.scratch(DType::F32, &[chunks, columns, self.heads.key_dim])?.pointer(),
             corrections: plan.scratch(DType::F32, &[self.qkv.shape()[0], columns])?.pointer(),
@@ -111,7 +112,7 @@ impl DeltaRule<'_> {
     }
 
     fn prepare(self, plan: &mut Plan, key_heads: usize, params: DeltaParams) -> Result<()> {
-        let (kernel, chunks) = (plan.kernel("delta_rule_prepare")?, self.spans.chunked.pieces.len());
+        let (kernel, chunks) = (plan.kernel("delta_rule_prepare")?, self.spans.chunked.chunks.len());
         plan.launch(kernel, [chunks, key_heads, self.heads.per_key().div_ceil(kernel.tile[1])], params)
     }
 

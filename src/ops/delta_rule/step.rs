@@ -32,18 +32,18 @@ impl DeltaNetStep<'_> {
 
     /// `history` and `memory` are as for the convolution and the rule. `out` is like `z`.
     pub fn run(self, history: &Tensor, memory: &Tensor, out: &Tensor) -> Result<()> {
-        out.device().run(&Step { args: self, history, memory, out })
+        out.device().run(&FusedStep { args: self, history, memory, out })
     }
 }
 
-struct Step<'a> {
+struct FusedStep<'a> {
     args: DeltaNetStep<'a>,
     history: &'a Tensor,
     memory: &'a Tensor,
     out: &'a Tensor,
 }
 
-impl Op for Step<'_> {
+impl Op for FusedStep<'_> {
     const NAME: &'static str = "delta_net_step";
 
     fn operands(&self) -> Operands<'_> {

@@ -9,7 +9,7 @@ pub use format::CacheType;
 pub use rotated::Rotation;
 
 use crate::checker::{Checker, ensure};
-use crate::params::kv_cache::{self as params, CachePlane, CacheView, HeadsView};
+use crate::params::kv_cache::{self as params, CachePlane, CacheView, FloatHeads};
 use crate::runtime::Operands;
 use crate::{DType, Device, Result, Tensor};
 
@@ -18,8 +18,8 @@ pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 /// The elements that share a scale in the quantised types.
 pub(crate) const BLOCK: usize = params::QUANT_BLOCK as usize;
 /// The elements that kernels move at a time.
-const PIECE: usize = 8;
-/// Kernels count tokens and slots in 31 bits, with room for sums of two.
+const PIECE: usize = params::PIECE_SIZE as usize;
+/// Kernels count tokens and slots in 31 bits, and the sum of two such counts must fit too.
 pub const MAX_TOKENS: usize = 1 << 29;
 const MAX_HEADS: usize = 4096;
 
@@ -87,7 +87,8 @@ impl KvCache {
         self.tensors().map(Tensor::bytes).sum()
     }
 
-    /// The memory of some neighbouring pages, as contiguous views. Copying them to other pages' copies the tokens.
+    /// The memory of some neighbouring pages, as contiguous views. Copying these views to those of other pages copies
+    /// the tokens.
     pub fn page_memory(&self, first: usize, count: usize) -> Result<Vec<Tensor>> {
         let tiles = |pages: usize| pages.saturating_mul(self.heads);
         self.tensors().map(|tensor| tensor.narrow(0, tiles(first), tiles(count))).collect()
@@ -105,7 +106,7 @@ impl KvCache {
         self.device().run(&transfer::Read { cache: self, pages, first_token, keys, values })
     }
 
-    /// Of the keys, and of the values.
+    /// The type of the keys, and the type of the values.
     pub(super) fn types(&self) -> [CacheType; 2] {
         [self.keys.format, self.values.format]
     }
@@ -157,8 +158,8 @@ pub(super) fn check_indices(check: Checker, name: &str, tensor: &Tensor, count: 
     check.contiguous(name, tensor)
 }
 
-pub(super) fn heads_view(tensor: &Tensor) -> HeadsView {
-    HeadsView {
+pub(super) fn heads_view(tensor: &Tensor) -> FloatHeads {
+    FloatHeads {
         data: tensor.pointer(),
         token_stride: tensor.strides()[0] as i64,
         head_stride: tensor.strides()[1] as i64,

@@ -10,15 +10,15 @@ use crate::{Result, Tensor};
 /// What happens to a layer's queries, keys and values between their product and attention.
 #[derive(Clone, Copy)]
 pub struct Rotation<'a> {
-    /// Of the queries and the keys. Its `query_heads` is ignored.
+    /// The rotation of the queries and the keys. Its `query_heads` is ignored.
     pub rope: Rope<'a>,
     /// The weight of an RMSNorm of each head of the values, and what is added to it.
     pub value_norm: Option<(&'a Tensor, f32)>,
 }
 
 impl KvCache {
-    /// Turns the queries into `out`, which may be the same view, and [writes](Self::write) the turned keys and the values.
-    /// The bits are those of the separate ops.
+    /// Rotates the queries into `out`, which may be the same view, and [writes](Self::write) the rotated keys and the
+    /// values. The bits are those of the separate ops.
     pub fn write_rotated(&self, rotation: Rotation, inputs: [&Tensor; 3], slots: &Tensor, out: &Tensor) -> Result<()> {
         let (Rotation { rope, value_norm }, check) = (rotation, Checker(WriteRotated::NAME));
         check.rank::<2>("table", rope.table)?;

@@ -6,10 +6,10 @@ use rayon::prelude::*;
 use super::{Grouping, Matmul, MatmulOp, Sizes};
 use crate::runtime::Host;
 use crate::runtime::host::{dot, vectorised};
-use crate::runtime::host_matrix::{self, Matrix};
+use crate::runtime::host_matrix::{self, HostMatrix};
 use crate::{DType, Result, Tensor};
 
-/// Up to here the time goes into reading `b`, and packing it for `gemm` would read it twice.
+/// With up to this many rows, the time goes into reading `b`, and packing it for `gemm` would read it twice.
 const MAX_VECTOR_ROWS: usize = 4;
 
 pub fn run(product: &MatmulOp, sizes: Sizes, host: &Host) -> Result<()> {
@@ -55,11 +55,11 @@ fn multiply(args: &Matmul, out: &Tensor, host: &Host) -> Result<()> {
         let columns = sums.par_chunks_mut(m).enumerate().with_min_len(weights.per_task());
         columns.for_each_init(
             || vec![0.0; k],
-            |room, (column, sums)| {
+            |buffer, (column, sums)| {
                 // SAFETY: the op only reads `b`.
                 let weight = unsafe { weights.view(column) }.unwrap_or_else(|| {
-                    weights.read(column, room);
-                    room
+                    weights.read(column, buffer);
+                    buffer
                 });
                 vectorised(
                     #[inline(always)]
@@ -85,14 +85,14 @@ fn multiply(args: &Matmul, out: &Tensor, host: &Host) -> Result<()> {
 }
 
 /// An operand as f32: the tensor's own memory, or a copy in `widened` that lies the same way round.
-fn as_floats<'a>(tensor: &'a Tensor, widened: &'a mut Vec<f32>, host: &'a Host) -> Result<Matrix<'a>> {
+fn as_floats<'a>(tensor: &'a Tensor, widened: &'a mut Vec<f32>, host: &'a Host) -> Result<HostMatrix<'a>> {
     if tensor.dtype() == DType::F32 {
-        return Ok(Matrix::of(tensor, host));
+        return Ok(HostMatrix::of(tensor, host));
     }
     let by_rows = tensor.has_dense_rows();
     let stored = if by_rows { tensor.clone() } else { tensor.t()? };
     *widened = host.floats(&stored);
-    let matrix = Matrix::new(widened, stored.shape()[1]);
+    let matrix = HostMatrix::new(widened, stored.shape()[1]);
     Ok(if by_rows { matrix } else { matrix.t() })
 }
 

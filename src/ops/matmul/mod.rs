@@ -76,7 +76,8 @@ impl<'a> Matmul<'a> {
         Self { offsets: Some(offsets), ..self }
     }
 
-    /// Spares a grouping by rows most of its idle blocks. Rows past so many in a group may be left as they are.
+    /// Bounds the rows in a group, so that a grouping by rows launches far fewer idle blocks. A group's rows beyond
+    /// `rows` may be left unwritten.
     pub(crate) fn longest_group(self, rows: usize) -> Self {
         Self { longest_group: rows, ..self }
     }

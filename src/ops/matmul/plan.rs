@@ -4,17 +4,15 @@ use super::output::{Output, Splits};
 use super::{Grouping, Matmul, MatmulOp, Sizes, VARIANTS};
 use crate::dispatch::Key;
 use crate::params::matmul::{
-    FindShiftsParams, GROUP_DEPTH, GROUP_NONE, GROUP_ROWS, LineShifts, MatmulParams, ScaledMatmulParams,
+    BAND_TILES, FindShiftsParams, GROUP_DEPTH, GROUP_NONE, GROUP_ROWS, LineShifts, MatmulParams, ScaledMatmulParams,
 };
 use crate::runtime::{Op, Plan};
 use crate::{DType, Result, Tensor};
 
 /// A matvec reads all of `b` again for every few rows.
 const MAX_VECTOR_ROWS: usize = 32;
-/// Rows that lie a multiple of so many bytes apart all fall on the same channel of memory.
+/// Rows that lie a multiple of this many bytes apart all fall on the same channel of memory.
 const COLLIDING_STRIDE: usize = 2048;
-/// The tiles that a kernel goes down before it goes across: see `place_tile` in `hip/matmul/loop.h`.
-const BAND: usize = 8;
 
 pub fn plan(product: &MatmulOp, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let (Matmul { a, b, offsets, scale, bias, addend, .. }, Sizes { batches, m, n, k, grouping }) =
@@ -41,9 +39,9 @@ pub fn plan(product: &MatmulOp, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let variant = plan.choose(&key, variants, kernel_name)?;
     let kernel = plan.kernel(&kernel_name(variant))?;
 
-    // Each group gets the same blocks, in whole bands.
+    // Each group gets the same blocks, in whole bands: see `place_tile` in `hip/matmul/loop.h`.
     let most_rows = if grouping == Grouping::Rows { m.min(product.args.longest_group) } else { m };
-    let down = most_rows.div_ceil(kernel.tile[0]).next_multiple_of(BAND).min(m.div_ceil(kernel.tile[0]));
+    let down = most_rows.div_ceil(kernel.tile[0]).next_multiple_of(BAND_TILES as usize).min(m.div_ceil(kernel.tile[0]));
     let tiles = down * n.div_ceil(kernel.tile[1]);
 
     let may_split = grouping == Grouping::None && !is_vector(variant);
@@ -80,8 +78,9 @@ pub fn plan(product: &MatmulOp, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         epilogue,
     };
     Output { out: product.out, scale, bias, addend }.plan(plan, dtype, splits, |plan, epilogue| {
+        let tile = kernel.tile[0].max(kernel.tile[1]);
         let shifts = match variant {
-            "tile_scaled" => Some([find_shifts(plan, &a, a_by_rows)?, find_shifts(plan, &b, b_by_rows)?]),
+            "tile_scaled" => Some([find_shifts(plan, &a, a_by_rows, tile)?, find_shifts(plan, &b, b_by_rows, tile)?]),
             _ => None,
         };
         plan.moves([&a, &b, product.out].into_iter().chain(addend));
@@ -113,7 +112,7 @@ fn wanted_splits(tiles: usize, tile_rows: usize, k: usize, compute_units: usize)
     if tiles < compute_units {
         round / tiles.max(1)
     } else if k >= DEEP && round < tiles && 2 * tiles <= 3 * round {
-        // The second round would leave most units idle. In halves it is three rounds of half the time.
+        // The second round would leave most units idle. Split in two, the grid takes three rounds, each half as long.
         2
     } else {
         1
@@ -121,11 +120,11 @@ fn wanted_splits(tiles: usize, tile_rows: usize, k: usize, compute_units: usize)
 }
 
 /// Plans the search for each row's or column's scale: see `hip/matmul_scaled.hip`.
-fn find_shifts(plan: &mut Plan, operand: &Tensor, by_rows: bool) -> Result<LineShifts> {
+fn find_shifts(plan: &mut Plan, operand: &Tensor, by_rows: bool, tile: usize) -> Result<LineShifts> {
     let [batches, rows, columns] = [0, 1, 2].map(|axis| operand.shape()[axis]);
     let (name, lines) = if by_rows { ("find_row_shifts", rows) } else { ("find_column_shifts", columns) };
-    let (kernel, room) = (plan.kernel(name)?, plan.scratch(DType::F16, &[batches, lines.next_multiple_of(128)])?);
-    let shifts = LineShifts { start: room.pointer(), batch_stride: room.step(0) };
+    let (kernel, buffer) = (plan.kernel(name)?, plan.scratch(DType::F16, &[batches, lines.next_multiple_of(tile)])?);
+    let shifts = LineShifts { start: buffer.pointer(), batch_stride: buffer.step(0) };
     let params = FindShiftsParams {
         operand: operand.pointer(),
         batch_stride: operand.step(0),

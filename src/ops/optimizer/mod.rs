@@ -21,7 +21,7 @@ use crate::random::Random;
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Device, Result, Tensor};
 
-/// The rule by which an [`Optimizer`] updates. Each rule's options convert into it.
+/// The algorithm by which an [`Optimizer`] updates. Each algorithm's options convert into it.
 ///
 /// ```
 /// # use lanefuse::{Adafactor, AdamW, Algorithm};
@@ -76,7 +76,7 @@ impl From<Adafactor> for Algorithm {
 pub struct Optimizer {
     device: Device,
     algorithm: Algorithm,
-    rule: AlgorithmState,
+    state: AlgorithmState,
     seed: u64,
     steps: u64,
 }
@@ -91,10 +91,10 @@ impl Optimizer {
     /// Allocates the state, as zeros. The parameters must be on one device, and no weight may overlap another weight or
     /// a gradient.
     pub fn new(parameters: &[Parameter], algorithm: impl Into<Algorithm>) -> Result<Self> {
-        let (check, algorithm) = (Checker(Step::NAME), algorithm.into());
+        let (check, algorithm) = (Checker(OptimizerStep::NAME), algorithm.into());
         let device = parameter::check_each(check, parameters)?;
         parameter::check_disjoint(check, parameters)?;
-        let rule = match algorithm {
+        let state = match algorithm {
             Algorithm::AdamW(options) => {
                 AlgorithmState::AdamW(adamw::AdamWState::new(check, &device, parameters, options)?.into())
             }
@@ -102,7 +102,7 @@ impl Optimizer {
                 AlgorithmState::Adafactor(adafactor::AdafactorState::new(check, &device, parameters)?.into())
             }
         };
-        Ok(Self { device, algorithm, rule, seed: 0, steps: 0 })
+        Ok(Self { device, algorithm, state, seed: 0, steps: 0 })
     }
 
     /// Seeds the stochastic rounding. The default is 0.
@@ -119,7 +119,13 @@ impl Optimizer {
         let number = self.steps.saturating_add(1);
         // Mixed first, so that neighbouring seeds do not give the same noise a step apart.
         let seed = Random::new(self.seed).bits().wrapping_add(number);
-        self.device.run(&Step { rule: &self.rule, number, seed, learning_rate, clip: clip.map(|norm| &norm.clip) })?;
+        self.device.run(&OptimizerStep {
+            state: &self.state,
+            number,
+            seed,
+            learning_rate,
+            clip: clip.map(|norm| &norm.clip),
+        })?;
         self.steps = number;
         Ok(())
     }
@@ -141,9 +147,9 @@ impl Optimizer {
     /// order, each padded with zeros to a multiple of 64 values. [`AdamW`] and [`Adafactor`] give the names; one that
     /// would be empty is left out. A name never changes its layout.
     pub fn state(&self) -> Vec<(String, Tensor)> {
-        let mut state = match &self.rule {
-            AlgorithmState::AdamW(rule) => rule.state(),
-            AlgorithmState::Adafactor(rule) => rule.state(),
+        let mut state = match &self.state {
+            AlgorithmState::AdamW(state) => state.state(),
+            AlgorithmState::Adafactor(state) => state.state(),
         };
         state.retain(|(_, tensor)| !tensor.is_empty());
         state
@@ -159,8 +165,8 @@ impl fmt::Debug for Optimizer {
 }
 
 /// One step. The parameters were checked when the optimiser was made, and the state was allocated after them.
-struct Step<'a> {
-    rule: &'a AlgorithmState,
+struct OptimizerStep<'a> {
+    state: &'a AlgorithmState,
     /// Counts from 1.
     number: u64,
     seed: u64,
@@ -168,7 +174,7 @@ struct Step<'a> {
     clip: Option<&'a Tensor>,
 }
 
-impl Step<'_> {
+impl OptimizerStep<'_> {
     fn params(&self) -> StepParams {
         StepParams { clip: Tensor::pointer_or_null(self.clip), seed: self.seed, learning_rate: self.learning_rate }
     }
@@ -179,7 +185,7 @@ impl Step<'_> {
     }
 }
 
-impl Op for Step<'_> {
+impl Op for OptimizerStep<'_> {
     const NAME: &'static str = "optimizer";
 
     fn operands(&self) -> Operands<'_> {
@@ -197,18 +203,18 @@ impl Op for Step<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        match self.rule {
-            AlgorithmState::AdamW(rule) => rule.plan(self, plan),
-            AlgorithmState::Adafactor(rule) => rule.plan(self, plan),
+        match self.state {
+            AlgorithmState::AdamW(state) => state.plan(self, plan),
+            AlgorithmState::Adafactor(state) => state.plan(self, plan),
         }
     }
 
     fn cpu(&self, host: &Host) -> Result<()> {
         let clip = self.clip.map_or(1.0, |clip| host.floats(clip)[0]);
-        match self.rule {
+        match self.state {
             _ if clip.is_nan() => {}
-            AlgorithmState::AdamW(rule) => rule.cpu(self, clip, host),
-            AlgorithmState::Adafactor(rule) => rule.cpu(self, clip, host),
+            AlgorithmState::AdamW(state) => state.cpu(self, clip, host),
+            AlgorithmState::Adafactor(state) => state.cpu(self, clip, host),
         }
         Ok(())
     }

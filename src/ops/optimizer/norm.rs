@@ -9,7 +9,7 @@ use super::Parameter;
 use super::parameter::check_each;
 use super::rounding::Float;
 use super::slices::whole;
-use super::table::{CHUNK, Grid, Table, with_tile};
+use super::table::{CHUNK, Grid, ParameterTable};
 use crate::checker::{Checker, ensure};
 use crate::params::optimizer::GradientNormParams;
 use crate::runtime::host::{dot, vectorised};
@@ -37,7 +37,7 @@ use crate::{DType, Result, Tensor};
 /// # Ok::<(), lanefuse::Error>(())
 /// ```
 pub struct GradientNorm {
-    table: Table,
+    table: ParameterTable,
     grid: Grid,
     max_norm: f32,
     sums: Tensor,
@@ -49,10 +49,10 @@ pub struct GradientNorm {
 impl GradientNorm {
     /// A `max_norm` of infinity or of 0 measures the norm without clipping to it. Until the first update the norm is 0.
     pub fn new(parameters: &[Parameter], max_norm: f32) -> Result<Self> {
-        let check = Checker(Update::NAME);
+        let check = Checker(NormUpdate::NAME);
         ensure!(check, (0.0..).contains(&max_norm), "max_norm must be 0 or more, but is {max_norm}");
         let device = check_each(check, parameters)?;
-        let table = Table::new(&device, parameters, |_| 0)?;
+        let table = ParameterTable::new(&device, parameters, |_| 0)?;
         let grid = table.grid_of_chunks(check)?;
         let sums = Tensor::zeros(&device, DType::F32, &[grid.blocks.next_multiple_of(4)])?;
         let results = Tensor::from_slice(&device, &[2], &[0f32, 1.0])?;
@@ -62,7 +62,7 @@ impl GradientNorm {
 
     /// Queues the measurement of the gradients as they are now.
     pub fn update(&self) -> Result<()> {
-        self.table.device().run(&Update(self))
+        self.table.device().run(&NormUpdate(self))
     }
 
     /// Waits for the last update, and gives the norm from before clipping.
@@ -78,9 +78,9 @@ impl fmt::Debug for GradientNorm {
 }
 
 /// The parameters were checked when the norm was made, and nobody else holds what it writes.
-struct Update<'a>(&'a GradientNorm);
+struct NormUpdate<'a>(&'a GradientNorm);
 
-impl Op for Update<'_> {
+impl Op for NormUpdate<'_> {
     const NAME: &'static str = "gradient_norm";
 
     fn operands(&self) -> Operands<'_> {
@@ -100,7 +100,7 @@ impl Op for Update<'_> {
             quads: (sums.len() / 4) as u32,
             max_norm: *max_norm,
         };
-        plan.launch(with_tile(plan.kernel("gradient_norm_squares")?, CHUNK), [grid.blocks, 1, 1], params)?;
+        plan.launch(plan.kernel("gradient_norm_squares")?, [grid.blocks, 1, 1], params)?;
         plan.launch(plan.kernel("gradient_norm_finish")?, [1, 1, 1], params)
     }
 
@@ -120,7 +120,7 @@ impl Op for Update<'_> {
 }
 
 fn sum_of_squares<T: Float>(host: &Host, gradient: &Tensor) -> f64 {
-    // SAFETY: it is this op's turn on the gradient's device, and it writes no gradient.
+    // SAFETY: this op holds the lock of the gradient's device, and writes no gradient.
     let gradient = unsafe { whole::<T>(host, gradient) };
     let of_chunk = |values: &mut Vec<f32>, chunk: &[T]| {
         vectorised(

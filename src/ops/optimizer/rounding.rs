@@ -65,11 +65,12 @@ impl Float for bf16 {
     }
 }
 
-/// One moment's 8-bit format. A level is an f32's exponent and top 3 bits of mantissa, and a code counts levels from
-/// its block's lowest exponent; code 0 is zero. If the octaves leave a bit over, it is the sign.
-pub struct Codes<const OCTAVES: u32>;
+/// One moment's 8-bit format. A level is an f32's exponent and the top 3 bits of its mantissa. A code counts levels up
+/// from its block's lowest exponent, and code 0 is zero. If `OCTAVES` needs only 7 bits of code, the eighth is the
+/// sign.
+pub struct MomentCodes<const OCTAVES: u32>;
 
-impl<const OCTAVES: u32> Codes<OCTAVES> {
+impl<const OCTAVES: u32> MomentCodes<OCTAVES> {
     const SIGN: u32 = 0xff & !(OCTAVES * 8 - 1);
 
     #[inline(always)]

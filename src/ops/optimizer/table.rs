@@ -1,23 +1,22 @@
 //! The lists on the device through which one launch reaches many parameters.
 
 use super::Parameter;
-use crate::catalog::Kernel;
 use crate::checker::Checker;
-use crate::params::optimizer::{MatrixEntry, ParameterEntry, STATE_BLOCK, Schedule};
+use crate::params::optimizer::{CHUNK_LENGTH, MatrixEntry, ParameterEntry, STATE_BLOCK, Schedule};
 use crate::{DType, Device, Result, Tensor};
 
 /// The elements of one block, for the kernels that see a parameter as one long row.
-pub const CHUNK: usize = 8192;
+pub const CHUNK: usize = CHUNK_LENGTH as usize;
 pub const BLOCK: usize = STATE_BLOCK as usize;
 
-/// What a launch of blocks of 256 threads can have.
+/// The most blocks of 256 threads that a launch can have.
 const MAX_BLOCKS: usize = (1 << 24) - 1;
 
 /// Hands out consecutive ranges of a state tensor, each on a multiple of `BLOCK`.
 #[derive(Clone, Copy, Default)]
-pub struct Cursor(pub usize);
+pub struct BumpAllocator(pub usize);
 
-impl Cursor {
+impl BumpAllocator {
     pub fn take(&mut self, count: usize) -> usize {
         let start = self.0;
         self.0 += count.next_multiple_of(BLOCK);
@@ -32,15 +31,15 @@ pub struct Entry {
     pub state: usize,
 }
 
-pub struct Table {
+pub struct ParameterTable {
     pub entries: Vec<Entry>,
     on_device: Tensor,
 }
 
-impl Table {
+impl ParameterTable {
     /// `place` says where a parameter's state starts. It is not asked about empty ones, which are left out.
     pub fn new(device: &Device, parameters: &[Parameter], mut place: impl FnMut(&Parameter) -> usize) -> Result<Self> {
-        let mut counters = Cursor::default();
+        let mut counters = BumpAllocator::default();
         let entry = |parameter: &Parameter| Entry {
             parameter: parameter.clone(),
             first_counter: counters.take(parameter.weight.len()) as u64,
@@ -69,7 +68,7 @@ impl Table {
         self.on_device.device()
     }
 
-    /// A launch in which the entries get so many blocks each.
+    /// A grid in which each entry gets the number of blocks that `counts` gives.
     pub fn grid(&self, check: Checker, counts: impl Iterator<Item = usize>) -> Result<Grid> {
         let (mut first_blocks, mut blocks) = (Vec::new(), 0);
         for count in counts {
@@ -99,12 +98,6 @@ impl Grid {
         let (entries, first_blocks) = (self.entries.pointer(), self.first_blocks.pointer());
         Schedule { entries, first_blocks, parameters: self.first_blocks.len() as u32 }
     }
-}
-
-/// Grids are made before any kernel is looked up, from constants that must be the kernel's own.
-pub fn with_tile(kernel: &'static Kernel, tile: usize) -> &'static Kernel {
-    assert_eq!(kernel.tile[0], tile, "the table was built for another tile than {}'s", kernel.name);
-    kernel
 }
 
 /// # Safety

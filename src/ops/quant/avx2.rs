@@ -12,7 +12,7 @@ use super::factors::{Factors, has_minimums};
 use super::input::{Input, InputRow};
 use super::types::{Codes, Format, GROUP, QuantType, Scales};
 
-/// Scales are unpacked for about so many groups at a time, or for one long row, so that they stay in the nearest cache.
+/// Scales are unpacked for about this many groups at a time, or for one long row, so that they stay in the L1 cache.
 const BATCH_GROUPS: usize = 128;
 
 /// How far ahead of its use a plane of codes is requested.
@@ -75,10 +75,10 @@ unsafe fn products<I: InstructionSet, const TYPE: usize>(planes: &Planes, input:
     }
 }
 
-/// Cuts so many rows into `RUNS` runs of one length, which may overlap. Returns their first rows and that length.
+/// Cuts `rows` rows into `RUNS` runs of one length, which may overlap. Returns their first rows and that length.
 ///
-/// A tile takes one row from each run, so that it reads a few long stretches of memory. Neighbouring rows side by side
-/// defeat the processor's prefetcher.
+/// A tile takes one row from each run, so that it reads a few long stretches of memory. Reading several neighbouring
+/// rows at once would defeat the processor's prefetcher.
 #[inline(always)]
 pub fn runs<const RUNS: usize>(rows: usize) -> ([usize; RUNS], usize) {
     let length = rows.div_ceil(RUNS);
@@ -104,7 +104,7 @@ unsafe fn tiles<I: InstructionSet, const TYPE: usize, const ROWS: usize, const I
 
     let ((starts, length), width) = (runs::<ROWS>(planes.rows), groups * parts);
     let batch = BATCH_GROUPS.div_ceil(groups).next_power_of_two();
-    // The loops below request what lies ahead of them, which leaves out the start of each run.
+    // The loops below prefetch only what lies ahead of them, so the start of each run is prefetched here.
     for first_group in starts.map(|start| start * groups) {
         let scale_bytes = |groups: usize| groups * format.scales.bits() / 8;
         prefetch(planes.scales.as_ptr().wrapping_add(scale_bytes(first_group)), scale_bytes(batch * groups));
@@ -152,8 +152,8 @@ unsafe fn tiles<I: InstructionSet, const TYPE: usize, const ROWS: usize, const I
     }
 }
 
-/// Sets `out` from index `first` on to the factors of some whole blocks' groups, and requests those of as many more.
-/// The scales are multiplied by any `input_scales`.
+/// Sets `out` from index `first` on to the factors of the groups of some whole blocks, and prefetches those of as many
+/// more. The scales are multiplied by any `input_scales`.
 ///
 /// # Safety
 ///
@@ -219,7 +219,7 @@ unsafe fn tile<I: InstructionSet, const TYPE: usize, const ROWS: usize, const IN
     }
 }
 
-/// The total of a tile's sum, and of what the row's minimums make of the input's totals.
+/// Adds up the lanes of a tile's sum, and adds the dot product of the row's minimums with the input's totals.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn finish(mut sum: __m256, minimums: &[f32], totals: &[f32]) -> f32 {
@@ -231,7 +231,7 @@ fn finish(mut sum: __m256, minimums: &[f32], totals: &[f32]) -> f32 {
     last_minimums.iter().zip(last_totals).fold(total(sum), |sum, (minimum, total)| minimum.mul_add(*total, sum))
 }
 
-/// Requests so many bytes from `start` on, which need not exist.
+/// Prefetches `bytes` bytes from `start` on. The addresses need not be valid.
 #[inline(always)]
 fn prefetch(start: *const u8, bytes: usize) {
     // They need not start on a line, and so may reach into one more.
@@ -294,7 +294,7 @@ pub fn look_up(book: &[i8; 16], indices: __m256i, bias: i8) -> __m256i {
     _mm256_shuffle_epi8(_mm256_add_epi8(book, _mm256_set1_epi8(bias)), indices)
 }
 
-/// A group's fields in a plane of so many bits a weight, as a byte each.
+/// Unpacks a group's fields, from a plane of `bits` bits for each weight, into one byte each.
 ///
 /// # Safety
 ///

@@ -201,7 +201,7 @@ fn scale_of(quant: QuantType, scales: [__m256; 2], i: usize) -> __m256 {
     _mm256_permutevar8x32_ps(scales[i / 4], halves)
 }
 
-/// Adds what a block's minimums make of the input's totals, of which there are 1, 8 or 16.
+/// Adds the dot product of a block's minimums with the input's totals, of which there are 1, 8 or 16.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn add_minimums(minimums: [__m256; 2], totals: &[f32], mut sum: __m256) -> __m256 {

@@ -1,12 +1,12 @@
 //! The product of one group of weights with one group of input, which the loops over planes and over blocks share.
 //!
-//! x86 multiplies unsigned bytes by signed ones. So each code gets its type's [`bias`], which makes it unsigned, and each
+//! x86 multiplies unsigned bytes by signed ones. So each code gets its type's bias, which makes it unsigned, and each
 //! integer sum starts from the input's correction, which takes the bias out again. The integers are exact, and so every
 //! instruction set gives the same bits.
 
 use std::arch::x86_64::*;
 
-use super::input::{InputGroup, bias};
+use super::input::InputGroup;
 use super::types::QuantType;
 
 /// AVX2, FMA and F16C, with one way to multiply bytes. The loops are written once, over this trait.
@@ -105,13 +105,13 @@ impl InstructionSet for Avx512Vnni {
 /// Whether the type's codes have to stay signed, because their bias would make them too large for the instruction set.
 #[inline(always)]
 const fn stays_signed<I: InstructionSet>(quant: QuantType) -> bool {
-    !I::HAS_VNNI && bias(quant) > 64
+    !I::HAS_VNNI && quant.format().bias > 64
 }
 
 /// What [`add_product`] expects to have been added to each code, modulo 256.
 #[inline(always)]
 pub const fn applied_bias<I: InstructionSet>(quant: QuantType) -> i8 {
-    if stays_signed::<I>(quant) { 0 } else { bias(quant).cast_signed() }
+    if stays_signed::<I>(quant) { 0 } else { quant.format().bias.cast_signed() }
 }
 
 /// Adds a group's products to `sum`, four to a lane. `scale` is the weights' scale times the input's. `INPUTS` is how many
@@ -132,12 +132,13 @@ pub unsafe fn add_product<I: InstructionSet, const INPUTS: usize>(
     unsafe {
         let (values, zero) = (_mm256_loadu_si256(input.codes.as_ptr().cast()), _mm256_setzero_si256());
         let dots = if stays_signed::<I>(quant) {
-            // One factor gives its signs to the other. It is cheaper for the one that the tile reuses to give them, but
-            // Q8_0 cannot take any, since its -128 has no negative.
+            // One factor's signs are moved onto the other, which leaves it unsigned. It is cheaper to take them from
+            // the factor that the tile reuses. But they cannot be moved onto Q8_0's codes, because -128 cannot be
+            // negated.
             let (giver, taker) =
-                if INPUTS == 1 && quant != QuantType::Q8_0 { (values, codes) } else { (codes, values) };
+                if INPUTS == 1 && quant.format().low_bits != 8 { (values, codes) } else { (codes, values) };
             I::add_dots(zero, _mm256_abs_epi8(giver), _mm256_sign_epi8(taker, giver))
-        } else if bias(quant) == 0 {
+        } else if quant.format().bias == 0 {
             I::add_dots(zero, codes, values)
         } else {
             I::add_dots(_mm256_loadu_si256(input.corrections.as_ptr().cast()), codes, values)

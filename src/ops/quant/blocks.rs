@@ -21,7 +21,7 @@ pub fn matvec(quant: QuantType, blocks: &[u8], columns: usize, input: &[f32]) ->
     })
 }
 
-/// For any processor. A task's planes never leave the cache.
+/// The fallback for any processor, which repacks the blocks first. A task's planes never leave the cache.
 pub fn by_way_of_planes(quant: QuantType, blocks: &[u8], input: &Input, sums: &mut [f32]) {
     let (planes, rows) = (repack::repack(quant, blocks), sums.len() / input.rows());
     let planes = Planes::new(quant, rows, input.groups_per_row, planes.each_ref().map(Vec::as_slice));

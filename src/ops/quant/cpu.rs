@@ -22,8 +22,8 @@ pub struct Planes<'a> {
 }
 
 impl<'a> Planes<'a> {
-    pub fn of(matrix: &'a QuantMatrix, _turn: &'a Host) -> Self {
-        // SAFETY: the planes are contiguous host memory, and nothing writes them during this op's turn.
+    pub fn of(matrix: &'a QuantMatrix, _lock: &'a Host) -> Self {
+        // SAFETY: the planes are contiguous host memory, and nothing writes them while this op holds the device lock.
         let planes =
             matrix.planes.each_ref().map(|plane| unsafe { std::slice::from_raw_parts(plane.pointer(), plane.len()) });
         Self::new(matrix.quant_type, matrix.rows, matrix.groups_per_row(), planes)
@@ -99,7 +99,7 @@ impl<'a> Planes<'a> {
     }
 }
 
-/// A group's fields in a plane of so many bits a weight, as a byte each.
+/// Unpacks a group's fields, from a plane of `bits` bits for each weight, into one byte each.
 #[inline(always)]
 fn fields(plane: &[u8], bits: usize, group: usize) -> [u8; GROUP] {
     #[inline(always)]

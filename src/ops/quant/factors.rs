@@ -12,7 +12,7 @@ pub struct Factors {
 }
 
 impl Factors {
-    /// Zeros for so many groups.
+    /// Zeros for `groups` groups.
     #[inline(always)]
     pub fn new(kind: Scales, groups: usize) -> Self {
         let count = groups * kind.per_group();
@@ -31,14 +31,14 @@ impl Factors {
         let of_minimums = || of_both().map(|&[_, factor]| -half(factor));
         let signed = |byte: u8| f32::from(byte.cast_signed());
         match kind {
-            Scales::Half => widen(halves(bytes), &mut scales[..pairs.len()]),
+            Scales::Half => widen(as_f16s(bytes), &mut scales[..pairs.len()]),
             Scales::HalfAndMinimum => {
                 // Widening is fast only in bulk, so the pairs are parted afterwards.
                 let outputs = scales.chunks_mut(64).zip(minimums.chunks_mut(64));
-                for (halves, (scales, minimums)) in halves(bytes).chunks(128).zip(outputs) {
+                for (f16s, (scales, minimums)) in as_f16s(bytes).chunks(128).zip(outputs) {
                     let mut both = [[0.0; 2]; 64];
-                    widen(halves, &mut both.as_flattened_mut()[..halves.len()]);
-                    for ((scale, minimum), both) in scales.iter_mut().zip(minimums).zip(&both[..halves.len() / 2]) {
+                    widen(f16s, &mut both.as_flattened_mut()[..f16s.len()]);
+                    for ((scale, minimum), both) in scales.iter_mut().zip(minimums).zip(&both[..f16s.len() / 2]) {
                         [*scale, *minimum] = *both;
                     }
                 }
@@ -80,10 +80,10 @@ pub fn power_of_two(byte: u8) -> f32 {
 }
 
 #[inline(always)]
-fn halves(bytes: &[u8]) -> &[f16] {
+fn as_f16s(bytes: &[u8]) -> &[f16] {
     // SAFETY: any two bytes are an f16.
-    let ([], halves, []) = (unsafe { bytes.align_to::<f16>() }) else { unreachable!("planes are aligned") };
-    halves
+    let ([], f16s, []) = (unsafe { bytes.align_to::<f16>() }) else { unreachable!("planes are aligned") };
+    f16s
 }
 
 /// Sets `out` to the value of each entry, times the factor of its block of `COUNT`.

@@ -11,25 +11,16 @@ use super::factors::has_minimums;
 use super::types::{GROUP, QuantType};
 use crate::runtime::host::vectorised;
 
-/// A task's weights: worth setting up, yet few enough to stay in the cache where they have to be repacked.
+/// How many weights a task takes: enough to be worth setting up, yet few enough to stay in the cache if they have to be
+/// repacked.
 const TASK_WEIGHTS: RangeInclusive<usize> = 1 << 15..=1 << 19;
-
-/// What makes every code of the type unsigned when it is added, for the instructions that multiply unsigned bytes by signed.
-#[inline(always)]
-pub const fn bias(quant: QuantType) -> u8 {
-    match quant {
-        QuantType::Q8_0 | QuantType::IQ4_NL | QuantType::IQ4_XS | QuantType::IQ3_S | QuantType::IQ3_XXS => 128,
-        QuantType::MXFP4 => 12,
-        _ => quant.format().zero.cast_unsigned(),
-    }
-}
 
 /// 32 values of a matvec's input, in 8 bits.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 pub struct InputGroup {
     pub codes: [i8; GROUP],
-    /// For each four codes, the negative of what the weights' [`bias`] adds to their products.
+    /// For each four codes, the negative of what the weights' bias adds to their products.
     pub corrections: [i32; GROUP / 4],
 }
 
@@ -76,8 +67,8 @@ impl Input {
                 for ((group, scale), values) in groups.iter_mut().zip(&mut scales).zip(values) {
                     *scale = round(values, &mut group.codes);
                 }
-                if bias(quant) > 0 {
-                    groups.iter_mut().for_each(|group| group.correct_for(bias(quant)));
+                if quant.format().bias > 0 {
+                    groups.iter_mut().for_each(|group| group.correct_for(quant.format().bias));
                 }
                 if has_minimums(kind) {
                     totals.reserve(groups.len() * kind.per_group());
@@ -110,7 +101,8 @@ impl Input {
         self.groups.len() / self.groups_per_row
     }
 
-    /// The sums `[weight row][input row]`, of which each `task` sets those of so many rows from a first one on.
+    /// Returns the sums `[weight row][input row]`. `task(first, rows, sums)` computes those of `rows` weight rows from
+    /// `first` on.
     ///
     /// This is guided self-scheduling: each task is a share of the rows that are left. The first tasks read long runs of
     /// memory, and the last are short, so that threads which start late or run slowly still finish together.
@@ -146,7 +138,7 @@ fn round(values: &[f32; GROUP], codes: &mut [i8; GROUP]) -> f32 {
     // Compared as integers, a NaN is the largest, and so reaches the output through the scale.
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
     let inverse = if largest > 2f32.powi(-100) { 127.0 / largest } else { 0.0 };
-    // This sum leaves the nearest integer in its low bits.
+    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that integer in the low bits.
     *codes = from_fn(|at| (values[at] * inverse + 12_582_912.0).to_bits() as i8);
     largest / 127.0
 }

@@ -14,22 +14,22 @@ use crate::runtime::maths::add;
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
-/// The longest row that a block has room for in LDS, and the longest that it can also norm.
+/// The longest row that fits in a block's LDS, and the longest that the block can also norm.
 pub(crate) const MAX_ROW_IN_LDS: usize = params::MAX_ROW_IN_LDS as usize;
 pub(super) const MAX_NORMED_ROW: usize = params::MAX_NORMED_ROW as usize;
 
-/// A norm's output that is yet to be computed, since the product that takes it may do so on its way.
+/// A norm that has not been computed yet, so that the product which takes its output can fuse it.
 #[derive(Clone, Copy)]
 pub struct NormedInput<'a> {
-    /// Of each row.
+    /// The norm of each row.
     pub norm: RmsNorm<'a>,
     /// `[rows, width]`
     pub input: &'a Tensor,
-    /// If there is one, it is yet to write `input`, and whatever takes this value does that too.
+    /// A post norm that has not been computed yet. Whatever takes this value must first compute it into `input`.
     pub post_norm: Option<PostNorm<'a>>,
 }
 
-/// `(norm(x) + residual) * scale`, with which some models end each half of a layer.
+/// `(norm(x) + residual) * scale`, with which some models end each sublayer.
 #[derive(Clone, Copy)]
 #[allow(missing_docs, reason = "the formula says it")]
 pub struct PostNorm<'a> {
@@ -47,7 +47,7 @@ impl PostNorm<'_> {
 }
 
 impl NormedInput<'_> {
-    /// With the norms' own kernels.
+    /// Computes the output with the norms' own kernels.
     pub fn compute(self) -> Result<Tensor> {
         self.post_norm.map_or(Ok(()), |post_norm| post_norm.run(self.input))?;
         let normed = Tensor::empty(self.input.device(), self.input.dtype(), self.input.shape())?;
@@ -100,8 +100,8 @@ impl QuantMatrix {
         out.device().run(&Matvec { product, normed: Some(normed), gate: None })
     }
 
-    /// The same without a bias, and then the gated activation of the first half of each row's outputs and the second.
-    /// `out` has the input's type.
+    /// The same without a bias, followed by a gated activation. The first half of each row's outputs are the gates, and
+    /// the second half are the ups. `out` has the input's type.
     pub fn apply_gated(&self, normed: NormedInput, gate: Activation, out: &Tensor) -> Result<()> {
         let (check, half, input) = (Checker(Matvec::NAME), self.rows / 2, normed.input);
         ensure!(check, self.rows.is_multiple_of(2), "gates and ups come in pairs, but there are {} rows", self.rows);
@@ -156,7 +156,8 @@ impl<'a> Matvec<'a> {
 
     fn plan_one_row(&self, plan: &mut Plan, product: QuantProduct) -> Result<()> {
         let (kernel, input) = (plan.kernel("quant_matvec1")?, plan.with_wide_rows(self.product.input)?);
-        // Each block rounds the whole row, so there is one a compute unit, or as few as can hold the sums.
+        // Every block rounds the whole input row, so few blocks are best: one for each compute unit, or the least
+        // multiple of that which can hold the sums.
         let ([teams, most_pairs], pairs) = (kernel.tile, self.product.matrix.rows.div_ceil(2));
         let blocks = pairs.div_ceil(most_pairs).next_multiple_of(plan.compute_units()).min(pairs);
         let curve = self.gate.unwrap_or(Activation::Silu).curve();

@@ -1,13 +1,13 @@
 //! Matrices that stay quantised on the device, in ggml's types.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx2_blocks;
+pub(crate) mod avx2_blocks;
 #[cfg(target_arch = "x86_64")]
-mod avx2_dot;
-mod blocks;
-mod cpu;
+pub(crate) mod avx2_dot;
+pub(crate) mod blocks;
+pub(crate) mod cpu;
 mod dequantise;
 pub mod experts;
 mod factors;
@@ -36,9 +36,9 @@ const CHECK: Checker = Checker("quantised matrix");
 const MAX_LENGTH: usize = 1 << 22;
 /// Kernels number the groups in 32 bits.
 const MAX_GROUPS: usize = u32::MAX as usize;
-/// The CPU dequantises so much at a time for its products with many rows.
+/// The CPU dequantises this many bytes at a time for its products with many rows.
 pub(crate) const SLAB_BYTES: usize = 32 << 20;
-/// An upload repacks so much of a file at a time, in tasks of so many blocks.
+/// An upload repacks `STAGED_BYTES` of a file at a time, in tasks of `TASK_BLOCKS` blocks.
 const STAGED_BYTES: usize = 16 << 20;
 const TASK_BLOCKS: usize = 4096;
 
@@ -121,6 +121,7 @@ impl QuantMatrix {
     }
 
     /// Takes the weights of a matrix of the same type and shape.
+    #[cfg(feature = "verify")]
     pub(crate) fn copy_from(&self, other: &Self) -> Result<()> {
         self.storage.copy_from(&other.storage)
     }
@@ -150,7 +151,7 @@ impl QuantMatrix {
         self.storage.device()
     }
 
-    /// With smaller slabs, a small case goes through several.
+    /// Makes the slabs smaller, so that a small test case goes through several.
     #[cfg(feature = "verify")]
     pub(crate) fn with_slab_bytes(self, slab_bytes: usize) -> Self {
         Self { slab_bytes, ..self }
@@ -166,7 +167,7 @@ impl QuantMatrix {
         Ok(())
     }
 
-    /// The bytes that a product reads of so many rows.
+    /// The bytes that a product reads for `rows` rows.
     fn bytes_of_rows(&self, rows: usize) -> usize {
         self.planes.iter().map(|plane| rows * plane.shape()[1]).sum()
     }

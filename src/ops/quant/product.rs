@@ -79,7 +79,8 @@ impl<'a> QuantMatmul<'a> {
         self.bias.map_or(Ok(()), |bias| check.one_per_row("bias", bias, input.dtype(), outer))
     }
 
-    /// What the runner does for one op, for a product that takes several: it must not fail with `out` half written.
+    /// Makes the runner's checks up front for a product that takes several ops, so that it cannot fail with `out` half
+    /// written.
     fn check_ahead(self) -> Result<()> {
         let check = Checker(Self::NAME);
         check.operands(self.out.device(), &self.operands())?;

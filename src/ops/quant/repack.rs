@@ -81,7 +81,8 @@ pub fn read_group(quant: QuantType, block: &[u8], i: usize) -> Packed {
     Packed { low, high, scales, block_scales }
 }
 
-/// 32 signs from a word's low 28 bits. Every eighth is left out there: it makes the number of negative weights even.
+/// Expands a word's low 28 bits to 32 signs. The file leaves out every eighth sign, which is whichever makes the number
+/// of negative weights among the eight even.
 #[inline(always)]
 pub fn even_signs(word: u32) -> u32 {
     let sevens = word & 0x7f | word << 1 & 0x7f00 | word << 2 & 0x7f_0000 | word << 3 & 0x7f00_0000;
@@ -108,7 +109,7 @@ fn bit_plane(bits: u32) -> [u32; 8] {
     plane::<1>(from_fn(|word| ((bits >> (4 * word) & 15) * 0x0020_4081) & 0x0101_0101))
 }
 
-/// The plane of 32 fields, which come a byte each.
+/// Packs 32 fields, given as one byte each, into a plane's words.
 #[inline(always)]
 fn plane<const BITS: usize>(fields: [u32; 8]) -> [u32; 8] {
     let mut plane = [0; 8];

@@ -10,7 +10,7 @@ use crate::dispatch::tunables::VECTOR;
 use crate::ops::embedding::Gather;
 use crate::ops::matmul::output::{Output, Splits};
 use crate::ops::router::Assignment;
-use crate::params::quant::{QuantInput, QuantMatmulParams};
+use crate::params::quant::{MAX_GATHERING_ROWS, QuantInput, QuantMatmulParams};
 use crate::runtime::{Op, Plan};
 use crate::{KernelPath, Result, Tensor};
 
@@ -22,7 +22,7 @@ pub(super) struct Tiled<'a> {
     pub row_tokens: Option<&'a Tensor>,
     pub output: Output<'a>,
     pub transposed: bool,
-    /// Those of an assignment's experts that the matrix's first rows hold.
+    /// An assignment, and the range of its experts that the matrix's first rows hold.
     pub experts: Option<(&'a Assignment, Range<usize>)>,
 }
 
@@ -44,7 +44,8 @@ impl Tiled<'_> {
         }
     }
 
-    /// A variant, which may be the matvec. Experts are looked up by the rows of the average one.
+    /// Chooses a variant, which may be the matvec. For experts, the table is looked up with the average number of rows
+    /// for an expert.
     pub fn choose(&self, plan: &Plan) -> Result<&'static str> {
         let [m, n, k] = self.sizes();
         let (rows, layouts) = match &self.experts {
@@ -63,7 +64,7 @@ impl Tiled<'_> {
         let input = plan.with_wide_rows(self.input)?;
         // A kernel that gathers rows itself holds their places in registers, in 32 bits.
         let can_gather = self.is_integer(variant)
-            || (kernel.tile[0] <= 64
+            || (kernel.tile[0] <= MAX_GATHERING_ROWS as usize
                 && input.shape()[0] * input.strides()[0] * input.dtype().size() <= u32::MAX as usize);
         if let Some(indices) = self.row_tokens.filter(|_| !can_gather) {
             let rows = plan.scratch(input.dtype(), &[m, k])?;
@@ -78,7 +79,7 @@ impl Tiled<'_> {
             // See `place_among_experts` in `hip/matmul/quantised.h`.
             Some((_, experts)) => ((m / rows + experts.len()) * across, Splits::new(k, 1)),
             None => {
-                // k is shared out until each compute unit has 256 threads, or half as many again for the shortest tiles.
+                // k is split until each compute unit has 256 threads, or 384 for the shortest tiles.
                 let (tiles, threads) = (m.div_ceil(rows) * across, if rows > 16 { 256 } else { 384 });
                 (tiles, Splits::new(k, (threads / kernel.threads).max(1) * plan.compute_units() / tiles))
             }

@@ -6,7 +6,7 @@ use super::tables::{IQ3_S_GRID, IQ3_XXS_GRID, IQ4_BOOK, MXFP4_BOOK};
 use crate::params::quant::*;
 
 /// How many neighbours in a row are unpacked together.
-pub(crate) const GROUP: usize = 32;
+pub(crate) const GROUP: usize = GROUP_SIZE as usize;
 
 /// One of ggml's formats for blocks of weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,44 +53,33 @@ impl QuantType {
     }
 
     /// The size of a block in a file.
+    #[inline]
     pub const fn block_bytes(self) -> usize {
-        match self {
-            MXFP4 => 17,
-            Q4_0 | IQ4_NL => 18,
-            Q4_1 => 20,
-            Q5_0 => 22,
-            Q5_1 => 24,
-            Q8_0 => 34,
-            Q2_K => 84,
-            IQ3_XXS => 98,
-            Q3_K | IQ3_S => 110,
-            IQ4_XS => 136,
-            Q4_K => 144,
-            Q5_K => 176,
-            Q6_K => 210,
-        }
+        self.format().block_bytes
     }
 
+    /// The type's layout, with one row for each type. `with_type` in `hip/quant.h` has the kernels' rows.
+    #[inline(always)]
+    #[rustfmt::skip]
     pub(crate) const fn format(self) -> Format {
         use {Codes::*, Scales::*};
-        let (codes, low_bits, high_bits, zero, scales) = match self {
-            Q4_0 => (Plain, 4, 0, 8, Half),
-            Q4_1 => (Plain, 4, 0, 0, HalfAndMinimum),
-            Q5_0 => (Plain, 4, 1, 16, Half),
-            Q5_1 => (Plain, 4, 1, 0, HalfAndMinimum),
-            Q8_0 => (Plain, 8, 0, 0, Half),
-            Q2_K => (Plain, 2, 0, 0, Nibbles),
-            Q3_K => (Plain, 2, 1, 4, TwoBytes),
-            Q4_K => (Plain, 4, 0, 0, ByteAndMinimum),
-            Q5_K => (Plain, 4, 1, 0, ByteAndMinimum),
-            Q6_K => (Plain, 4, 2, 32, TwoBytes),
-            IQ3_XXS => (Grid(&IQ3_XXS_GRID), 2, 1, 0, Nibble),
-            IQ3_S => (Grid(&IQ3_S_GRID), 2, 1, 0, GridByte),
-            IQ4_NL => (Book(&IQ4_BOOK), 4, 0, 0, Half),
-            IQ4_XS => (Book(&IQ4_BOOK), 4, 0, 0, Byte),
-            MXFP4 => (Book(&MXFP4_BOOK), 4, 0, 0, Exponent),
-        };
-        Format { codes, low_bits, high_bits, zero, scales }
+        match self {
+            Q4_0    => Format { block_bytes:  18, low_bits: 4, high_bits: 0, zero:  8, bias:   8, scales: Half, codes: Plain },
+            Q4_1    => Format { block_bytes:  20, low_bits: 4, high_bits: 0, zero:  0, bias:   0, scales: HalfAndMinimum, codes: Plain },
+            Q5_0    => Format { block_bytes:  22, low_bits: 4, high_bits: 1, zero: 16, bias:  16, scales: Half, codes: Plain },
+            Q5_1    => Format { block_bytes:  24, low_bits: 4, high_bits: 1, zero:  0, bias:   0, scales: HalfAndMinimum, codes: Plain },
+            Q8_0    => Format { block_bytes:  34, low_bits: 8, high_bits: 0, zero:  0, bias: 128, scales: Half, codes: Plain },
+            Q2_K    => Format { block_bytes:  84, low_bits: 2, high_bits: 0, zero:  0, bias:   0, scales: Nibbles, codes: Plain },
+            Q3_K    => Format { block_bytes: 110, low_bits: 2, high_bits: 1, zero:  4, bias:   4, scales: TwoBytes, codes: Plain },
+            Q4_K    => Format { block_bytes: 144, low_bits: 4, high_bits: 0, zero:  0, bias:   0, scales: ByteAndMinimum, codes: Plain },
+            Q5_K    => Format { block_bytes: 176, low_bits: 4, high_bits: 1, zero:  0, bias:   0, scales: ByteAndMinimum, codes: Plain },
+            Q6_K    => Format { block_bytes: 210, low_bits: 4, high_bits: 2, zero: 32, bias:  32, scales: TwoBytes, codes: Plain },
+            IQ3_XXS => Format { block_bytes:  98, low_bits: 2, high_bits: 1, zero:  0, bias: 128, scales: Nibble, codes: Grid(&IQ3_XXS_GRID) },
+            IQ3_S   => Format { block_bytes: 110, low_bits: 2, high_bits: 1, zero:  0, bias: 128, scales: GridByte, codes: Grid(&IQ3_S_GRID) },
+            IQ4_NL  => Format { block_bytes:  18, low_bits: 4, high_bits: 0, zero:  0, bias: 128, scales: Half, codes: Book(&IQ4_BOOK) },
+            IQ4_XS  => Format { block_bytes: 136, low_bits: 4, high_bits: 0, zero:  0, bias: 128, scales: Byte, codes: Book(&IQ4_BOOK) },
+            MXFP4   => Format { block_bytes:  17, low_bits: 4, high_bits: 0, zero:  0, bias:  12, scales: Exponent, codes: Book(&MXFP4_BOOK) },
+        }
     }
 
     /// What a block takes in each plane: low bits, high bits, scales, and the block's factors.
@@ -114,19 +103,24 @@ impl fmt::Display for QuantType {
 /// A weight is `scale * (code - zero) + minimum`.
 #[derive(Clone, Copy)]
 pub(crate) struct Format {
-    pub codes: Codes,
+    /// The size of a block in a file.
+    pub block_bytes: usize,
+    /// How many bits a weight has in the low plane, and in the high one.
     pub low_bits: usize,
     pub high_bits: usize,
     pub zero: i8,
+    /// Adding this to `code - zero` makes it unsigned, for the CPU's instructions that multiply unsigned bytes by signed.
+    pub bias: u8,
     pub scales: Scales,
+    pub codes: Codes,
 }
 
 /// How a weight's bits become its code, a signed byte.
 #[derive(Clone, Copy)]
 pub(crate) enum Codes {
-    /// The high bits above the low ones.
+    /// The code is the high bits followed by the low bits.
     Plain,
-    /// The low bits pick it.
+    /// The low bits are an index into this code book.
     Book(&'static [i8; 16]),
     /// Each byte of the low plane picks four magnitudes, and the high bits are signs.
     Grid(&'static [[i8; 4]]),

@@ -33,7 +33,7 @@ impl Prepared {
         Some(&self.norms.as_ref()?[usize::from(row % self.heads >= self.query_heads)])
     }
 
-    /// `direction` is 1, or -1 to turn back.
+    /// `direction` is 1, or -1 for the inverse rotation.
     fn turn(&self, row: usize, values: &mut [f32], direction: f32) {
         let angles = &self.angles[row / self.heads];
         let ((cosines, sines), (low, high)) =

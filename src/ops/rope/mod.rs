@@ -18,20 +18,20 @@ const MAX_HEAD_SIZE: usize = 32 * LANE_ELEMENTS;
 /// Kernels number the lanes of all heads in 32 bits.
 const MAX_HEADS: usize = 1 << 26;
 
-/// Turns queries and keys, `[tokens, query heads + key heads, head size]`, by their positions.
+/// Rotates queries and keys, `[tokens, query heads + key heads, head size]`, by their positions.
 ///
-/// As in transformers, element `i` of a head turns with element `i + rotated / 2`, and those from `rotated` on pass
-/// through. `rotated` and the head size are multiples of 16, up to 512.
+/// As in transformers, elements `i` and `i + rotated / 2` of a head are rotated as a pair, and those from `rotated` on
+/// pass through. `rotated` and the head size are multiples of 16, up to 512.
 #[derive(Clone, Copy, Debug)]
 pub struct Rope<'a> {
     /// `[positions, rotated]` in f32. A row is `rotated / 2` cosines and then as many sines. With no columns, the op is
     /// only the norms.
     pub table: &'a Tensor,
-    /// `[tokens]` in `u32`. One past the table counts as its last.
+    /// `[tokens]` in `u32`. A position past the table is clamped to its last row.
     pub positions: &'a Tensor,
     /// How many of the heads are queries; they come first.
     pub query_heads: usize,
-    /// The `[head size]` weights of an RMSNorm of each query and of each key, which comes before the turn.
+    /// The `[head size]` weights of an RMSNorm of each query and of each key, which comes before the rotation.
     pub norms: Option<(&'a Tensor, &'a Tensor)>,
     /// Is added to their weights.
     pub norm_offset: f32,

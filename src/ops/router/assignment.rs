@@ -41,7 +41,7 @@ impl Assignment {
         })
     }
 
-    /// Sets everything from the pairs' experts, during the turn of the op that writes `storage`.
+    /// Sets everything from the pairs' experts. The caller is the op that writes `storage`, and holds the device lock.
     pub(super) fn sort(&self, pair_experts: &[u32], host: &Host) {
         let mut pairs: Vec<_> = (0..pair_experts.len() as u32).collect();
         pairs.sort_by_key(|&pair| pair_experts[pair as usize]);

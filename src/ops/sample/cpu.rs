@@ -68,7 +68,7 @@ fn choose(logits: &mut [f32], row: SampleRow) -> u32 {
     candidates[drawn].token
 }
 
-/// Turns NaN into minus infinity, and both zeros into one.
+/// Turns NaN into minus infinity and -0 into +0, and returns each lane's maximum.
 #[inline(always)]
 fn clean_and_find_maxima(logits: &mut [f32]) -> [f32; LANES] {
     let mut maxima = [f32::NEG_INFINITY; LANES];
@@ -99,8 +99,9 @@ fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
 }
 
-/// The place, likeliest first, at which the running sum of weights reaches `target_of(the sum of all)`. That place then
-/// holds its candidate, and the likelier ones come before it.
+/// Finds the index, in order from the likeliest, at which the running sum of weights reaches
+/// `target_of(the sum of all)`. It reorders `candidates` so that the candidate is at that index, with all likelier ones
+/// before it.
 fn cross(candidates: &mut [Candidate], weigh: impl Fn(&Candidate) -> u64, target_of: impl Fn(u64) -> u64) -> usize {
     let mut target = target_of(candidates.iter().map(&weigh).sum());
     let (mut start, mut end) = (0, candidates.len());

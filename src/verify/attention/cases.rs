@@ -63,7 +63,8 @@ impl Problem {
             let [queries, keys] = [(); 2].map(|()| random.range(shortest..longest));
             [queries, if same { queries } else { keys }]
         };
-        // With single keys alone, two gradients would be zero throughout, and errors have no scale to be measured by.
+        // If every query saw only one key, two gradients would be all zeros, and there would be no scale to measure
+        // errors by.
         let mut lengths = vec![draw(8); count];
         if storage != Storage::HeadsFirst {
             lengths[1..].fill_with(|| draw(0));

@@ -1,4 +1,4 @@
-//! Convolutions of every width, over spans that are shorter than it and longer than a piece.
+//! Convolutions of every width, over spans that are shorter than it and longer than a chunk.
 
 use super::reference;
 use crate::ops::convolution::Convolution;

@@ -156,8 +156,8 @@ fn forward(check: &mut Check, rule: DeltaRule, spans: &[Span], values: &Values) 
         let state = span.state.map_or(&mut zeros[..], |row| &mut states[row * size..][..size]);
         let of_head = |(head, state): (usize, &mut [f64])| {
             let (head, tokens) = values.sequence(first..first + span.tokens, head);
-            let (kept, guesses) = tokens.split_at(span.kept);
-            [head.forward(kept, state), head.forward(guesses, &mut state.to_owned())].concat()
+            let (kept, draft_tokens) = tokens.split_at(span.kept);
+            [head.forward(kept, state), head.forward(draft_tokens, &mut state.to_owned())].concat()
         };
         let heads: Vec<_> = state.par_chunks_mut(key_dim * value_dim).enumerate().map(of_head).collect();
         expected.extend((0..span.tokens).flat_map(|token| heads.iter().flat_map(move |head| &head[token])));

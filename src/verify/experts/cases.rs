@@ -16,7 +16,8 @@ use crate::verify::quant::reference;
 use crate::verify::{Case, Check, Suite, tolerance};
 use crate::{DType, Result, Tensor};
 
-/// Experts repeat after so many, which keeps the reference for a real model's small. No slot or slab holds a multiple.
+/// The experts' weights repeat after this many, which keeps the reference small even at a real model's size. No slot or
+/// slab holds a multiple of it.
 const DIFFERENT_EXPERTS: usize = 11;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,7 +61,7 @@ impl Problem {
         Case::new(name, move |check| self.run(check, &variants))
     }
 
-    /// The first expert is everybody's favourite, and the second nobody's.
+    /// Every token prefers the first expert, and no token prefers the second.
     fn assignment(self, check: &mut Check) -> Result<Assignment> {
         let ([tokens, chosen], experts) = (self.choices, self.shape[0]);
         let bias = |at: usize| [2.0, -9.0].get(at % experts).copied().unwrap_or(0.0);

@@ -14,7 +14,7 @@ use crate::verify::router;
 use crate::verify::{Case, Check, Suite, tolerance};
 use crate::{DType, Result};
 
-/// Experts repeat after so many, which keeps the reference for a real model's small.
+/// The experts' weights repeat after this many, which keeps the reference small even at a real model's size.
 const DIFFERENT_EXPERTS: usize = 5;
 
 #[derive(Clone, Copy, Debug)]

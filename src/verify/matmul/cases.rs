@@ -127,8 +127,9 @@ impl Problem {
     }
 }
 
-/// Products of bf16 whose rows have magnitudes that f16 lacks. Each element must be right beside its own row and column.
-/// With `along_k`, the operands' magnitudes cancel within each term, so that no line has a single scale.
+/// Products of bf16 whose rows have magnitudes that f16 lacks. Each element's error is measured against the magnitudes
+/// of its own row and column. With `along_k`, the operands' magnitudes cancel within each term, so that no line has a
+/// single scale.
 fn of_any_magnitude(layout: &'static str, along_k: bool) -> Case {
     let [m, n, k] = [20, 24, 72];
     let name = format!("matmul bf16 {layout} of any magnitude{}", if along_k { ", along k too" } else { "" });

@@ -2,7 +2,7 @@
 
 use super::reference::{self, Settings};
 use crate::DType::{self, BF16, F32, U8};
-use crate::ops::optimizer::table::Cursor;
+use crate::ops::optimizer::table::BumpAllocator;
 use crate::ops::optimizer::{Adafactor, AdamW, Algorithm, GradientNorm, Optimizer, Parameter};
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite, tolerance};
@@ -140,7 +140,7 @@ struct Part {
     name: String,
     dtype: DType,
     values: Vec<f64>,
-    cursor: Cursor,
+    cursor: BumpAllocator,
 }
 
 /// The state, read by its documented layout.
@@ -154,7 +154,7 @@ impl State {
                 U8 => reference::decode(&tensor.to_vec()?, &state[index + 1].1.to_vec()?, name.starts_with("first")),
                 _ => check.values(tensor)?,
             };
-            parts.push(Part { name: name.clone(), dtype: tensor.dtype(), values, cursor: Cursor::default() });
+            parts.push(Part { name: name.clone(), dtype: tensor.dtype(), values, cursor: BumpAllocator::default() });
         }
         Ok(Self(parts))
     }

@@ -11,7 +11,8 @@ use crate::ops::quant::avx2::loops_with;
 use crate::ops::quant::avx2_blocks::products_with;
 use crate::ops::quant::avx2_dot::{Avx2, Avx512Vnni, AvxVnni, InstructionSet};
 use crate::ops::quant::cpu::{Input, Planes};
-use crate::ops::quant::{GROUP, QuantType, repack};
+use crate::ops::quant::repack;
+use crate::ops::quant::types::{GROUP, QuantType};
 use crate::random::Random;
 use crate::verify::tolerance;
 

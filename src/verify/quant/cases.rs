@@ -50,7 +50,7 @@ pub(crate) enum Rounding {
 }
 
 impl Rounding {
-    /// The CPU has no variants, and rounds the input of so many rows.
+    /// The CPU has no variants, so there `cpu_rounds_input` says whether the input is rounded.
     pub fn of(check: &Check, dtype: DType, transposed: bool, cpu_rounds_input: bool) -> Self {
         if !transposed && check.variant.map_or(cpu_rounds_input, |variant| KernelPath::of(variant) == KernelPath::Tile)
         {
@@ -349,12 +349,12 @@ mod tests {
     /// The cases above take AVX2 wherever there is any.
     #[test]
     fn the_portable_matvec_matches_the_reference() {
-        let (mut random, turn) = (Random::new(1), Mutex::new(()));
+        let (mut random, mutex) = (Random::new(1), Mutex::new(()));
         for quant in QuantType::ALL {
             let blocks = random_blocks(quant, 5 * 512, &mut random);
             let matrix = QuantMatrix::new(&Device::cpu(), quant, 5, 512, &blocks).unwrap();
             let input: Vec<_> = (0..3 * 512).map(|_| random.normal() as f32).collect();
-            let found = matvec(Loops::PORTABLE, Planes::of(&matrix, &Host::new(&turn.lock().unwrap())), &input);
+            let found = matvec(Loops::PORTABLE, Planes::of(&matrix, &Host::new(&mutex.lock().unwrap())), &input);
             let mut of_blocks = vec![0.0; found.len()];
             by_way_of_planes(quant, &blocks, &Input::new(quant, 512 / 32, &input), &mut of_blocks);
             assert_eq!(of_blocks, found, "{quant}");

@@ -1,4 +1,4 @@
-//! Whole and partial turns, with and without norms, of heads that lie in a wider buffer.
+//! Whole and partial rotations, with and without norms, of heads that lie in a wider buffer.
 
 use super::reference::turn;
 use crate::ops::rope::Rope;

@@ -4,7 +4,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::{AdafactorState, EPSILON, Matrices, share};
-use crate::ops::optimizer::Step;
+use crate::ops::optimizer::OptimizerStep;
 use crate::ops::optimizer::rounding::{Float, Noise};
 use crate::ops::optimizer::slices::{part_mut, whole};
 use crate::ops::optimizer::table::{CHUNK, Entry};
@@ -22,14 +22,14 @@ struct Averaging {
 }
 
 /// What the passes over one batch find. The update is the gradient times its row's and its column's scale.
-struct Factors {
+struct UpdateScales {
     row_scales: Vec<f32>,
     column_scales: Vec<f32>,
     update_squares: f64,
 }
 
 impl AdafactorState {
-    pub(in super::super) fn cpu(&self, step: &Step, clip: f32, host: &Host) {
+    pub(in super::super) fn cpu(&self, step: &OptimizerStep, clip: f32, host: &Host) {
         let averaging = Averaging { clip, share: share(step.number) };
         self.table.entries.par_iter().zip(&self.matrices).for_each(|(entry, &shape)| {
             let run = if entry.parameter.is_bf16() { Self::update::<bf16> } else { Self::update::<f32> };
@@ -37,7 +37,14 @@ impl AdafactorState {
         });
     }
 
-    fn update<T: Float>(&self, host: &Host, step: &Step, averaging: Averaging, entry: &Entry, shape: Matrices) {
+    fn update<T: Float>(
+        &self,
+        host: &Host,
+        step: &OptimizerStep,
+        averaging: Averaging,
+        entry: &Entry,
+        shape: Matrices,
+    ) {
         let (Entry { parameter, .. }, Matrices { rows, columns, .. }) = (entry, shape);
         let count = parameter.weight.len();
         // SAFETY: no weight overlaps a gradient, or a weight of another task.
@@ -61,7 +68,7 @@ impl AdafactorState {
 
         let all_rows = weights.par_chunks_mut(columns).zip(gradients.par_chunks(columns)).enumerate();
         all_rows.with_min_len(CHUNK.div_ceil(columns)).for_each(|(row, (weights, gradients))| {
-            let Factors { row_scales, column_scales, .. } = &factors[row / rows];
+            let UpdateScales { row_scales, column_scales, .. } = &factors[row / rows];
             let (row_scale, first_counter) =
                 (rate * row_scales[row % rows], entry.first_counter + (row * columns) as u64);
             let elements = weights.iter_mut().zip(gradients).zip(column_scales).enumerate();
@@ -90,8 +97,8 @@ impl Averaging {
         *mean = (1.0 - self.share) * *mean + self.share * ((squares / count as f64) as f32 + EPSILON);
     }
 
-    /// Updates one batch's means. A lone row's mean cancels, so a vector may pass any.
-    fn factor<T: Float>(self, gradients: &[T], row_means: &mut [f32], column_means: &mut [f32]) -> Factors {
+    /// Updates one batch's means. With a single row, the row's mean cancels out, so a vector may pass any value for it.
+    fn factor<T: Float>(self, gradients: &[T], row_means: &mut [f32], column_means: &mut [f32]) -> UpdateScales {
         let (rows, columns) = (row_means.len(), column_means.len());
         column_means.par_chunks_mut(STRIP).enumerate().for_each(|(strip, means)| {
             let mut sums = [0.0; STRIP];
@@ -123,7 +130,7 @@ impl Averaging {
         let scaled_squares: Vec<_> = tasks.map_init(Vec::new, of_row).collect();
 
         let mean = row_means.iter().copied().map(f64::from).sum::<f64>() / rows as f64;
-        Factors {
+        UpdateScales {
             row_scales: row_means.iter().map(|&row| (mean / f64::from(row)).sqrt() as f32).collect(),
             column_scales: inverses.iter().map(|inverse| self.clip * inverse.sqrt()).collect(),
             update_squares: mean * scaled_squares.iter().sum::<f64>(),

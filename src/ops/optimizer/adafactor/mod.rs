@@ -2,16 +2,14 @@
 
 mod cpu;
 
-use super::table::{Cursor, Grid, Table, as_bytes, with_tile};
-use super::{Parameter, Step};
+use super::table::{BumpAllocator, Grid, ParameterTable, as_bytes};
+use super::{OptimizerStep, Parameter};
 use crate::checker::Checker;
-use crate::params::optimizer::{AdafactorParams, MatrixEntry};
+use crate::params::optimizer::{AdafactorParams, BAND_ROWS, MatrixEntry, STRIP_COLUMNS};
 use crate::runtime::Plan;
 use crate::{DType, Device, Result, Tensor};
 
 const EPSILON: f32 = 1e-30;
-const STRIP_COLUMNS: usize = 64;
-const BAND_ROWS: usize = 32;
 /// The length of the rows into which a vector is cut, so that a long one is shared among blocks.
 const VECTOR_ROW: usize = 4096;
 /// Kernels count rows and columns in 32 bits.
@@ -57,7 +55,7 @@ struct Matrices {
 }
 
 pub struct AdafactorState {
-    table: Table,
+    table: ParameterTable,
     matrices: Vec<Matrices>,
     matrices_on_device: Tensor,
     strips: Grid,
@@ -68,8 +66,9 @@ pub struct AdafactorState {
 
 impl AdafactorState {
     pub fn new(check: Checker, device: &Device, parameters: &[Parameter]) -> Result<Self> {
-        let (mut matrices, mut row_cursor, mut column_cursor) = (Vec::new(), Cursor::default(), Cursor::default());
-        let table = Table::new(device, parameters, |parameter| {
+        let (mut matrices, mut row_cursor, mut column_cursor) =
+            (Vec::new(), BumpAllocator::default(), BumpAllocator::default());
+        let table = ParameterTable::new(device, parameters, |parameter| {
             let count = parameter.weight.len();
             if let [.., rows, columns] = *parameter.weight.shape() {
                 let row_state = Some(row_cursor.take(count / columns));
@@ -87,8 +86,8 @@ impl AdafactorState {
             Ok(MatrixEntry { batches: batches as i64, row_state, rows: rows as i32, columns: columns as i32 })
         };
         let entries = matrices.iter().map(entry).collect::<Result<Vec<_>>>()?;
-        let strips = matrices.iter().map(|shape| shape.batches * shape.columns.div_ceil(STRIP_COLUMNS));
-        let bands = matrices.iter().map(|shape| shape.batches * shape.rows.div_ceil(BAND_ROWS));
+        let strips = matrices.iter().map(|shape| shape.batches * shape.columns.div_ceil(STRIP_COLUMNS as usize));
+        let bands = matrices.iter().map(|shape| shape.batches * shape.rows.div_ceil(BAND_ROWS as usize));
         Ok(Self {
             matrices_on_device: Tensor::from_slice(device, &[size_of_val(&entries[..])], as_bytes(&entries))?,
             strips: table.grid(check, strips)?,
@@ -104,7 +103,7 @@ impl AdafactorState {
         vec![("row_means".into(), self.row_means.clone()), ("column_means".into(), self.column_means.clone())]
     }
 
-    pub(super) fn plan(&self, step: &Step, plan: &mut Plan) -> Result<()> {
+    pub(super) fn plan(&self, step: &OptimizerStep, plan: &mut Plan) -> Result<()> {
         let (bands, parameters) = (self.bands.blocks, self.matrices.len());
         let params = AdafactorParams {
             schedule: self.bands.schedule(),
@@ -118,12 +117,8 @@ impl AdafactorState {
             epsilon: EPSILON,
         };
         let by_strips = AdafactorParams { schedule: self.strips.schedule(), ..params };
-        plan.launch(
-            with_tile(plan.kernel("adafactor_columns")?, STRIP_COLUMNS),
-            [self.strips.blocks, 1, 1],
-            by_strips,
-        )?;
-        plan.launch(with_tile(plan.kernel("adafactor_rows")?, BAND_ROWS), [bands, 1, 1], params)?;
+        plan.launch(plan.kernel("adafactor_columns")?, [self.strips.blocks, 1, 1], by_strips)?;
+        plan.launch(plan.kernel("adafactor_rows")?, [bands, 1, 1], params)?;
         plan.launch(plan.kernel("adafactor_scales")?, [parameters, 1, 1], params)?;
         plan.launch(plan.kernel("adafactor_apply")?, [bands, 1, 1], params)
     }

@@ -5,16 +5,16 @@ use rayon::prelude::*;
 
 use super::AdamWState;
 use crate::Tensor;
-use crate::ops::optimizer::Step;
-use crate::ops::optimizer::rounding::{Codes, Float, Noise};
+use crate::ops::optimizer::OptimizerStep;
+use crate::ops::optimizer::rounding::{Float, MomentCodes, Noise};
 use crate::ops::optimizer::slices::{part_mut, whole};
 use crate::ops::optimizer::table::{BLOCK, CHUNK, Entry};
 use crate::params::optimizer::{AdamWRates, FIRST_MOMENT_OCTAVES, SECOND_MOMENT_OCTAVES};
 use crate::runtime::Host;
 use crate::runtime::host::vectorised;
 
-type FirstCodes = Codes<FIRST_MOMENT_OCTAVES>;
-type SecondCodes = Codes<SECOND_MOMENT_OCTAVES>;
+type FirstCodes = MomentCodes<FIRST_MOMENT_OCTAVES>;
+type SecondCodes = MomentCodes<SECOND_MOMENT_OCTAVES>;
 
 /// What the elements of one chunk share.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ struct Update {
 }
 
 impl AdamWState {
-    pub(in super::super) fn cpu(&self, step: &Step, clip: f32, host: &Host) {
+    pub(in super::super) fn cpu(&self, step: &OptimizerStep, clip: f32, host: &Host) {
         let rates = self.options.rates(step.number);
         let step_size = step.learning_rate * rates.first_correction;
         self.table.entries.par_iter().for_each(|entry| {
@@ -117,7 +117,8 @@ impl Update {
                 (first[at], second[at], noise[at]) =
                     self.element(start + at, &mut weights[at], gradients[at], old_first, old_second);
             }
-            // The second moment divides, so beside an outlier it is rounded up to the lowest code, not down to zero.
+            // The update divides by the second moment. So one that is tiny compared with an outlier in its block is
+            // rounded up to the lowest code, and not down to zero.
             let least = |at: usize| u32::from(second[at] != 0.0 || first[at] != 0.0);
             first_exponents[block] = FirstCodes::encode(&first[..count], |at| noise[at].first(), |_| 0, first_codes);
             second_exponents[block] =

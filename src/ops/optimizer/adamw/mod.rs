@@ -2,8 +2,8 @@
 
 mod cpu;
 
-use super::table::{BLOCK, CHUNK, Cursor, Grid, Table, with_tile};
-use super::{Parameter, Step};
+use super::table::{BLOCK, BumpAllocator, Grid, ParameterTable};
+use super::{OptimizerStep, Parameter};
 use crate::checker::{Checker, ensure};
 use crate::params::optimizer::{AdamWParams, AdamWRates};
 use crate::runtime::Plan;
@@ -80,7 +80,7 @@ impl Default for AdamW {
 
 pub struct AdamWState {
     options: AdamW,
-    table: Table,
+    table: ParameterTable,
     grid: Grid,
     /// For the f32 and for the bf16 parameters; or, with 8 bits, the codes and their blocks' exponents.
     first: [Tensor; 2],
@@ -90,8 +90,8 @@ pub struct AdamWState {
 impl AdamWState {
     pub fn new(check: Checker, device: &Device, parameters: &[Parameter], options: AdamW) -> Result<Self> {
         options.check(check)?;
-        let mut cursors = [Cursor::default(); 2];
-        let table = Table::new(device, parameters, |parameter| {
+        let mut cursors = [BumpAllocator::default(); 2];
+        let table = ParameterTable::new(device, parameters, |parameter| {
             cursors[usize::from(parameter.is_bf16() && !options.eight_bit)].take(parameter.weight.len())
         })?;
         let grid = table.grid_of_chunks(check)?;
@@ -113,7 +113,7 @@ impl AdamWState {
         [named("first_moment", &self.first), named("second_moment", &self.second)].concat()
     }
 
-    pub(super) fn plan(&self, step: &Step, plan: &mut Plan) -> Result<()> {
+    pub(super) fn plan(&self, step: &OptimizerStep, plan: &mut Plan) -> Result<()> {
         let kernel = plan.kernel(if self.options.eight_bit { "adamw_8bit" } else { "adamw" })?;
         let params = AdamWParams {
             schedule: self.grid.schedule(),
@@ -122,6 +122,6 @@ impl AdamWState {
             second: self.second.each_ref().map(Tensor::pointer),
             rates: self.options.rates(step.number),
         };
-        plan.launch(with_tile(kernel, CHUNK), [self.grid.blocks, 1, 1], params)
+        plan.launch(kernel, [self.grid.blocks, 1, 1], params)
     }
 }

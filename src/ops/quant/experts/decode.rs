@@ -14,7 +14,7 @@ use crate::params::router::Choices;
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
-/// Each token reads its own experts. With more than so many, sorting them by expert pays.
+/// Each token reads its own experts. With more tokens than this, it pays to sort them by expert.
 const MAX_TOKENS: usize = 8;
 
 /// The weights of `down(silu(gate(x)) * up(x))`, for one expert or for several that lie one below the other.
@@ -22,7 +22,7 @@ const MAX_TOKENS: usize = 8;
 pub struct GatedWeights<'a> {
     /// Without `ups`, each expert's gates are followed by its ups.
     pub gates: &'a QuantMatrix,
-    /// If they lie apart from the gates.
+    /// The ups, if they are not in the same matrix as the gates.
     pub ups: Option<&'a QuantMatrix>,
     /// Its columns are an expert's width.
     pub downs: &'a QuantMatrix,
@@ -31,7 +31,7 @@ pub struct GatedWeights<'a> {
 /// A norm, a router, its experts, and perhaps a shared expert behind a gate.
 #[derive(Clone, Copy)]
 pub struct ExpertLayer<'a> {
-    /// Of the input.
+    /// The norm of the input.
     pub norm: RmsNorm<'a>,
     /// How tokens choose.
     pub router: Router,
@@ -39,7 +39,7 @@ pub struct ExpertLayer<'a> {
     pub router_weights: &'a Tensor,
     /// The experts that tokens choose among.
     pub routed: GatedWeights<'a>,
-    /// There is one just if the router has a gate for it.
+    /// The shared expert, which must be given exactly when the router has a gate for it.
     pub shared: Option<GatedWeights<'a>>,
 }
 

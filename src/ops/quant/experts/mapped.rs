@@ -12,14 +12,15 @@ use crate::{Device, Result, Tensor};
 
 /// Large enough for PCIe's full speed, and for a slot's experts to fill a GPU.
 const SLOT_BYTES: usize = 16 << 20;
-/// While the device is busy with the rest of a layer, so much of its experts can arrive.
+/// This many bytes of a layer's experts can arrive while the device is busy with the rest of the layer.
 const RING_BYTES: usize = 192 << 20;
 
 /// Whatever owns a tensor's blocks, such as a part of a memory map.
 pub type Blocks = Box<dyn AsRef<[u8]> + Send + Sync>;
 
 impl UploadRing {
-    /// One that serves any number of [`MappedExperts`] of any type, with up to so many experts of so many weights.
+    /// A ring that serves any number of [`MappedExperts`] of any type, each with up to `experts` experts of `weights`
+    /// weights.
     pub fn for_experts(device: &Device, experts: usize, weights: usize) -> Result<Arc<Self>> {
         let largest =
             weights.div_ceil(QuantType::Q8_0.block_elements()).max(1).saturating_mul(QuantType::Q8_0.block_bytes());
@@ -34,7 +35,7 @@ pub struct MappedExperts {
     blocks: Option<Blocks>,
     experts: usize,
     outputs: usize,
-    /// Without rows: it has the type, the columns, and the type's table on the ring's device.
+    /// A matrix without rows, which holds the type, the number of columns, and the type's table on the ring's device.
     pattern: QuantMatrix,
     ring: Arc<UploadRing>,
 }

@@ -29,7 +29,7 @@ const CHECK: Checker = Checker("expert_matmul");
 pub enum ExpertInput<'a> {
     /// It has a row for each token.
     Tokens(&'a Tensor),
-    /// It has a row for each of the assignment's.
+    /// It has a row for each row of the assignment.
     Rows(&'a Tensor),
 }
 
@@ -113,7 +113,8 @@ impl<'a> ExpertMatmul<'a> {
         check_output(CHECK, input, self.addend, out, [rows, outputs])
     }
 
-    /// Writes the rows of some experts, side by side. `matvec` is as [`cpu::matvec`], for one of them.
+    /// Writes the output rows of `experts`, with one task for each expert. `matvec` is like [`cpu::matvec`], for one
+    /// expert.
     fn on_cpu(self, host: &Host, experts: Range<usize>, matvec: impl Fn(usize, &[f32]) -> Vec<f32> + Sync) {
         let (input, out) = (host.rows(self.input()), host.rows(self.out));
         let offsets = host.elements::<u32>(&self.assignment.offsets);
