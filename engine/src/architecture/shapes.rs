@@ -55,7 +55,7 @@ pub struct DeltaNetShape {
     pub value_dim: usize,
     /// The tokens that the convolution spans.
     pub conv_width: usize,
-    /// Whether the columns of `out_proj` are in GGUF's order of value heads: see [`tiled_head`](Self::tiled_head).
+    /// Whether the columns of `out_proj` are in GGUF's order of value heads, which take the key heads in turn.
     /// A quantised block may span heads, so it is the projection's input that has to be permuted.
     pub tiled_output: bool,
 }
@@ -129,12 +129,6 @@ impl DeltaNetShape {
     /// The width of the queries, keys and values side by side, which the convolution runs over.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-    }
-
-    /// Where GGUF keeps transformers' value head `head`: there the value heads take the key heads in turn.
-    pub fn tiled_head(&self, head: usize) -> usize {
-        let group = self.value_heads / self.key_heads;
-        head % group * self.key_heads + head / group
     }
 }
 

@@ -1,7 +1,7 @@
-//! Speculative decoding: a small model guesses the next tokens, and one pass of the target checks them all.
+//! Speculative decoding: a small model drafts the next tokens, and one pass of the target checks them all.
 //!
-//! The target draws at every position as it would alone, and a guess stands only if it is that draw, so the reply does
-//! not depend on the draft. The draft draws with the same random numbers, which makes the two agree more often.
+//! The target samples at every position as it would alone, and accepts a draft token only if it is that sample. So the reply
+//! does not depend on the draft model, which samples with the same random numbers to make the two agree more often.
 
 use std::ops::RangeInclusive;
 
@@ -15,10 +15,10 @@ use crate::text::Tokenizer;
 use crate::{Error, Result, Setting};
 
 const MAX_DRAFT_TOKENS: usize = 256;
-/// After a step, the draft lacks the target's last token, and its own last guess if that was right.
+/// After a step, the draft model has yet to read the target's last token, and its own last one if that was accepted.
 const USUAL_LAG: usize = 2;
 
-/// A draft model, and how far ahead it guesses.
+/// A draft model, and how many tokens it drafts in a step.
 #[derive(Clone, Copy)]
 pub struct Draft<'a> {
     /// Its tokens must pass [`check_draft_tokens`].
@@ -77,12 +77,12 @@ impl<'a> Drafter<'a> {
         })
     }
 
-    /// How many draft tokens to make after `accepted` of `made` were right.
+    /// How many draft tokens to make after the target took `accepted` of the last `made`.
     pub fn next_length(&self, made: usize, accepted: usize) -> usize {
         (if accepted == made { made + 2 } else { made - 1 }).clamp(*self.lengths.start(), *self.lengths.end())
     }
 
-    /// Reads the tokens that the target is about to, and makes the draft tokens that there is room for.
+    /// Reads the tokens of the target's next pass, and drafts as many more as the cache holds.
     pub fn guess(&mut self, plan: &mut [Work], tasks: &[Task]) -> Result<()> {
         for work in plan.iter().filter(|work| work.with_draft) {
             let tokens = &tasks[work.task].tokens[..work.tokens.end];

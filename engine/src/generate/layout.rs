@@ -46,7 +46,7 @@ impl Layout {
         }
     }
 
-    /// For a draft model, which is quick enough to read a parked conversation again.
+    /// For a draft model, which is quick enough to read a swapped-out conversation again.
     pub(super) fn for_draft(self, draft: &Model) -> Self {
         Self {
             cache_types: [CacheType::of(draft.dtype()); 2],
@@ -69,7 +69,7 @@ impl Layout {
 }
 
 /// The most tokens of one reply in a pass: the last token and the draft tokens, and before them, for a recurrent model, the
-/// last step's draft tokens that were right.
+/// accepted draft tokens of the step before.
 pub(super) fn longest_step(draft_tokens: usize) -> usize {
     2 * draft_tokens + 1
 }

@@ -1,7 +1,7 @@
 //! A model and its cache, whose pages are shared out among slots.
 //!
-//! A slot keeps its tokens after its request ends, and is parked on the host when its room is needed. Slots whose tokens
-//! start alike hold the same pages. A page with several holders is full, and never gets other tokens.
+//! A slot keeps its tokens after its request ends, and is swapped out to the host when its pages are needed. Slots
+//! with a common prefix share pages. A shared page is full, and never gets other tokens.
 
 use lanefuse::Tensor;
 use lanefuse::internal::PAGE_TOKENS;
@@ -37,8 +37,8 @@ struct Held {
     checkpoints: StateCheckpoints,
     /// The lengths that should stay within reach, in order.
     marks: Vec<usize>,
-    /// Whether its request has ended, and it has not been parked since.
-    may_park: bool,
+    /// Whether its request has ended, and it has not been swapped out since.
+    may_swap_out: bool,
 }
 
 /// The next tokens of a slot.
@@ -80,7 +80,7 @@ impl<'a> PagedModel<'a> {
         common_start(&self.slots[slot].tokens, tokens)
     }
 
-    /// Whether right draft tokens have to be fed again.
+    /// Whether accepted draft tokens have to be fed again.
     pub fn forgets_draft_tokens(&self) -> bool {
         self.cache.is_recurrent()
     }
@@ -89,18 +89,18 @@ impl<'a> PagedModel<'a> {
         self.prompt_cache.bytes()
     }
 
-    /// Gives the slot the longest start of `tokens` that any slot or parked conversation can go on from, in place of
-    /// what it held. `idle` slots give up pages for it. After an error the slot holds a shorter start.
+    /// Gives the slot the longest prefix of `tokens` that any slot or swapped-out conversation has cached, in place of
+    /// what it held. `idle` slots give up pages for it. After an error the slot holds a shorter prefix.
     pub fn adopt(&mut self, slot: usize, tokens: &[u32], idle: &[usize]) -> Result<()> {
         let reach = |donor: usize| self.slots[donor].checkpoints.reach(self.shared(donor, tokens));
         let donors = (0..self.slots.len()).map(|donor| (reach(donor), donor == slot, donor));
         let (length, _, donor) = donors.max().expect("there is a slot");
         let prompt_cache = self.prompt_cache.find(tokens, length);
         if 2 * self.shared(slot, tokens) < self.held(slot) {
-            self.park(slot);
+            self.swap_out(slot);
         }
         let adopted = match prompt_cache {
-            Some((conversation, length)) => self.unpark(slot, &conversation, length, idle),
+            Some((conversation, length)) => self.swap_in(slot, &conversation, length, idle),
             None => self.borrow(slot, donor, length),
         };
         self.take_back(slot, if adopted.is_ok() { usize::MAX } else { 0 });
@@ -108,7 +108,7 @@ impl<'a> PagedModel<'a> {
         let (start, held) = (self.held(slot), &mut self.slots[slot]);
         let edits = LIKELY_EDITS.iter().filter_map(|back| (tokens.len() + 1).checked_sub(*back));
         held.marks = [start].into_iter().chain(edits.filter(|&mark| mark > start)).collect();
-        held.may_park = false;
+        held.may_swap_out = false;
         if self.host_caches.snapshots == 0 {
             held.marks.clear();
         }
@@ -117,7 +117,7 @@ impl<'a> PagedModel<'a> {
 
     /// Notes that the slot's request has ended.
     pub fn leave(&mut self, slot: usize) {
-        self.slots[slot].may_park = true;
+        self.slots[slot].may_swap_out = true;
     }
 
     /// Where a prompt's pass that could go on to `end` has to stop, for a snapshot.
@@ -133,7 +133,7 @@ impl<'a> PagedModel<'a> {
                 self.holders[page as usize] = 1;
                 self.slots[slot].pages.push(page);
             } else if let Some(&victim) = victims.iter().find(|&&victim| !self.slots[victim].pages.is_empty()) {
-                self.park(victim);
+                self.swap_out(victim);
                 self.release_after(victim, self.slots[victim].pages.len() - 1);
             } else {
                 return false;
@@ -217,7 +217,7 @@ impl<'a> PagedModel<'a> {
     }
 
     fn infer(&self, feeds: &[Feed]) -> Result<Tensor> {
-        // A draft model may lack the target's last rows. Any token will do in their place, since it only guesses.
+        // A draft model may lack the target's last rows. Any token will do in their place, since the target checks every draft token.
         let last_token = self.model.config().vocabulary as u32 - 1;
         let known = Vec::from_iter(feeds.iter().flat_map(|feed| &feed.tokens).map(|&token| token.min(last_token)));
         let (mut runs, mut wanted, mut start) = (Vec::new(), Vec::new(), 0);
@@ -257,16 +257,16 @@ impl<'a> PagedModel<'a> {
     }
 
     /// Copies an idle slot to the host, if that is worth it and there is room. Failing only costs time later.
-    fn park(&mut self, slot: usize) {
-        if std::mem::take(&mut self.slots[slot].may_park)
+    fn swap_out(&mut self, slot: usize) {
+        if std::mem::take(&mut self.slots[slot].may_swap_out)
             && self.held(slot) >= PAGE_TOKENS
-            && let Err(error) = self.try_to_park(slot)
+            && let Err(error) = self.try_to_swap_out(slot)
         {
             tracing::warn!("dropping a conversation from the cache, since it could not be copied: {error}");
         }
     }
 
-    fn try_to_park(&mut self, slot: usize) -> Result<()> {
+    fn try_to_swap_out(&mut self, slot: usize) -> Result<()> {
         let Held { tokens, pages, checkpoints, .. } = &self.slots[slot];
         let pages = &pages[..tokens.len().div_ceil(PAGE_TOKENS)];
         let (page_bytes, state_bytes) = (self.cache.page_bytes()?, self.snapshotter.state_bytes());
@@ -283,7 +283,7 @@ impl<'a> PagedModel<'a> {
         Ok(())
     }
 
-    fn unpark(&mut self, slot: usize, conversation: &Conversation, length: usize, idle: &[usize]) -> Result<()> {
+    fn swap_in(&mut self, slot: usize, conversation: &Conversation, length: usize, idle: &[usize]) -> Result<()> {
         self.release_after(slot, 0);
         self.reserve(slot, length, idle);
         let held = &mut self.slots[slot];

@@ -57,7 +57,7 @@ impl ServingPlan {
         self.device.total <= supply.device && self.host.total <= supply.host_beside(self.device.total)
     }
 
-    /// Cuts what a layout keeps on the host to what is to spare there: half of it for parked conversations, and a
+    /// Limits a layout's host caches to the host's spare memory: half of it for swapped-out conversations, and a
     /// quarter for snapshots and their pinned memory.
     pub fn affordable(&self, layout: &Layout, supply: &Supply) -> HostCacheLimits {
         let (host_caches, spare) =

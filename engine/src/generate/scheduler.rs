@@ -221,7 +221,7 @@ impl<'a> Scheduler<'a> {
             if let Some(Drafter { paged, lengths, .. }) = &mut self.drafter {
                 with_draft = paged.reserve(slot, end, &victims);
                 let wanted = task.draft_length.min(task.remaining().saturating_sub(1));
-                // Guesses may take pages from idle slots, but are not worth pausing a request for.
+                // Draft tokens may take pages from idle slots, but are not worth pausing a request for.
                 let has_room = |paged: &mut PagedModel| paged.reserve(slot, end + wanted, &self.idle);
                 let is_worthwhile =
                     with_draft && is_decoding && task.timings.predicted > 0 && lengths.contains(&wanted);
@@ -303,7 +303,7 @@ impl<'a> Scheduler<'a> {
         Ok((logits, drawn))
     }
 
-    /// Adds a task's draws to its reply, up to the first that the draft did not guess.
+    /// Adds a task's samples to its reply, up to the first that differs from its draft token.
     fn settle(
         &mut self,
         work: &Work,

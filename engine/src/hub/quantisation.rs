@@ -100,7 +100,7 @@ pub(super) fn group(repository: &str, commit: &str, files: impl IntoIterator<Ite
     found
 }
 
-/// Image encoders, importance matrices and heads that guess ahead are GGUF files too.
+/// Image encoders, importance matrices and draft heads are GGUF files too.
 fn is_model(stem: &str, has_type: bool) -> bool {
     let name = stem.rsplit('/').next().unwrap_or(stem).to_lowercase();
     !name.contains("mmproj")

@@ -100,7 +100,7 @@ fn a_reply_goes_on_from_its_snapshots_with_the_same_bits() {
             let first = run(&mut scheduler, request(&prompt, 225));
             let tokens = [&prompt[..], &first.tokens].concat();
             for &length in lengths {
-                // With one slot this parks the conversation, and overwrites its state.
+                // With one slot this swaps out the conversation, and overwrites its state.
                 run(&mut scheduler, greedy(&text(40, length as u64), 1));
                 let again = run(&mut scheduler, request(&tokens[..=length], 4));
                 assert_eq!(again.timings().cached, length);
@@ -117,7 +117,7 @@ fn a_cancelled_requests_snapshot_survives_the_next_request() {
         keeping(&setup, 1, HostCacheLimits { snapshot_step: 200, prompt_cache_bytes: usize::MAX, ..KEEP }),
         text(250, 1),
     );
-    // The sixth pass takes a snapshot, and parking takes another, all of which is still in the slot.
+    // The sixth pass takes a snapshot, and swapping out takes another, all of which is still in the slot.
     let id = scheduler.submit(greedy(&prompt, 1)).unwrap();
     assert!((0..6).all(|_| scheduler.step().is_empty()));
     scheduler.cancel(id).unwrap();
@@ -143,7 +143,7 @@ fn conversations_wait_on_the_host_within_its_limit() {
 }
 
 #[test]
-fn an_idle_slot_is_parked_before_its_pages_are_taken() {
+fn an_idle_slot_is_swapped_out_before_its_pages_are_taken() {
     let setup = setup();
     let host_caches = HostCacheLimits { prompt_cache_bytes: usize::MAX, ..KEEP };
     let layout = Layout { capacity: CONTEXT, host_caches, cache_types: [CacheType::Q8_0; 2], ..setup.layout(2) };

@@ -143,7 +143,7 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("grammar grammar-file", Value, Refused("there are no GBNF grammars; a request can give a JSON schema")),
     ("special", Nothing, Refused("control tokens are never shown")),
     ("escape no-escape", Nothing, NoEffect("no flag's value has escapes")),
-    // Guessing ahead
+    // Speculative decoding
     (
         "draft-p-min spec-draft-p-min draft-p-split spec-draft-p-split spec-draft-sampling spec-draft-n-ubatch \
          ctx-size-draft",

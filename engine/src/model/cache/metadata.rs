@@ -11,8 +11,8 @@ use crate::architecture::AttentionShape;
 use crate::model::pass::{Indices, Pass};
 use crate::model::tensors::empty_like;
 
-/// Up to so many new tokens read the cache in place. More get a copy of it, for flash attention. On a GPU the tokens share
-/// each read; on the CPU they do not, so there it is a token and 16 draft tokens.
+/// The most new tokens for which attention reads the paged cache in place. More use flash attention on a contiguous copy.
+/// On a GPU the tokens share each read. On the CPU they do not, so its limit is one token and 16 draft tokens.
 const MAX_DECODED: usize = 64;
 const MAX_DECODED_ON_CPU: usize = 17;
 

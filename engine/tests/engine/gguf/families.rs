@@ -61,7 +61,9 @@ fn each_family_reads_back_as_it_was() {
             } else if name.ends_with("out_proj.weight") {
                 let (net, stored) = (found.mixers[0].delta_net().unwrap(), get(&name));
                 assert!(net.tiled_output);
-                let head = |row, head| &stored[row * shape[1] + 2 * net.tiled_head(head)..][..2];
+                let group = net.value_heads / net.key_heads;
+                let tiled = |head: usize| head % group * net.key_heads + head / group;
+                let head = |row, head| &stored[row * shape[1] + 2 * tiled(head)..][..2];
                 (0..shape[0]).flat_map(|row| (0..net.value_heads).flat_map(move |at| head(row, at))).copied().collect()
             } else {
                 get(&name)
