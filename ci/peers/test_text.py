@@ -78,6 +78,9 @@ def test_a_real_template_renders_as_in_transformers(name, model):
                 )
                 # As llama-server does, lanefuse opens the turn that Gemma 4's templates forget.
                 theirs = re.sub(r"(?<=<turn\|>\n)(?=(<\|channel>thought\n)?\Z)", "<|turn>model\n", theirs)
+                # With thinking off, it also closes the block that a template without such a switch opens.
+                if variables.get("enable_thinking") is False and theirs.endswith("<think>\n"):
+                    theirs += "\n</think>\n\n"
                 assert ours[1].get("prompt", ours) == theirs
 
 
