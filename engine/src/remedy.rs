@@ -67,7 +67,7 @@ impl fmt::Display for Remedy {
     }
 }
 
-/// Why a run does not fit, and what would make it.
+/// Why a run does not fit, and what would make it fit.
 #[derive(Clone, Debug)]
 pub struct Shortage {
     /// The bytes that it needs of the memory that is too small.

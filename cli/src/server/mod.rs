@@ -66,7 +66,7 @@ pub struct Server {
     pub lanes: Lanes,
     pub tokenizer: Arc<Tokenizer>,
     pub vocabulary: Vocabulary,
-    /// Or why there is none.
+    /// The chat template, or why there is none.
     pub template: Result<ChatTemplate, String>,
     pub template_variables: Variables,
     pub reasoning_format: ReasoningFormat,

@@ -17,7 +17,7 @@ use super::connections::{CALL_INTERVAL, Crowded, GRACE, Timeouts};
 use super::error::{ApiError, Result};
 
 const MAX_BYTES: usize = 8 << 20;
-/// A body that grows past each size needs one of so many places, and gives up the one that it had.
+/// Sizes and their numbers of permits. A body that grows past a size needs one of its permits, and releases the one it had.
 const SIZE_CLASSES: [(usize, usize); 2] = [(64 << 10, 128), (1 << 20, 16)];
 /// An upload that falls [`GRACE`] behind this pace has stalled.
 const MIN_BYTES_PER_SECOND: f64 = 65_536.0;

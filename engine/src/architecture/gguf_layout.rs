@@ -8,8 +8,8 @@ use crate::formats::convention::{Convention, Transposition, Values};
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 impl WeightId {
-    /// The tensor in which llama.cpp's converter may have put this one, with its neighbours in
-    /// [`ModelConfig::weights`] that give the same name. The rows of each follow those of the one before.
+    /// The name of the fused tensor, such as `attn_qkv`, in which llama.cpp's converter may have put this weight. Its parts
+    /// are stacked in the order of [`ModelConfig::weights`].
     pub(crate) fn fused_gguf_name(self) -> Option<String> {
         let module = match self.role {
             Query | Key | Value => "attn_qkv",

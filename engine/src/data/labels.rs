@@ -112,6 +112,10 @@ impl<'a> Labeller<'a> {
             }
             Row::Chat(chat) | Row::Completion { chat, .. } => self.label_chat(chat),
         }?;
+        if let Some(id) = self.tokenizer.without_row.filter(|id| labelled.example.tokens.contains(id)) {
+            let token = self.tokenizer.spelling(id).unwrap_or_default();
+            return Err(Error::Tokenizer(format!("the model has no embedding for {token}; take it out of the text")));
+        }
         if let Some(first) = labelled.example.labelled.first_mut() {
             *first = false;
         }

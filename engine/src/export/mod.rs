@@ -25,7 +25,7 @@ const BATCH_ROWS: usize = 2048;
 /// A tensor of the file.
 struct OutputTensor {
     id: WeightId,
-    /// In transformers.
+    /// Its shape in transformers.
     shape: Vec<usize>,
     info: TensorInfo,
 }

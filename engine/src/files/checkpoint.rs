@@ -8,7 +8,7 @@ use crate::formats::Weights;
 /// Where a multimodal model keeps what a text model has under [`TEXT`].
 pub(super) const NESTED: &str = "model.language_model.";
 pub(super) const TEXT: &str = "model.";
-/// Where older releases of transformers kept the text model, with its head. The oldest families still save it there.
+/// The prefix of the text model and its head in older multimodal checkpoints, such as Gemma 3's.
 const WHOLE_TEXT_MODEL: &str = "language_model.";
 /// The layers that predict further tokens.
 const PREDICTION: &str = "mtp.";

@@ -190,8 +190,10 @@ impl ModelFolder {
         let mut tokenizer = Tokenizer::read(&path, &settings, self.config.vocabulary, templates, self.eos_tokens()?)?;
         tokenizer.suppressed = json::one_or_many(&self.object(GENERATION_CONFIG)?, "suppress_tokens")
             .map_err(|problem| self.error(format!("{GENERATION_CONFIG}: {problem}")))?;
-        if (self.config.vocabulary..tokenizer.vocabulary()).any(|id| tokenizer.is_needed(id as u32)) {
-            let (ids, rows) = (tokenizer.vocabulary(), self.config.vocabulary);
+        let (ids, rows) = (tokenizer.vocabulary(), self.config.vocabulary);
+        let exempt = self.config.family.weights.token_without_row.and_then(|token| tokenizer.token_id(token));
+        tokenizer.without_row = exempt.filter(|&id| id as usize == rows);
+        if ids > rows + usize::from(tokenizer.without_row.is_some()) {
             return Err(Error::file(&path, format!("has {ids} ids, but the model's `vocab_size` is {rows}")));
         }
         Ok(tokenizer)

@@ -52,7 +52,7 @@ pub struct Feed {
 }
 
 impl<'a> PagedModel<'a> {
-    /// A feed may have up to `draft_tokens`.
+    /// `draft_tokens` is the most draft tokens in one [`Feed`].
     pub fn new(model: &'a Model, layout: &Layout, draft_tokens: usize) -> Result<Self> {
         let cache = Cache::new(model, layout.cache_size(draft_tokens))?;
         let states = StateParts::of(&cache)?;

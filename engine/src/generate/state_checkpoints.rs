@@ -1,7 +1,7 @@
 //! Checkpoints of a slot's sliding-window and recurrent state.
 //!
-//! Unlike the paged cache, such a state cannot be cut back to any shorter prefix. These track the prefix lengths that
-//! it can return to, by itself or from a snapshot on the host.
+//! Unlike the paged cache, such a state cannot be cut back to any shorter prefix. [`StateCheckpoints`] tracks the
+//! prefix lengths that it can be restored to, by itself or from a snapshot on the host.
 
 use std::rc::Rc;
 
@@ -18,9 +18,9 @@ pub struct Snapshot {
 
 #[derive(Clone, Default)]
 pub struct StateCheckpoints {
-    /// The state goes back to this many tokens.
+    /// The shortest prefix that the live state can be rolled back to.
     earliest: usize,
-    /// What the state is to be, once it is needed.
+    /// A snapshot to restore before the next pass.
     pending: Option<Snapshot>,
     /// The earliest first.
     snapshots: Vec<Snapshot>,

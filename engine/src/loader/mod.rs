@@ -1,5 +1,5 @@
 //! Opens a model for serving or for training: it fits the model into memory, places it on the devices and loads it.
-//! If the model cannot fit, the error is a [`Shortage`](crate::Shortage) with the changes that would make it.
+//! If the model cannot fit, the error is a [`Shortage`](crate::Shortage) with the changes that would make it fit.
 
 mod cache_budget;
 mod serving;

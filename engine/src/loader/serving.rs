@@ -26,7 +26,7 @@ pub struct ServingOptions {
     pub prompt_chunk: usize,
     /// What stays on the host. `None` leaves that to the loader, which keeps as much on the device as fits.
     pub split: Option<Split>,
-    /// The same for the draft model.
+    /// What of the draft model stays on the host.
     pub draft_split: Split,
     /// The fewest and the most draft tokens in a step.
     pub draft_tokens: [usize; 2],
@@ -69,7 +69,7 @@ impl Models {
         }
     }
 
-    /// The memory that the options take, with all on the device that they leave open, and the layout of the caches.
+    /// The memory plan and cache layout for the options as given. Without a split, everything is on the device.
     pub fn plan(&self, budget: CacheBudget) -> Result<(ServingPlan, Layout)> {
         let service = self.setup(budget).service();
         Ok((service.measure()?, service.layout))

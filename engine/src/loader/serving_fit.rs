@@ -50,7 +50,7 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Each change that is enough alone. If none is, they go on top of one another.
+    /// Each change that makes it fit alone or, failing that, the first combination that does.
     pub fn remedies(&self, supply: &Supply) -> Result<Vec<Remedy>> {
         let smallest = self.with_small_cache().with_small_passes().with_one_slot();
         let shortest = smallest.with_total(smallest.shortest_total());
@@ -160,7 +160,7 @@ impl<'a> Setup<'a> {
     }
 }
 
-/// The first of `range` that passes a test which all later ones pass too.
+/// Binary search for the first value in `range` that passes.
 fn first_of(range: std::ops::Range<usize>, passes: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
     let (mut low, mut high) = (range.start, range.end);
     while low < high {

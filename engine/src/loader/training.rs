@@ -162,7 +162,7 @@ impl Trial<'_> {
         }
     }
 
-    /// Notes a change, and returns true for the saving that made it.
+    /// Records a change. It always returns true, so that a saving can end with it.
     fn note(&mut self, name: &'static str, value: impl ToString) -> bool {
         self.changes.retain(|(earlier, _)| *earlier != name);
         self.changes.push((name, value.to_string()));

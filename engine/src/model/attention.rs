@@ -180,7 +180,7 @@ impl SelfAttention {
         })
     }
 
-    /// The heads that RoPE rotates, as views that each start at the given one of the queries and keys.
+    /// Views of the heads that RoPE rotates, each with the index of its first head among the query and key heads.
     fn rotated_heads(&self, projected: &Tensor) -> Result<Vec<(usize, Tensor)>> {
         let (AttentionShape { heads, kv_heads, .. }, parts) = (&self.shape, self.parts(projected)?);
         Ok(match parts.gates {

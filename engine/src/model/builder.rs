@@ -21,7 +21,7 @@ use crate::formats::Floats;
 pub struct Stage {
     pub device: Device,
     pub layers: Range<usize>,
-    /// All that are not quantised.
+    /// The weights that are not quantised.
     pub weights: Vec<NamedWeight>,
     /// What checkpoints hold, but training never changes.
     pub constants: Vec<NamedWeight>,
@@ -101,8 +101,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// A layer's routed experts, and the CPU device if they stay in its memory. The first of `ids` must have the
-    /// largest matrices, as large as any layer's.
+    /// Allocates a layer's routed experts, and returns the CPU device too if they are offloaded. `ids[0]` sizes the upload
+    /// ring that all layers share, so its matrices must be as large as any.
     pub fn experts(&mut self, ids: &[WeightId]) -> Result<(Vec<Stack>, Option<Device>)> {
         let device = self.stage.device.clone();
         let has_values = !is_dry(&device) && !matches!(self.blueprint.source, Source::Blank);
@@ -155,7 +155,7 @@ impl<'a> Builder<'a> {
         [&[parts.iter().map(|&id| self.config.shape(id)[0]).sum()], &self.config.shape(parts[0])[1..]].concat()
     }
 
-    /// Sets the next weight's random values apart from the others'.
+    /// The next weight's index, which gives it random values of its own.
     fn index(&self) -> u64 {
         self.stage.weights.len() as u64
     }

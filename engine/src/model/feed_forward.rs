@@ -24,8 +24,8 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn drop_output_only(&mut self) {
-        self.down.drop_output_only();
+    pub fn keep_for_backward(&mut self) {
+        self.down.keep_for_backward();
     }
 }
 

@@ -1,4 +1,4 @@
-//! The passes through a model: over whole rows, with a backward pass if wanted, and over the next tokens of cached ones.
+//! Forward and backward passes over whole rows, and inference with a KV cache.
 
 use std::ops::Range;
 

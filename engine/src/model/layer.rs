@@ -41,7 +41,7 @@ pub struct Record {
 impl Record {
     /// Without what only the output needed.
     pub fn for_backward(mut self) -> Self {
-        self.feed_forward.drop_output_only();
+        self.feed_forward.keep_for_backward();
         self
     }
 }

@@ -29,8 +29,8 @@ pub struct Record {
 }
 
 impl Record {
-    /// Drops what only the output needed. A layer with an adapter has frozen weights.
-    pub fn drop_output_only(&mut self) {
+    /// Drops what the backward pass does not need: a layer with an adapter has frozen weights, and so no use for its input.
+    pub fn keep_for_backward(&mut self) {
         if self.adapter.is_some() {
             self.input = None;
         }
@@ -48,7 +48,7 @@ fn columns(all: &Tensor, first: usize, matrix: &Matrix) -> Result<Tensor> {
 }
 
 impl Linear {
-    /// Of those of `roles` that `layer` has, which must have the same input.
+    /// Fuses the projections in `roles` that `layer` has. They must share one input.
     pub fn new(builder: &mut Builder, layer: usize, roles: &[WeightRole]) -> Result<Self> {
         let (config, mut matrices, mut outputs) = (builder.config, Vec::new(), 0);
         let projections =
@@ -99,7 +99,7 @@ impl Linear {
     pub fn forward(&self, input: Tensor, pass: &Pass, residual: Option<&Tensor>) -> Result<(Tensor, Record)> {
         let mut record = self.record(input, pass)?;
         let output = self.output(&record, residual)?;
-        record.drop_output_only();
+        record.keep_for_backward();
         Ok((output, record))
     }
 

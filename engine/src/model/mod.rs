@@ -150,7 +150,7 @@ impl Model {
         &self.stages.iter().find(|stage| stage.layers.contains(&layer)).expect("every layer has a stage").device
     }
 
-    /// A model that is trained has no other.
+    /// The stage with the embedding and the head. A model in training has only this stage.
     fn last_stage(&self) -> &Stage {
         self.stages.last().expect("there is at least one")
     }

@@ -20,9 +20,9 @@ pub struct Noise {
 /// What a forward pass is for.
 #[derive(Clone, Copy, Debug)]
 pub enum Mode {
-    /// Its result alone. There is no dropout.
+    /// Forward only, without dropout.
     Inference,
-    /// A backward pass.
+    /// A backward pass will follow.
     Training {
         /// What LoRA's dropout draws from.
         noise: Noise,
@@ -40,9 +40,9 @@ impl Mode {
 /// How tokens go through the model.
 #[derive(Clone, Copy, Debug)]
 pub struct PassOptions {
-    /// What for.
+    /// Inference or training.
     pub mode: Mode,
-    /// Without its adapters, a model is its base.
+    /// If false, the adapters are skipped, which leaves the base model.
     pub uses_adapters: bool,
 }
 

@@ -14,7 +14,7 @@ use crate::formats::gguf::random_blocks;
 /// A random quantised matrix repeats after this many rows, since they are drawn on the host.
 const RANDOM_ROWS: usize = 509;
 
-/// In each of these, `index` sets a random weight apart from the others.
+/// In each of these, `index` gives a random weight its own seed.
 impl Blueprint<'_> {
     /// Sets `tensor` to the values of `id`.
     pub(super) fn fill(&self, id: WeightId, index: u64, tensor: &Tensor) -> Result<()> {

@@ -62,10 +62,10 @@ pub enum FeedForwardRecord {
 }
 
 impl FeedForwardRecord {
-    /// Drops what only the output needed.
-    pub fn drop_output_only(&mut self) {
+    /// Drops what the backward pass does not need.
+    pub fn keep_for_backward(&mut self) {
         if let Self::Dense(record) = self {
-            record.drop_output_only();
+            record.keep_for_backward();
         }
     }
 }

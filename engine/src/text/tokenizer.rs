@@ -21,6 +21,8 @@ pub struct Tokenizer {
     vocabulary: usize,
     /// The ids that the model must never draw.
     pub(crate) suppressed: Vec<u32>,
+    /// An id that the model has no embedding for, and so cannot read or learn.
+    pub(crate) without_row: Option<u32>,
     /// Whether settings beside the vocabulary change how text is split. The first release ignored those.
     pub(crate) is_amended: bool,
 }
@@ -46,6 +48,7 @@ impl Tokenizer {
             end_of_turn: None,
             vocabulary,
             suppressed: Vec::new(),
+            without_row: None,
             is_amended: false,
         };
         let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
@@ -67,14 +70,6 @@ impl Tokenizer {
     /// The ids that end a reply: those that the model lists, the tokenizer's end token, and the template's.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
-    }
-
-    /// Whether a model must have a row for `id`. It need not for an added token that neither the chat template nor the
-    /// end of a reply uses, such as an image's placeholder in a text model. A text that has one is refused later.
-    pub(crate) fn is_needed(&self, id: u32) -> bool {
-        let Some(token) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) else { return true };
-        self.stop_tokens.contains(&id)
-            || self.template.iter().any(|template| template.source().contains(&token.content))
     }
 
     /// The id of the token that is spelt exactly `token` in the vocabulary.

@@ -183,7 +183,7 @@ struct Pass<'a> {
     rows: &'a [&'a Example],
     first_token: usize,
     losses: Tensor,
-    /// The labelled tokens of this pass and the others.
+    /// The number of labelled tokens in the whole step.
     labels_in_all: usize,
 }
 

@@ -24,7 +24,8 @@ pub(super) fn tokens(
     tokenizer: &Tokenizer,
     rows: &[Example],
 ) -> Result<Vec<String>> {
-    let (vocabulary, added) = (config.vocabulary, BTreeSet::from_iter(tokenizer.added_ids()));
+    let vocabulary = config.vocabulary;
+    let added = BTreeSet::from_iter(tokenizer.added_ids().filter(|&id| (id as usize) < vocabulary));
     let taught = BTreeSet::from_iter(rows.iter().flat_map(Example::targets).flatten().filter(|id| added.contains(id)));
     if taught.is_empty() {
         return Ok(Vec::new());

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::fixtures::{assert_refused, with};
-use crate::tiny_model::{write_model, write_shape};
+use crate::tiny_model::write_model;
 
 fn read(config: Value) -> lanefuse_engine::Result<ModelConfig> {
     let folder = TempDir::new().unwrap();
@@ -64,15 +64,4 @@ fn an_export_has_the_same_layers_or_is_refused() {
     let model = write_model(&path, with(tiny(), json!({"query_pre_attn_scalar": 20})), 1);
     fs::remove_file(path.join("tokenizer.json")).unwrap();
     assert_refused(export_random(&model, &file, FileType::F32), &["query_pre_attn_scalar"]);
-}
-
-/// The 1B's tokenizer has an image's placeholder, one past the model's last row.
-#[test]
-fn only_a_token_that_nothing_uses_may_lie_past_the_embedding() {
-    let folder = TempDir::new().unwrap();
-    write_shape(folder.path(), with(tiny(), json!({"vocab_size": 130})));
-    let tokenizer = || ModelFolder::open(folder.path()).unwrap().tokenizer();
-    assert_refused(tokenizer(), &["131 ids", "`vocab_size` is 130"]);
-    fs::write(folder.path().join("tokenizer_config.json"), r#"{"eos_token": "<assistant>"}"#).unwrap();
-    assert_eq!(tokenizer().unwrap().encode("a<user>").unwrap(), [97, 128]);
 }

@@ -75,3 +75,28 @@ fn chat_has_commands_for_help_and_for_leaving() {
     assert_eq!(Vec::from_iter(turns.iter().map(|turn| &turn["prompt"])), ["sky"]);
     assert!(String::from_utf8(output.stderr).unwrap().contains("/clear starts again"));
 }
+
+/// Gemma 3 1B's tokenizer has an image's placeholder, one past the model's last row.
+#[test]
+fn only_gemma_3s_image_token_may_lack_an_embedding_and_no_row_may_hold_it() {
+    let workspace = Workspace::new();
+    let write_model = |model_type: &str, token: &str| {
+        let config = json!({"model_type": model_type, "vocab_size": 131});
+        tiny_model::write_model(&workspace.path("model"), config, 1);
+        let path = workspace.path("model/tokenizer_config.json");
+        let mut settings = read_json(&path);
+        settings["added_tokens_decoder"] = json!({"131": {"content": token, "special": true}});
+        fs::write(path, settings.to_string()).unwrap();
+    };
+    let train = format!("{TRAIN} {LORA} --output-dir");
+    for (model_type, token) in [("qwen3", "<image_soft_token>"), ("gemma3_text", "<other>")] {
+        write_model(model_type, token);
+        workspace.refused(&format!("{train} refused"), &["132 ids", "`vocab_size` is 131"]);
+    }
+    write_model("gemma3_text", "<image_soft_token>");
+    workspace.log(&format!("{train} tuned"));
+    assert!(workspace.path("tuned/adapter_model.safetensors").exists());
+
+    workspace.write_rows("rows.jsonl", &[("sky", "blue"), ("<image_soft_token>", "a cat")]);
+    workspace.refused(&format!("{train} image --dry-run"), &["line 2", "no embedding for <image_soft_token>"]);
+}

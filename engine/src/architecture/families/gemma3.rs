@@ -30,6 +30,8 @@ pub(super) const FAMILY: Family = Family {
     to_gguf,
     weights: WeightLayout {
         renamed: &[(WeightRole::FeedForwardNorm, ["pre_feedforward_layernorm.weight", "ffn_norm.weight"])],
+        // The text-only models have the multimodal ones' tokenizer.
+        token_without_row: Some("<image_soft_token>"),
         ..WeightLayout::USUAL
     },
 };
@@ -61,7 +63,7 @@ fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
     finish(config, json.is_multimodal()).with_logit_cap(logit_cap)
 }
 
-/// `json` with the RoPE of one kind of layer as its only one. The older `rope_scaling` is the global layers' alone.
+/// A copy of `json` with the RoPE settings of one kind of layer only. The older `rope_scaling` applies to global layers.
 fn with_rope_of(json: &ConfigJson, slides: bool) -> Result<ConfigJson, String> {
     let (kind, theta) =
         if slides { (SLIDING_ATTENTION, "rope_local_base_freq") } else { (FULL_ATTENTION, "rope_theta") };

@@ -49,10 +49,13 @@ pub(crate) struct WeightLayout {
     pub(super) interleaves_rope_in_gguf: bool,
     /// Further `target_modules` that peft takes to mean the routed experts.
     pub(crate) peft_names_of_experts: &'static [&'static str],
+    /// A token of the tokenizer that may lie one past the embedding's last row.
+    pub(crate) token_without_row: Option<&'static str>,
 }
 
 impl WeightLayout {
-    const USUAL: Self = Self { renamed: &[], interleaves_rope_in_gguf: false, peft_names_of_experts: &[] };
+    const USUAL: Self =
+        Self { renamed: &[], interleaves_rope_in_gguf: false, peft_names_of_experts: &[], token_without_row: None };
 }
 
 impl Family {

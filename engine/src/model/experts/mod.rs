@@ -68,7 +68,7 @@ impl Experts {
         let through_shared = |shared: &Dense| -> Result<_> {
             let mut record = shared.record_shared(input.clone(), pass)?;
             let output = shared.output(&record, None)?;
-            record.drop_output_only();
+            record.keep_for_backward();
             Ok((output, record))
         };
         let shared = self.shared.as_ref().map(through_shared).transpose()?;
