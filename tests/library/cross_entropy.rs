@@ -66,7 +66,7 @@ fn a_logit_that_is_not_finite_shows_unless_its_row_has_no_target() {
 fn nothing_to_predict_costs_nothing() {
     for device in devices() {
         let empty = |shape: &[usize]| Tensor::empty(&device, DType::F16, shape).unwrap();
-        assert_eq!(losses(&empty(&[0, 9]), &[], None), [], "{device}");
+        assert!(losses(&empty(&[0, 9]), &[], None).is_empty(), "{device}");
         assert_eq!(losses(&empty(&[2, 0]), &[0, 5], None), [0.0; 2], "{device}");
     }
 }

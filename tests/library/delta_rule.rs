@@ -146,7 +146,7 @@ fn wrong_shapes_are_refused() {
 #[test]
 fn no_tokens_are_no_work() {
     for device in devices() {
-        assert_eq!(forward(&device, &zeros(0), Span::whole(0), None).unwrap(), []);
+        assert!(forward(&device, &zeros(0), Span::whole(0), None).unwrap().is_empty());
         assert_eq!(backward(&device, &zeros(0), &[]), zeros(0));
     }
 }

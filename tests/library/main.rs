@@ -7,6 +7,8 @@ mod decoder;
 mod delta_rule;
 mod downloads;
 mod experts;
+// It calls the simulator's functions, which only Linux has.
+#[cfg(target_os = "linux")]
 mod guest;
 mod matmul;
 mod optimizer;
