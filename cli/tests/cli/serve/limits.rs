@@ -109,6 +109,17 @@ fn stall(server: &Server, count: usize, start: &str) -> Vec<TcpStream> {
     (0..count).map(open).collect()
 }
 
+/// The response on whichever of `streams` has one first.
+fn first_response(streams: &[TcpStream]) -> Response {
+    let has_response = |stream: &&TcpStream| {
+        stream.set_read_timeout(Some(Duration::from_millis(10))).unwrap();
+        stream.peek(&mut [0]).is_ok()
+    };
+    let stream = streams.iter().cycle().take(10_000).find(has_response).expect("there is no response");
+    stream.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
+    read_response(stream.try_clone().unwrap())
+}
+
 const UPLOAD: &str = "POST /tokenize HTTP/1.1\r\nContent-Length: 8000000\r\n\r\n{";
 
 #[test]
@@ -128,9 +139,10 @@ fn large_uploads_that_stall_make_room() {
     let folder = model(CHATML);
     for (count, bytes) in [(140, 70_000), (17, 1_060_000)] {
         let server = Server::new(&folder, "--timeout 1000");
-        let mut stalled = stall(&server, count, &format!("{UPLOAD}{}", " ".repeat(bytes)));
+        let stalled = stall(&server, count, &format!("{UPLOAD}{}", " ".repeat(bytes)));
         assert_served_soon(&server, "/tokenize", &json!({"content": "a", "padding": " ".repeat(bytes + 50_000)}));
-        assert_eq!(read_response(stalled.swap_remove(0)).status, 408);
+        // Which uploads got the places, and so are ended, depends on the order in which the server read them.
+        assert_eq!(first_response(&stalled).status, 408);
     }
 }
 
