@@ -1,15 +1,9 @@
 //! The sampling flags of `generate`, `chat` and `serve`.
 
-use std::hash::{BuildHasher, RandomState};
-
 use anyhow::Context;
 use clap::Args;
-use lanefuse::internal::Sampling;
 use lanefuse_engine::files::{ModelFolder, SamplingDefaults};
-use lanefuse_engine::generate::Sampler;
-use serde::Serialize;
-
-const DEFAULT_WINDOW: i64 = 64;
+use lanefuse_engine::generate::SamplingSettings;
 
 /// With llama.cpp's names, in the order in which they apply.
 #[derive(Args, Clone)]
@@ -58,55 +52,16 @@ impl SamplingFlags {
     }
 
     fn over(&self, model: SamplingDefaults) -> SamplingSettings {
-        let usual = Sampling::default();
-        SamplingSettings {
-            repeat_last_n: self.repeat_last_n.or(model.repeat_last_n).unwrap_or(DEFAULT_WINDOW),
-            repeat_penalty: self.repeat_penalty.or(model.repeat_penalty).unwrap_or(usual.repeat_penalty),
-            frequency_penalty: self.frequency_penalty.or(model.frequency_penalty).unwrap_or(usual.frequency_penalty),
-            presence_penalty: self.presence_penalty.or(model.presence_penalty).unwrap_or(usual.presence_penalty),
-            top_k: self.top_k.or(model.top_k).map_or(usual.top_k, |top_k| top_k.max(0) as usize),
-            top_p: self.top_p.or(model.top_p).unwrap_or(usual.top_p),
-            min_p: self.min_p.or(model.min_p).unwrap_or(usual.min_p),
-            temperature: self.temp.or(model.temperature).unwrap_or(usual.temperature),
-            seed: self.seed,
-        }
-    }
-}
-
-/// A value for each of those flags.
-#[derive(Clone, Copy, Serialize)]
-pub struct SamplingSettings {
-    pub repeat_last_n: i64,
-    pub repeat_penalty: f32,
-    pub frequency_penalty: f32,
-    pub presence_penalty: f32,
-    pub top_k: usize,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub temperature: f32,
-    pub seed: i64,
-}
-
-impl SamplingSettings {
-    pub fn sampler(&self) -> lanefuse_engine::Result<Sampler> {
-        let Self { repeat_penalty, frequency_penalty, presence_penalty, top_k, top_p, min_p, temperature, .. } = *self;
-        let settings = Sampling {
-            repeat_penalty,
-            frequency_penalty,
-            presence_penalty,
-            top_k,
-            top_p,
-            min_p,
-            temperature,
-            ..Sampling::default()
+        let given = SamplingDefaults {
+            repeat_last_n: self.repeat_last_n,
+            repeat_penalty: self.repeat_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            temperature: self.temp,
         };
-        // llama.cpp's seeds have 32 bits, so its clients also write -1 as the highest.
-        let seed = u64::try_from(self.seed).ok().filter(|&seed| seed != u64::from(u32::MAX));
-        Sampler::new(settings, usize::try_from(self.repeat_last_n).unwrap_or(usize::MAX), seed.unwrap_or_else(random))
+        SamplingSettings { seed: self.seed, ..SamplingSettings::new(given, model) }
     }
-}
-
-/// Differs at every call.
-pub fn random() -> u64 {
-    RandomState::new().hash_one(())
 }

@@ -3,6 +3,7 @@
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use lanefuse::{DType, Device};
+use lanefuse_engine::train::Precision;
 
 /// A number from 1 to `most`.
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {
@@ -19,7 +20,7 @@ pub enum Float {
 impl Float {
     /// Without a choice, bf16 on a GPU and f32 on the CPU.
     pub fn or_default(choice: Option<Self>, device: &Device) -> DType {
-        choice.unwrap_or(if device.target().is_some() { Self::Bf16 } else { Self::F32 }).into()
+        choice.map_or(Precision::default_on(device).into(), DType::from)
     }
 }
 

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, bail};
 use clap::Args;
 use lanefuse_engine::Error;
-use lanefuse_engine::generate::{Event, Finish, Request, Scheduler, Timings};
+use lanefuse_engine::generate::{Event, Finish, Request, SamplingSettings, Scheduler, Timings};
+use lanefuse_engine::loader::CacheBudget;
 use lanefuse_engine::reply::{Parser, Part, Shape};
 use lanefuse_engine::text::{Conversation, Message, Role, Thinking, Tokenizer};
 use rustyline::error::ReadlineError;
@@ -15,11 +16,10 @@ use rustyline::{Config, DefaultEditor};
 use serde_json::{Value, json};
 use signal_hook::consts::SIGINT;
 
-use super::generate::cache;
 use super::generate::models::ModelFlags;
 use crate::global::Global;
 use crate::output;
-use crate::sampling::{SamplingFlags, SamplingSettings};
+use crate::sampling::SamplingFlags;
 
 const HELP: &str = "Ctrl-C stops a reply, /clear starts again, /help shows this, and Ctrl-D, /exit or /bye quits";
 
@@ -53,7 +53,8 @@ impl Chat {
             turns: global.json.then(Vec::new),
             interrupted: Arc::default(),
         };
-        opened.run(cache::for_chat(self.ctx_size, opened.config()), |scheduler| session.converse(scheduler))?;
+        let budget = CacheBudget::for_chat(self.ctx_size, opened.config());
+        opened.run(budget, |scheduler| session.converse(scheduler))?;
         session.turns.map_or(Ok(()), |turns| global.report(&turns, String::new))
     }
 }

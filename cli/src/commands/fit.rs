@@ -75,7 +75,7 @@ impl FitTraining {
         let model =
             step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
         let ((device, supply), model) = (machine(global, step.memory)?, ModelFolder::open_header(model)?);
-        let (settings, longest_row) = (&step.settings(&device)?, step.max_length as usize);
+        let (settings, longest_row) = (&step.settings(&device)?, step.max_length);
         settings.validate_for(&model)?;
         let recipe = Recipe { config: model.config(), settings, checkpointing: step.checkpointing(), longest_row };
         let step_tokens = longest_row.saturating_mul(settings.rows_per_step());

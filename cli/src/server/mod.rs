@@ -23,7 +23,7 @@ use std::time::SystemTime;
 
 use clap::ValueEnum;
 use lanefuse_engine::architecture::ModelConfig;
-use lanefuse_engine::generate::{Load, Vocabulary};
+use lanefuse_engine::generate::{Load, SamplingSettings, Vocabulary};
 use lanefuse_engine::loader::CacheBudget;
 use lanefuse_engine::text::{ChatTemplate, Tokenizer};
 use serde::Deserialize;
@@ -37,7 +37,6 @@ pub use self::thinking::ThinkingFlags;
 use self::thinking::Variables;
 use self::upload::Uploads;
 pub use self::worker::work;
-use crate::sampling::SamplingSettings;
 
 const BUILD: &str = concat!("lanefuse-", env!("CARGO_PKG_VERSION"));
 

@@ -9,6 +9,7 @@ mod logits;
 mod paged;
 mod plan;
 mod sampler;
+mod sampling_settings;
 mod scheduler;
 mod state_checkpoints;
 mod task;
@@ -21,6 +22,7 @@ pub use generator::Generator;
 pub use layout::{HostCacheLimits, Layout};
 pub use plan::{Service, ServingPlan, Share};
 pub use sampler::{Logprobs, Sampler};
+pub use sampling_settings::{SamplingSettings, random_seed};
 pub use scheduler::{Load, Scheduler, SlotUse};
 use serde_json::{Map, Value, json};
 

@@ -89,7 +89,7 @@ impl<'a> Scheduler<'a> {
     /// Allocates the caches. Both models must have been built for `layout.context` positions.
     pub fn new(model: &'a Model, draft: Option<Draft<'a>>, tokenizer: &'a Tokenizer, layout: Layout) -> Result<Self> {
         if layout.slots == 0 || layout.prompt_chunk == 0 || !(1..=layout.capacity).contains(&layout.context) {
-            return Err(Error::Setting(format!("{layout:?} leaves no max_draft_tokens for a request")));
+            return Err(Error::Setting(format!("{layout:?} leaves no room for a request")));
         }
         Ok(Self {
             drafter: draft.map(|draft| Drafter::new(draft, model, &layout)).transpose()?,

@@ -2,7 +2,11 @@
 
 use lanefuse::internal::PAGE_TOKENS;
 
+use crate::architecture::ModelConfig;
 use crate::generate::HostCacheLimits;
+
+/// Without a `ctx_size`, a model's own context is cut to this, since all of it seldom fits beside the weights.
+const DEFAULT_CONTEXT: usize = 16_384;
 
 /// What the caches may hold.
 #[derive(Clone, Copy)]
@@ -31,6 +35,22 @@ impl CacheBudget {
             is_unified: true,
             model_limit: total,
             host_caches: HostCacheLimits::default(),
+        }
+    }
+
+    /// For one conversation.
+    pub fn for_chat(ctx_size: Option<usize>, config: &ModelConfig) -> Self {
+        let host_caches = HostCacheLimits { snapshots: 2, ..HostCacheLimits::default() };
+        let total = Self::total_for(ctx_size, config).min(config.max_positions);
+        Self { is_adjustable: true, host_caches, ..Self::once(total) }
+    }
+
+    /// The tokens that the setting `ctx_size` stands for. Zero is the model's own limit.
+    pub fn total_for(ctx_size: Option<usize>, config: &ModelConfig) -> usize {
+        match ctx_size {
+            None => config.max_positions.min(DEFAULT_CONTEXT),
+            Some(0) => config.max_positions,
+            Some(tokens) => tokens,
         }
     }
 

@@ -7,5 +7,6 @@ mod serving_fit;
 mod training;
 
 pub use cache_budget::CacheBudget;
+pub(crate) use serving::Loaded;
 pub use serving::{Models, ServingOptions};
-pub use training::{Planner, start_training};
+pub use training::{Planner, load_training_data, start_training};

@@ -1,5 +1,6 @@
 //! Fits the models of a service into memory, places them and loads them.
 
+use std::num::NonZero;
 use std::sync::Arc;
 
 use lanefuse::internal::CacheType;
@@ -13,6 +14,7 @@ use crate::hub::Quantisation;
 use crate::memory::Supply;
 use crate::model::{Blueprint, Lora, Model, Source, Split};
 use crate::text::Tokenizer;
+use crate::train::Precision;
 use crate::{Bytes, Error, Remedy, Result, Setting, Shortage};
 
 /// How the models are to run.
@@ -32,6 +34,41 @@ pub struct ServingOptions {
     pub draft_tokens: [usize; 2],
     /// A cap on the device's memory.
     pub memory: Option<usize>,
+}
+
+impl ServingOptions {
+    /// The default of `prompt_chunk`.
+    pub const PROMPT_CHUNK: NonZero<usize> = NonZero::new(512).unwrap();
+
+    /// The defaults on `device`, without a draft model.
+    pub(crate) fn new(device: &Device) -> Self {
+        let dtype = Precision::default_on(device).into();
+        Self {
+            dtype,
+            cache_types: [CacheType::of(dtype); 2],
+            prompt_chunk: Self::PROMPT_CHUNK.get(),
+            split: None,
+            draft_split: Split::default(),
+            draft_tokens: [0; 2],
+            memory: None,
+        }
+    }
+}
+
+/// The models of a service with their weights in place, and the layout of the cache that there is room for.
+pub(crate) struct Loaded {
+    model: Model,
+    draft: Option<Model>,
+    draft_tokens: [usize; 2],
+    layout: Layout,
+}
+
+impl Loaded {
+    /// Allocates the caches.
+    pub fn scheduler<'a>(&'a self, tokenizer: &'a Tokenizer) -> Result<Scheduler<'a>> {
+        let [min, max] = self.draft_tokens;
+        Scheduler::new(&self.model, self.draft.as_ref().map(|model| Draft { model, min, max }), tokenizer, self.layout)
+    }
 }
 
 /// The models of a service, before their weights are read.
@@ -122,6 +159,11 @@ impl Models {
         budget: CacheBudget,
         work: impl FnOnce(&mut Scheduler) -> Result<T, E>,
     ) -> Result<T, E> {
+        work(&mut self.load(budget)?.scheduler(tokenizer)?)
+    }
+
+    /// Fits the models into memory, and loads their weights.
+    pub(crate) fn load(&self, budget: CacheBudget) -> Result<Loaded> {
         let Self { device, folder, draft, options, .. } = self;
         let supply = Supply::of(device, options.memory)?;
         let (setup, plan) = self.fit(budget, &supply)?;
@@ -138,14 +180,15 @@ impl Models {
             tracing::info!("a slot's snapshots are cut to {count} of {each}, a quarter of the memory to spare");
         }
 
-        device.set_memory_limit(options.memory.unwrap_or(usize::MAX));
+        if let Some(bytes) = options.memory {
+            device.set_memory_limit(bytes);
+        }
         plan.reserve(device)?;
         let load = |(folder, (blueprint, split)): (&ModelFolder, (Blueprint, Split))| {
             Model::split(device, Blueprint { source: Source::Saved(&folder.weights()?), ..blueprint }, split)
         };
         let (model, draft) =
             (load((folder, service.target))?, draft.as_ref().zip(service.draft).map(load).transpose()?);
-        let [min, max] = options.draft_tokens;
-        work(&mut Scheduler::new(&model, draft.as_ref().map(|model| Draft { model, min, max }), tokenizer, layout)?)
+        Ok(Loaded { model, draft, draft_tokens: options.draft_tokens, layout })
     }
 }

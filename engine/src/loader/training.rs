@@ -5,14 +5,34 @@ use std::path::Path;
 use lanefuse::Device;
 
 use crate::architecture::FileType;
+use crate::data::Dataset;
+use crate::files::ModelFolder;
 use crate::memory::Supply;
-use crate::train::{Job, MemoryPlan, Optim, Precision, Recipe, Resume, Settings, Trainer};
+use crate::text::Tokenizer;
+use crate::train::{Job, MemoryPlan, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults};
 use crate::{Change, Error, Remedy, Result, Setting, Shortage};
 
 /// Without a cap, passes grow until their activations take this much. Larger ones are hardly faster.
 const DEFAULT_ACTIVATIONS: usize = 1 << 30;
 /// More tokens than this gain nothing in any amount of memory.
 const MAX_PASS_TOKENS: usize = 1 << 16;
+
+/// Reads the rows that `model` is to learn, and logs what became of them.
+pub fn load_training_data(
+    paths: &[impl AsRef<Path>],
+    model: &ModelFolder,
+    tokenizer: &Tokenizer,
+    max_length: usize,
+) -> Result<Dataset> {
+    let dataset = Dataset::load(paths, tokenizer, max_length)?;
+    tracing::info!("data: {}", dataset.report);
+    let positions = model.config().max_positions;
+    if dataset.report.longest_row.min(max_length) > positions {
+        let setting = Setting("max_length");
+        tracing::warn!("the model was made for {positions} tokens, and some rows are longer; see {setting}");
+    }
+    Ok(dataset)
+}
 
 /// Fits `job` into memory and loads its model, from a checkpoint if it is to `resume`.
 pub fn start_training<'a>(job: Job<'a>, output: &Path, resume: Option<&Resume>) -> Result<Trainer<'a>> {
@@ -200,16 +220,17 @@ impl Trial<'_> {
         self.settings.lora_r == 0 && {
             self.changes.retain(|(name, _)| ["gradient_checkpointing", "dtype"].contains(name));
             let asked = self.asked.recipe.settings.clone();
+            let Settings { lora_r, lora_alpha, lora_targets, .. } = defaults::settings(self.planner.device, 16);
             self.settings = Settings {
                 dtype: self.settings.dtype,
-                lora_r: 16,
-                lora_alpha: 32.0,
-                lora_targets: vec!["all-linear".into()],
+                lora_r,
+                lora_alpha,
+                lora_targets,
                 fused_backward: false,
                 ..asked
             };
             self.planner.step_tokens = self.asked.step_tokens;
-            self.note("lora_r", 16)
+            self.note("lora_r", lora_r)
         }
     }
 

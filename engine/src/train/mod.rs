@@ -1,5 +1,6 @@
 //! Fine-tuning: the loop over steps, with its log, evaluations and checkpoints.
 
+pub mod defaults;
 mod digest;
 mod learner;
 mod memory;
@@ -16,7 +17,7 @@ pub use learner::{Learner, Measured, Recipe};
 pub use memory::MemoryPlan;
 pub use output::Resume;
 pub use rows::Rows;
-pub use settings::{Optim, Precision, Schedule, Settings};
+pub use settings::{MAX_LENGTHS, Optim, Precision, Schedule, Settings};
 pub use state::LogEntry;
 
 use self::output::{OutputFolder, index_of, read_optimizer, write_optimizer};
@@ -34,6 +35,19 @@ pub enum Length {
     Epochs(f64),
     /// Steps.
     Steps(usize),
+}
+
+impl Length {
+    /// Refuses a run without steps, and one without an end.
+    pub fn validate(self) -> Result<Self> {
+        Err(Error::Setting(match self {
+            Self::Steps(0) => format!("{} is 0, but must be at least 1", Setting("max_steps")),
+            Self::Epochs(epochs) if !(epochs > 0.0 && epochs <= 1e6) => {
+                format!("{} is {epochs}, but must be above 0 and at most a million", Setting("num_train_epochs"))
+            }
+            _ => return Ok(self),
+        }))
+    }
 }
 
 /// When to write a checkpoint. With any but `Never`, the last step gets one too.
@@ -192,7 +206,9 @@ impl<'a> Trainer<'a> {
             None => (None, base),
         };
         output.claim()?;
-        job.device.set_memory_limit(job.memory.unwrap_or(usize::MAX));
+        if let Some(bytes) = job.memory {
+            job.device.set_memory_limit(bytes);
+        }
         plan.reserve(job.device)?;
         let mut learner =
             Learner::new(job.device, job.recipe(), Source::Saved(&weights), adapter.as_ref(), plan.pass_tokens)?;

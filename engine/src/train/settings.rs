@@ -1,11 +1,17 @@
 //! What decides the numbers of a run. A checkpoint stores all of it, and resuming checks it.
 
-use lanefuse::DType;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use lanefuse::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 use crate::architecture::ModelConfig;
 use crate::files::{LoraConfig, ModelFolder};
 use crate::{Error, Result, Setting};
+
+/// What `max_length`, the number of tokens that rows are cut to, may be.
+pub const MAX_LENGTHS: RangeInclusive<usize> = 2..=1 << 20;
 
 /// Each field is the flag of the same name, and means what it does in transformers' `TrainingArguments`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +47,13 @@ pub enum Precision {
     F32,
 }
 
+impl Precision {
+    /// bf16 on a GPU, and f32 on the CPU, which multiplies in f32 in any case.
+    pub fn default_on(device: &Device) -> Self {
+        if device.target().is_some() { Self::Bf16 } else { Self::F32 }
+    }
+}
+
 impl From<Precision> for DType {
     fn from(precision: Precision) -> Self {
         if precision == Precision::F32 { Self::F32 } else { Self::BF16 }
@@ -73,6 +86,20 @@ pub enum Schedule {
     Constant,
     /// Stays.
     ConstantWithWarmup,
+}
+
+/// The name that it is stored under.
+impl fmt::Display for Optim {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The name that it is stored under.
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl Settings {

@@ -34,7 +34,7 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let folder = ModelFolder::open(flags.model.as_ref().context("--model is required; its config.json is enough")?)?;
     let device = options.open_device(global)?;
     profile::check_device(train.profile, &device)?;
-    let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length as usize);
+    let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length);
     let step_tokens = settings.rows_per_step().saturating_mul(length);
     ensure!(step_tokens <= 1 << 26, "a step would have {step_tokens} tokens; use fewer rows or shorter ones");
     let recipe = Recipe { config, settings: &settings, checkpointing: flags.checkpointing(), longest_row: length };

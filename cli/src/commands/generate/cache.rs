@@ -6,8 +6,6 @@ use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::generate::HostCacheLimits;
 use lanefuse_engine::loader::CacheBudget;
 
-/// Without `--ctx-size`, a model's own context is cut to this, since all of it seldom fits beside the weights.
-const DEFAULT_CONTEXT: usize = 16_384;
 /// The slots that share the whole context when `--parallel` is not given.
 const DEFAULT_SLOTS: usize = 4;
 const DEFAULT_SNAPSHOTS: u16 = 16;
@@ -43,7 +41,7 @@ pub struct CacheFlags {
 impl CacheFlags {
     pub fn budget(&self, config: &ModelConfig) -> Result<CacheBudget> {
         let given = self.parallel.filter(|&slots| slots > 0).map(|slots| slots as usize);
-        let (slots, total) = (given.unwrap_or(DEFAULT_SLOTS), total(self.ctx_size, config));
+        let (slots, total) = (given.unwrap_or(DEFAULT_SLOTS), CacheBudget::total_for(self.ctx_size, config));
         let host_caches = HostCacheLimits {
             snapshots: self.ctx_checkpoints.into(),
             snapshot_step: self.checkpoint_min_step.max(0) as usize,
@@ -67,24 +65,5 @@ impl CacheFlags {
             );
         }
         Ok(budget)
-    }
-}
-
-/// What `--ctx-size` means.
-fn total(flag: Option<usize>, config: &ModelConfig) -> usize {
-    match flag {
-        None => config.max_positions.min(DEFAULT_CONTEXT),
-        Some(0) => config.max_positions,
-        Some(tokens) => tokens,
-    }
-}
-
-/// For one conversation.
-pub fn for_chat(ctx_size: Option<usize>, config: &ModelConfig) -> CacheBudget {
-    let host_caches = HostCacheLimits { snapshots: 2, ..HostCacheLimits::default() };
-    CacheBudget {
-        is_adjustable: true,
-        host_caches,
-        ..CacheBudget::once(total(ctx_size, config).min(config.max_positions))
     }
 }

@@ -47,7 +47,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "TYPE")]
     cache_type_v: Option<CacheType>,
     /// The most prompt tokens in a pass of the model
-    #[arg(long, value_name = "N", default_value = "512")]
+    #[arg(long, value_name = "N", default_value_t = ServingOptions::PROMPT_CHUNK)]
     ubatch_size: NonZero<usize>,
     /// Another bound on the same; the lower one counts
     #[arg(long, short, value_name = "N", default_value = "2048")]

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use anyhow::{Result, bail, ensure};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use lanefuse::Device;
-use lanefuse_engine::train::{Length, Optim, Precision, Resume, Saving, Schedule, Settings};
+use lanefuse_engine::train::{Length, MAX_LENGTHS, Optim, Precision, Resume, Saving, Schedule, Settings, defaults};
 use serde::de::DeserializeOwned;
 
 use crate::size;
@@ -25,43 +25,44 @@ pub struct StepFlags {
     #[arg(long, short, alias = "hf-repo")]
     pub model: Option<PathBuf>,
     /// Rows are cut to this many tokens
-    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(2..=1 << 20))]
-    pub max_length: u32,
+    #[arg(long, default_value_t = defaults::MAX_LENGTH)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(*MAX_LENGTHS.start() as u64..=*MAX_LENGTHS.end() as u64))]
+    pub max_length: usize,
     /// The type of weights, gradients and activations [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long, value_parser = one_of::<Precision>(&["bf16", "f32"]))]
     dtype: Option<Precision>,
     /// Seeds the order of the rows, the adapters, dropout and rounding
-    #[arg(long, default_value_t = 42)]
+    #[arg(long, default_value_t = defaults::SEED)]
     seed: u64,
     /// Keep the rows in the file's order
     #[arg(long)]
     no_shuffle: bool,
 
     /// The rate at the end of the warm-up
-    #[arg(long, default_value_t = 5e-5, allow_negative_numbers = true, help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::LEARNING_RATE, allow_negative_numbers = true, help_heading = "Optimiser")]
     learning_rate: f64,
     /// What the rate does after the warm-up
-    #[arg(long, default_value = "linear", help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::LR_SCHEDULER_TYPE, help_heading = "Optimiser")]
     #[arg(value_parser = one_of::<Schedule>(&["linear", "cosine", "constant", "constant_with_warmup"]))]
     lr_scheduler_type: Schedule,
     /// The steps over which the rate rises from 0
-    #[arg(long, default_value_t = 0, help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::WARMUP_STEPS, help_heading = "Optimiser")]
     warmup_steps: usize,
     /// Applies to all but norms and biases
-    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::WEIGHT_DECAY, allow_negative_numbers = true, help_heading = "Optimiser")]
     weight_decay: f64,
     /// Clip the gradient to this global norm; 0 for never [default: 1, and 0 with --fused-backward]
     #[arg(long, allow_negative_numbers = true, help_heading = "Optimiser")]
     max_grad_norm: Option<f64>,
     /// In bf16 these take 4, 2 and next to 0 bytes a weight
-    #[arg(long, default_value = "adamw", help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::OPTIM, help_heading = "Optimiser")]
     #[arg(value_parser = one_of::<Optim>(&["adamw", "adamw_8bit", "adafactor"]))]
     optim: Optim,
     /// A step learns from this many rows, times --gradient-accumulation-steps
-    #[arg(long, default_value_t = 8, help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::PER_DEVICE_TRAIN_BATCH_SIZE, help_heading = "Optimiser")]
     per_device_train_batch_size: usize,
     /// Only its product with the batch size counts: rows are packed into passes as memory allows
-    #[arg(long, default_value_t = 1, help_heading = "Optimiser")]
+    #[arg(long, default_value_t = defaults::GRADIENT_ACCUMULATION_STEPS, help_heading = "Optimiser")]
     gradient_accumulation_steps: usize,
 
     /// Train adapters of this rank, and not the weights
@@ -93,33 +94,33 @@ pub struct StepFlags {
 
 impl StepFlags {
     pub fn checkpointing(&self) -> bool {
-        !self.no_gradient_checkpointing
+        !self.no_gradient_checkpointing && (self.gradient_checkpointing || defaults::GRADIENT_CHECKPOINTING)
     }
 
     pub fn settings(&self, device: &Device) -> Result<Settings> {
-        let lora_r = self.lora_r.unwrap_or(0);
+        let lora_r = self.lora_r.unwrap_or(0) as usize;
         let of_lora = self.lora_alpha.is_some() || self.lora_dropout.is_some() || !self.lora_targets.is_empty();
         ensure!(lora_r > 0 || !of_lora, "LoRA's other flags need --lora-r; without it, all weights are trained");
-        let (all, short) = (["all-linear".into()], ["q", "k", "v", "o", "gate", "up", "down"].map(String::from));
-        let targets = if self.lora_targets.is_empty() && lora_r > 0 { &all[..] } else { &self.lora_targets };
+        let usual = defaults::settings(device, lora_r);
+        let short = ["q", "k", "v", "o", "gate", "up", "down"].map(String::from);
+        let targets = if self.lora_targets.is_empty() { &usual.lora_targets } else { &self.lora_targets };
         let in_full = |target: &String| if short.contains(target) { format!("{target}_proj") } else { target.clone() };
         let settings = Settings {
-            // The processor multiplies in f32 in any case.
-            dtype: self.dtype.unwrap_or(if device.target().is_some() { Precision::Bf16 } else { Precision::F32 }),
+            dtype: self.dtype.unwrap_or(usual.dtype),
             learning_rate: self.learning_rate,
             lr_scheduler_type: self.lr_scheduler_type,
             warmup_steps: self.warmup_steps,
             weight_decay: self.weight_decay,
-            max_grad_norm: self.max_grad_norm.unwrap_or(if self.fused_backward { 0.0 } else { 1.0 }),
+            max_grad_norm: self.max_grad_norm.unwrap_or(if self.fused_backward { 0.0 } else { usual.max_grad_norm }),
             optim: self.optim,
             per_device_train_batch_size: self.per_device_train_batch_size,
             gradient_accumulation_steps: self.gradient_accumulation_steps,
             fused_backward: self.fused_backward,
             no_shuffle: self.no_shuffle,
             seed: self.seed,
-            lora_r: lora_r as usize,
-            lora_alpha: self.lora_alpha.unwrap_or(2.0 * f64::from(lora_r)),
-            lora_dropout: self.lora_dropout.unwrap_or(0.0),
+            lora_r,
+            lora_alpha: self.lora_alpha.unwrap_or(usual.lora_alpha),
+            lora_dropout: self.lora_dropout.unwrap_or(usual.lora_dropout),
             lora_targets: targets.iter().map(in_full).collect(),
         };
         settings.validate()?;
@@ -149,7 +150,7 @@ pub struct Train {
     #[arg(long)]
     pub dry_run: bool,
     /// Passes over the data
-    #[arg(long, default_value_t = 3.0, allow_negative_numbers = true)]
+    #[arg(long, default_value_t = defaults::NUM_TRAIN_EPOCHS, allow_negative_numbers = true)]
     num_train_epochs: f64,
     /// Train for this many steps instead; -1 for no such limit
     #[arg(long, default_value_t = -1, allow_negative_numbers = true, hide_default_value = true)]
@@ -164,14 +165,16 @@ pub struct Train {
     #[arg(long, help_heading = "Log and checkpoints")]
     pub eval_split: Option<f64>,
     /// The steps between entries of the log
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..), help_heading = "Log and checkpoints")]
-    pub logging_steps: u64,
+    #[arg(long, default_value_t = defaults::LOGGING_STEPS, help_heading = "Log and checkpoints")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    pub logging_steps: usize,
     /// When to write a checkpoint; Ctrl-C always writes one
     #[arg(long, value_enum, default_value_t = SaveStrategy::Steps, help_heading = "Log and checkpoints")]
     save_strategy: SaveStrategy,
     /// The steps between checkpoints
-    #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u64).range(1..), help_heading = "Log and checkpoints")]
-    save_steps: u64,
+    #[arg(long, default_value_t = defaults::SAVE_STEPS, help_heading = "Log and checkpoints")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    save_steps: usize,
     /// Keep only this many checkpoints
     #[arg(long, help_heading = "Log and checkpoints")]
     pub save_total_limit: Option<usize>,
@@ -189,23 +192,19 @@ enum SaveStrategy {
 
 impl Train {
     pub fn length(&self) -> Result<Length> {
-        if self.max_steps != -1 {
-            ensure!(self.max_steps > 0, "--max-steps is {}, but must be at least 1", self.max_steps);
-            return Ok(Length::Steps(self.max_steps as usize));
-        }
-        let epochs = self.num_train_epochs;
-        ensure!(
-            epochs > 0.0 && epochs <= 1e6,
-            "--num-train-epochs is {epochs}, but must be above 0 and at most a million"
-        );
-        Ok(Length::Epochs(epochs))
+        let length = match self.max_steps {
+            -1 => Length::Epochs(self.num_train_epochs),
+            ..-1 => bail!("--max-steps is {}, but must be at least 1", self.max_steps),
+            steps => Length::Steps(steps as usize),
+        };
+        Ok(length.validate()?)
     }
 
     pub fn saving(&self) -> Saving {
         match self.save_strategy {
             SaveStrategy::No => Saving::Never,
             SaveStrategy::Epoch => Saving::EachEpoch,
-            SaveStrategy::Steps => Saving::Steps(self.save_steps as usize),
+            SaveStrategy::Steps => Saving::Steps(self.save_steps),
         }
     }
 

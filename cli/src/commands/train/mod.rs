@@ -13,7 +13,7 @@ pub use flags::{StepFlags, Train};
 use lanefuse_engine::Bytes;
 use lanefuse_engine::data::{Dataset, Report};
 use lanefuse_engine::files::ModelFolder;
-use lanefuse_engine::loader::{Planner, start_training};
+use lanefuse_engine::loader::{Planner, load_training_data, start_training};
 use lanefuse_engine::text::Tokenizer;
 use lanefuse_engine::train::{Job, Rows};
 use serde_json::json;
@@ -35,14 +35,9 @@ impl Train {
         let (settings, length) = (self.step.settings(&device)?, self.length()?);
 
         let model = ModelFolder::open(model)?;
-        let (tokenizer, max_length) = (model.tokenizer()?, self.step.max_length as usize);
+        let (tokenizer, max_length) = (model.tokenizer()?, self.step.max_length);
         let Dataset { examples, report, template, has_changed, .. } =
-            Dataset::load(&self.data, &tokenizer, max_length)?;
-        tracing::info!("data: {report}");
-        let positions = model.config().max_positions;
-        if report.longest_row.min(max_length) > positions {
-            tracing::warn!("the model was made for {positions} tokens, and some rows are longer; see --max-length");
-        }
+            load_training_data(&self.data, &model, &tokenizer, max_length)?;
         let rows = match (&self.eval_data[..], self.eval_split) {
             (paths @ [_, ..], _) => {
                 let held_out = Dataset::load_with_template(paths, &tokenizer, template.as_ref(), max_length)?;
@@ -62,7 +57,7 @@ impl Train {
             length,
             checkpointing: self.step.checkpointing(),
             memory: self.step.memory,
-            logging_steps: self.logging_steps as usize,
+            logging_steps: self.logging_steps,
             saving: self.saving(),
             save_total_limit: self.save_total_limit.unwrap_or(0),
         };

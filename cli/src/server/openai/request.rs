@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lanefuse_engine::Error;
-use lanefuse_engine::generate::Request;
+use lanefuse_engine::generate::{Request, SamplingSettings};
 use lanefuse_engine::reply::{Parser, Shape};
 use lanefuse_engine::text::{Encoded, StopStrings, Thinking};
 use serde::Deserialize;
@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 
 use super::fields;
 use super::response::{Api, Options, Reply};
-use crate::sampling::SamplingSettings;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
 use crate::server::{ReasoningFormat, Server};

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lanefuse_engine::generate::{Finish, Logprobs, Outcome, Token};
+use lanefuse_engine::generate::{Finish, Logprobs, Outcome, SamplingSettings, Token, random_seed};
 use lanefuse_engine::reply::{Parser, Part};
 use serde_json::{Value, json};
 
-use crate::sampling::{SamplingSettings, random};
 use crate::server::completion::{Responder, server_events};
 use crate::server::error::Result;
 use crate::server::{BUILD, Server, now};
@@ -59,7 +58,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(server: Arc<Server>, options: Options, parser: Parser, prompt: Vec<u32>) -> Self {
-        let (id, created) = (format!("chatcmpl-{:016x}{:016x}", random(), random()), now());
+        let (id, created) = (format!("chatcmpl-{:016x}{:016x}", random_seed(), random_seed()), now());
         Self { server, options, parser, id, created, prompt, predicted: 0, calls: 0, unsent: Unsent::default() }
     }
 
@@ -111,7 +110,7 @@ impl Reply {
             Part::Content(text) => *content += &text,
             Part::Reasoning(text) => *reasoning += &text,
             Part::Call(name) => {
-                let (id, function) = (format!("call_{:016x}", random()), json!({"name": name, "arguments": ""}));
+                let (id, function) = (format!("call_{:016x}", random_seed()), json!({"name": name, "arguments": ""}));
                 let mut call = json!({"id": id, "type": "function", "function": function});
                 if self.options.stream {
                     call["index"] = json!(self.calls);
