@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 # Each crate's folders, from the top floor down.
 FLOORS = {
     "src": "tools verify ops runtime tensor device dispatch driver params",
-    "engine/src": "loader export train generate model data files reply text hub architecture formats system",
+    "engine/src": "api loader export train generate model data files reply text hub architecture formats system",
     "cli/src": "commands server",
 }
 FAMILIES = ROOT / "engine/src/architecture/families"

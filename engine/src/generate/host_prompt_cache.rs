@@ -1,7 +1,7 @@
 //! Conversations that had to leave the device, kept in the host's memory within a limit.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::state_checkpoints::StateCheckpoints;
 use crate::model::Saved;
@@ -21,7 +21,7 @@ impl Conversation {
 pub struct HostPromptCache {
     pub limit: usize,
     /// The longest unused first.
-    conversations: VecDeque<Rc<Conversation>>,
+    conversations: VecDeque<Arc<Conversation>>,
 }
 
 /// How many tokens both start with.
@@ -45,14 +45,14 @@ impl HostPromptCache {
 
     pub fn add(&mut self, conversation: Conversation) {
         self.conversations.retain(|earlier| !conversation.tokens.starts_with(&earlier.tokens));
-        self.conversations.push_back(Rc::new(conversation));
+        self.conversations.push_back(Arc::new(conversation));
         self.make_room(0);
     }
 
     /// The conversation that gives the most of `tokens`, if that is more than `known`, and how many. It leaves, unless
     /// `tokens` share only the lesser part of it.
-    pub fn find(&mut self, tokens: &[u32], known: usize) -> Option<(Rc<Conversation>, usize)> {
-        let reach = |conversation: &Rc<Conversation>| {
+    pub fn find(&mut self, tokens: &[u32], known: usize) -> Option<(Arc<Conversation>, usize)> {
+        let reach = |conversation: &Arc<Conversation>| {
             conversation.checkpoints.reach(common_start(&conversation.tokens, tokens))
         };
         let (length, at) = self.conversations.iter().map(reach).zip(0..).max().filter(|&(length, _)| length > known)?;

@@ -3,7 +3,7 @@
 //! Unlike the paged cache, such a state cannot be cut back to any shorter prefix. [`StateCheckpoints`] tracks the
 //! prefix lengths that it can be restored to, by itself or from a snapshot on the host.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::Result;
 use crate::model::{SavedState, Snapshotter};
@@ -13,7 +13,7 @@ use crate::model::{SavedState, Snapshotter};
 pub struct Snapshot {
     earliest: usize,
     latest: usize,
-    saved: Rc<SavedState>,
+    saved: Arc<SavedState>,
 }
 
 #[derive(Clone, Default)]

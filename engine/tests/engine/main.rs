@@ -15,6 +15,7 @@ mod gguf;
 mod labels;
 mod layouts;
 mod objectives;
+mod promised_api;
 #[allow(dead_code, reason = "the command's tests use the rest")]
 mod random_requests;
 mod real_templates;

@@ -1,6 +1,7 @@
 //! `train`, and `generate` on what it writes.
 
 mod config;
+mod engine_api;
 mod fitting;
 mod learning;
 mod refusals;

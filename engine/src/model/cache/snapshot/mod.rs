@@ -4,9 +4,8 @@
 //! the latest before the part is overwritten. So a pass waits only for the parts that it writes: a few pages of the rings,
 //! or a recurrent state.
 
-use std::cell::OnceCell;
 use std::ops::Range;
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use lanefuse::internal::{Download, Downloader, PAGE_TOKENS};
 use lanefuse::{Device, Tensor};
@@ -24,7 +23,7 @@ const MOST_PINNED_BYTES: usize = 128 << 20;
 pub struct SavedState {
     slot: usize,
     /// Each part's index, and its download. Until that has started, the part is unchanged in the slot.
-    parts: Vec<(usize, OnceCell<Download>)>,
+    parts: Vec<(usize, OnceLock<Download>)>,
     bytes: usize,
 }
 
@@ -34,7 +33,7 @@ impl SavedState {
         self.bytes
     }
 
-    fn undownloaded(&self) -> impl Iterator<Item = &(usize, OnceCell<Download>)> {
+    fn undownloaded(&self) -> impl Iterator<Item = &(usize, OnceLock<Download>)> {
         self.parts.iter().filter(|(_, download)| download.get().is_none())
     }
 }
@@ -135,14 +134,14 @@ impl Snapshotter {
     }
 
     /// The state of a slot that holds so many tokens.
-    pub fn take(&mut self, slot: usize, tokens: usize) -> Rc<SavedState> {
+    pub fn take(&mut self, slot: usize, tokens: usize) -> Arc<SavedState> {
         let StateParts { parts, ring_pages } = &self.states;
         let used =
             Vec::from_iter((0..parts.len()).filter(|&index| parts[index].is_written_at(&(0..tokens), *ring_pages)));
         let bytes = used.iter().map(|&index| parts[index].bytes()).sum();
-        let parts = used.into_iter().map(|index| (index, OnceCell::new())).collect();
-        let saved = Rc::new(SavedState { slot, parts, bytes });
-        self.unfinished.push(Rc::downgrade(&saved));
+        let parts = used.into_iter().map(|index| (index, OnceLock::new())).collect();
+        let saved = Arc::new(SavedState { slot, parts, bytes });
+        self.unfinished.push(Arc::downgrade(&saved));
         saved
     }
 
@@ -209,7 +208,7 @@ impl Snapshotter {
         Ok(())
     }
 
-    fn download(&mut self, slot: usize, (index, download): &(usize, OnceCell<Download>)) -> Result<()> {
+    fn download(&mut self, slot: usize, (index, download): &(usize, OnceLock<Download>)) -> Result<()> {
         let started = self.downloader.start(self.states.parts[*index].of_slot(slot)?)?;
         download.get_or_init(|| started);
         Ok(())
