@@ -1,10 +1,11 @@
 // One Adafactor step over many parameters. With running means r of each row's g^2 + epsilon, and c of each column's:
-//   u = g sqrt(mean(r) / (r c)),  w = (1 - rate decay) w - rate u / max(1, rms(u))
+//   u = g sqrt(mean(r) / (r c)),  w = (1 - rate decay) w - size u / max(1, rms(u) / threshold)
 // The gradient is read three times and the weight once:
 //   columns  a block walks down a strip of 64 columns, and updates c.
 //   rows     a block takes a band of 32 rows, and updates r. As c is final, the same pass sums g^2 / (r c).
 //   scales   a block for each parameter turns the bands' sums into each batch's mean(r), and rms(u).
 //   apply    over the same bands.
+// A step whose size is relative to rms(w) reads the weight once more, in a pass over the bands before `scales`.
 // Each mean is summed by one block, so there are no partial means to store. A vector is a row with r = 1. 8 KiB of LDS.
 #include "optimizer.h"
 
@@ -29,8 +30,8 @@ struct Matrix {
     part = task.block % parts;
     first = batch * shape.rows * shape.columns;
     rows = shape.rows, columns = min<i64>(shape.columns, task.entry.count - first);
-    column_means = p.column_means + task.entry.state + batch * shape.columns;
-    row_means = shape.row_state < 0 ? nullptr : p.row_means + shape.row_state + batch * rows;
+    column_means = state_of<float>(p.schedule, task.entry, COLUMN_MEANS) + batch * shape.columns;
+    row_means = shape.has_row_means ? state_of<float>(p.schedule, task.entry, ROW_MEANS) + batch * rows : nullptr;
   }
 };
 
@@ -132,6 +133,27 @@ struct Rows : AdafactorKernel {
   }
 };
 
+struct Weights : AdafactorKernel {
+  using Shared = BlockReduction<threads>;
+
+  static DEVICE void run(const Params &p, Shared &reduce) {
+    Matrix m(p, true);
+    Team team(m);
+    float squares = 0;
+    with_view(p.schedule, m.task.entry, m.first, m.columns, [&](auto view) INLINE {
+      team.for_columns(m, [&](int column, int present) INLINE {
+        UNROLL
+        for (int i = 0; i < Team::rows; i++) {
+          Floats weight = view.read(view.weight + i64(team.row(i)) * m.columns + column, present);
+          squares += i < team.present ? total(weight * weight) : 0;
+        }
+      });
+    });
+    squares = reduce(squares, Sum{});
+    if (thread_index() == 0) p.weight_squares[block_x()] = squares * fast_rcp(m.task.entry.count);
+  }
+};
+
 // Overwrites the sums of each batch's first band with that batch's sqrt(mean(r)).
 struct Scales : AdafactorKernel {
   static constexpr int lanes_per_batch = 8;
@@ -154,7 +176,14 @@ struct Scales : AdafactorKernel {
       if (present && lane == 0) *of_batch = fast_sqrt(mean);
     }
     mean_square = reduce(mean_square, Sum{});
-    if (thread_index() == 0) p.update_scales[block_x()] = mean_square <= 1 ? 1 : fast_rsqrt(mean_square);
+    float limit = p.clip_threshold, scale = mean_square <= limit * limit ? 1 : limit * fast_rsqrt(mean_square);
+    if (p.weight_squares) {
+      const float *of_bands = p.weight_squares + p.schedule.first_blocks[block_x()];
+      float weight_square = 0;
+      for (int band = thread_index(); band < shape.batches * bands; band += threads) weight_square += of_bands[band];
+      scale *= max(fast_sqrt(reduce(weight_square, Sum{})), p.least_weight_rms);
+    }
+    if (thread_index() == 0) p.update_scales[block_x()] = scale;
   }
 };
 
@@ -168,7 +197,7 @@ struct Apply : AdafactorKernel {
     Team team(m);
     if (team.present <= 0) return;
     float kept = 1 - p.step.learning_rate * m.task.entry.weight_decay;
-    float scale = p.step.learning_rate * p.update_scales[m.task.parameter] * p.band_sums[2 * (block_x() - m.part)];
+    float scale = p.step_size * p.update_scales[m.task.parameter] * p.band_sums[2 * (block_x() - m.part)];
     float row_scales[Team::rows];
     UNROLL
     for (int i = 0; i < Team::rows; i++) row_scales[i] = scale * fast_rsqrt(m.row_means ? m.row_means[team.row(i)] : 1);
@@ -197,5 +226,6 @@ struct Apply : AdafactorKernel {
 
 KERNEL(adafactor_columns, Columns)
 KERNEL(adafactor_rows, Rows)
+KERNEL(adafactor_weights, Weights)
 KERNEL(adafactor_scales, Scales)
 KERNEL(adafactor_apply, Apply)

@@ -13,9 +13,9 @@ struct Moments {
 template <class T> struct PlainState {
   T *first, *second;
 
-  DEVICE PlainState(const AdamWParams &p, i64 start)
-      : first(static_cast<T *>(p.first[same<T, bf16>]) + start),
-        second(static_cast<T *>(p.second[same<T, bf16>]) + start) {}
+  DEVICE PlainState(const Schedule &schedule, const ParameterEntry &entry, i64 start)
+      : first(state_of<T>(schedule, entry, FIRST_MOMENT) + start),
+        second(state_of<T>(schedule, entry, SECOND_MOMENT) + start) {}
 
   DEVICE Moments read(int at) const {
     return {load_floats<run_length>(first + at), load_floats<run_length>(second + at)};
@@ -35,8 +35,8 @@ template <int octaves> struct MomentCodes {
   static constexpr bool is_signed = octaves * 8 < 256;
   u8 *codes, *exponents;
 
-  DEVICE MomentCodes(void *const (&state)[2], i64 start)
-      : codes(static_cast<u8 *>(state[0]) + start), exponents(static_cast<u8 *>(state[1]) + u64(start) / STATE_BLOCK) {}
+  DEVICE MomentCodes(u8 *codes, u8 *exponents, i64 start)
+      : codes(codes + start), exponents(exponents + u64(start) / STATE_BLOCK) {}
 
   DEVICE Floats read(int at) const {
     Vec<u32, 2> bytes = load_words<2>(codes + at);
@@ -78,7 +78,9 @@ template <class> struct EightBitState {
   MomentCodes<FIRST_MOMENT_OCTAVES> first;
   MomentCodes<SECOND_MOMENT_OCTAVES> second;
 
-  DEVICE EightBitState(const AdamWParams &p, i64 start) : first(p.first, start), second(p.second, start) {}
+  DEVICE EightBitState(const Schedule &schedule, const ParameterEntry &entry, i64 start)
+      : first(state_of<u8>(schedule, entry, FIRST_CODES), state_of<u8>(schedule, entry, FIRST_EXPONENTS), start),
+        second(state_of<u8>(schedule, entry, SECOND_CODES), state_of<u8>(schedule, entry, SECOND_EXPONENTS), start) {}
 
   DEVICE Moments read(int at) const { return {first.read(at), second.read(at)}; }
 
@@ -109,7 +111,7 @@ template <template <class> class State> struct AdamW : Kernel {
     float step_size = p.step.learning_rate * rates.first_correction;
 
     with_view(p.schedule, task.entry, chunk.first, chunk.count, [&](auto view) INLINE {
-      State<typename decltype(view)::Element> state(p, task.entry.state + chunk.first);
+      State<typename decltype(view)::Element> state(p.schedule, task.entry, chunk.first);
       ROLLED
       for (int start = 0; start < chunk.count; start += threads * run_length) {
         int at = start + thread_index() * run_length, present = chunk.count - at;

@@ -28,6 +28,10 @@ DEVICE Task find_task(const Schedule &schedule) {
   return {low, block_x() - schedule.first_blocks[low], schedule.entries[low]};
 }
 
+template <class T> DEVICE T *state_of(const Schedule &schedule, const ParameterEntry &entry, StatePart part) {
+  return reinterpret_cast<T *>((u8 *)schedule.entries + entry.state[part]);
+}
+
 DEVICE float clip_factor(const StepParams &step) { return step.clip ? *step.clip : 1; }
 DEVICE bool is_nan(float value) { return value != value; }
 

@@ -31,12 +31,12 @@ mod verify;
 #[doc(hidden)]
 pub mod internal;
 
-pub use device::{Device, MemoryUse};
+pub use device::{Allocator, Device, MemoryUse};
 pub use dispatch::KernelPath;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ops::attention::{Attention, Sequences};
 pub use ops::matmul::Matmul;
-pub use ops::optimizer::{Adafactor, AdamW, Algorithm, GradientNorm, Optimizer, Parameter};
+pub use ops::optimizer::{Adafactor, AdamW, Algorithm, GradientNorm, Optimizer, Parameter, StateLayout};
 pub use tensor::Tensor;

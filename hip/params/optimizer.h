@@ -1,7 +1,7 @@
 #pragma once
 
 enum StateFormat {
-  // Each parameter's state starts at a multiple of this many elements. It is also the block of 8-bit state.
+  // Each parameter's state is padded to a multiple of this many elements. It is also the block of 8-bit state.
   STATE_BLOCK = 64,
   // An 8-bit moment keeps 3 bits of mantissa, so its other bits span this many powers of two. The first moment spends
   // one bit on its sign.
@@ -13,16 +13,30 @@ enum StateFormat {
 // a band of rows. The host makes its grids from these when an optimiser is created, before it looks up any kernel.
 enum OptimizerTiles { CHUNK_LENGTH = 8192, STRIP_COLUMNS = 64, BAND_ROWS = 32 };
 
+// The tensors of a parameter's state, for AdamW, for 8-bit AdamW and for Adafactor.
+enum StatePart {
+  FIRST_MOMENT = 0,
+  SECOND_MOMENT = 1,
+
+  FIRST_CODES = 0,
+  FIRST_EXPONENTS = 1,
+  SECOND_CODES = 2,
+  SECOND_EXPONENTS = 3,
+
+  ROW_MEANS = 0,
+  COLUMN_MEANS = 1,
+};
+
 // The two kinds of entry are uploaded as bytes, so neither may have padding.
 struct ParameterEntry {
   // Offsets in bytes from the table's first entry. With pointers loaded from memory, the compiler would use flat
   // accesses instead of global ones.
   long long weight, gradient;
+  // Offsets likewise, in the order of the algorithm's state: see `StatePart`.
+  long long state[4];
   long long count;
   // The rounding's counter for the first element.
   long long first_counter;
-  // Where its moments, or Adafactor's column means, start.
-  long long state;
   float weight_decay;
   unsigned short is_bf16, is_aligned;
 };
@@ -30,8 +44,8 @@ struct ParameterEntry {
 // How Adafactor sees a parameter. A vector is cut into batches of one row, of which the last may be short.
 struct MatrixEntry {
   long long batches;
-  // Where its row means start; negative for a vector, which has none.
-  long long row_state;
+  // Zero for a vector.
+  long long has_row_means;
   int rows, columns;
 };
 
@@ -67,8 +81,6 @@ struct AdamWRates {
 struct AdamWParams {
   struct Schedule schedule;
   struct StepParams step;
-  // The moments of the f32 and of the bf16 parameters; or, with 8 bits, the codes and their blocks' exponents.
-  void *first[2], *second[2];
   struct AdamWRates rates;
 };
 
@@ -76,10 +88,15 @@ struct AdafactorParams {
   struct Schedule schedule;
   struct StepParams step;
   const struct MatrixEntry *matrices;
-  float *row_means, *column_means;
   // Two sums for each band of rows, and one factor for each parameter.
   float *band_sums, *update_scales;
+  // Each band's part of its weights' mean square. Null unless the step is relative to the weights' size.
+  float *weight_squares;
   // The new gradient's part of the running means, 1 - beta2.
   float share;
   float epsilon;
+  // The largest root mean square of an update, and what multiplies the update after that.
+  float clip_threshold, step_size;
+  // For a relative step, smaller weights count as this large.
+  float least_weight_rms;
 };

@@ -4,7 +4,7 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, MutexGuard};
 
-use super::pool::Allocator;
+use super::pool::Source;
 use crate::Result;
 use crate::driver::Driver;
 
@@ -34,7 +34,7 @@ impl Executor {
     }
 }
 
-impl Allocator for Executor {
+impl Source for Executor {
     fn allocate(&self, bytes: usize) -> Result<Option<usize>> {
         assert!(bytes > 0);
         match self {

@@ -3,6 +3,7 @@
 mod arena;
 mod executor;
 mod gpu;
+mod guest;
 mod memory;
 mod offline;
 mod open;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use executor::{DeviceLock, Executor};
 pub(crate) use gpu::Gpu;
+pub use guest::Allocator;
 pub use memory::{HostMemory, host_memory};
 pub use pool::MemoryUse;
 use pool::Pool;
@@ -34,17 +36,29 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     name: String,
-    gpu: Option<Gpu>,
+    gpu: Option<Arc<Gpu>>,
     executor: Executor,
     work_lock: Mutex<()>,
     pool: Mutex<Pool>,
+    /// The caller's allocator. If there is one, the pool only counts.
+    allocate: Option<guest::Allocate>,
     profiler: Mutex<Option<Profiler>>,
 }
 
 impl Device {
     fn new(name: String, gpu: Option<Gpu>, executor: Executor, pool: Pool) -> Self {
+        Self::from_parts(name, gpu.map(Arc::new), executor, pool, None)
+    }
+
+    fn from_parts(
+        name: String,
+        gpu: Option<Arc<Gpu>>,
+        executor: Executor,
+        pool: Pool,
+        allocate: Option<guest::Allocate>,
+    ) -> Self {
         let (work_lock, profiler) = Default::default();
-        Self(Arc::new(Inner { name, gpu, executor, work_lock, pool: Mutex::new(pool), profiler }))
+        Self(Arc::new(Inner { name, gpu, executor, work_lock, pool: Mutex::new(pool), allocate, profiler }))
     }
 
     /// The name that opens this very device, such as `hip:0` or `cpu`.
@@ -90,12 +104,12 @@ impl Device {
     }
 
     pub(crate) fn gpu(&self) -> Option<&Gpu> {
-        self.0.gpu.as_ref()
+        self.0.gpu.as_deref()
     }
 
     /// A twin that makes the same choices and allocations, but has no memory and runs nothing.
     pub(crate) fn dry_twin(&self) -> Self {
-        Self::new(self.0.name.clone(), self.0.gpu.clone(), Executor::dry(), Pool::new(usize::MAX, true))
+        Self::new(self.0.name.clone(), self.gpu().cloned(), Executor::dry(), Pool::new(usize::MAX, true))
     }
 
     pub(crate) fn is_dry(&self) -> bool {
@@ -131,13 +145,20 @@ impl Device {
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let mut pool = self.0.pool.lock().unwrap();
-        let (address, owned) = pool.take(&self.0.executor, bytes)?.ok_or_else(|| {
+        let found = if let Some(allocate) = &self.0.allocate {
+            let bytes = bytes.max(1);
+            self.borrow(allocate, bytes)?.map(|(address, _block)| (address, Owner::Allocator { bytes, _block }))
+        } else {
+            let taken = self.0.pool.lock().unwrap().take(&self.0.executor, bytes)?;
+            taken.map(|(address, bytes)| (address, Owner::Pool { bytes }))
+        };
+        let (address, owner) = found.ok_or_else(|| {
+            let pool = self.0.pool.lock().unwrap();
             let limit = pool.limit.min(self.gpu().map_or(usize::MAX, |gpu| gpu.properties.memory));
             let limit = (limit < usize::MAX).then_some(limit);
             Error::OutOfMemory { device: self.to_string(), requested: bytes, in_use: pool.usage.in_use, limit }
         })?;
-        Ok(Buffer { device: self.clone(), address, owned: Some(owned) })
+        Ok(Buffer { device: self.clone(), address, owner })
     }
 
     pub(crate) fn executor(&self) -> &Executor {
@@ -189,16 +210,29 @@ impl fmt::Debug for Device {
     }
 }
 
-/// Memory on a device, which goes back to the pool unless it is another library's.
+/// Memory on a device, which goes back to its owner when it is dropped.
 pub(crate) struct Buffer {
     device: Device,
     address: usize,
-    owned: Option<usize>,
+    owner: Owner,
+}
+
+enum Owner {
+    /// Another library, which only lets us view it.
+    Foreign,
+    Pool {
+        bytes: usize,
+    },
+    /// The caller's allocator, which gets it back when the block is dropped.
+    Allocator {
+        bytes: usize,
+        _block: guest::Block,
+    },
 }
 
 impl Buffer {
     pub fn foreign(device: &Device, address: usize) -> Self {
-        Self { device: device.clone(), address, owned: None }
+        Self { device: device.clone(), address, owner: Owner::Foreign }
     }
 
     pub fn device(&self) -> &Device {
@@ -212,10 +246,12 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(bytes) = self.owned {
-            let Inner { pool, executor, .. } = &*self.device.0;
+        let Inner { pool, executor, .. } = &*self.device.0;
+        match self.owner {
+            Owner::Foreign => {}
             // SAFETY: the block came from this pool, and its last view is gone.
-            unsafe { pool.lock().unwrap().release(executor, self.address, bytes) };
+            Owner::Pool { bytes } => unsafe { pool.lock().unwrap().release(executor, self.address, bytes) },
+            Owner::Allocator { bytes, .. } => pool.lock().unwrap().count_returned(bytes),
         }
     }
 }

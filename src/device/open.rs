@@ -23,6 +23,9 @@ impl Device {
     /// | `cuda`, `cuda:N` | An NVIDIA GPU, with the feature `cuda` |
     /// | `sim:gfx1151` | A simulated AMD GPU, with the feature `sim`; also gfx1031, gfx1201 and gfx942 |
     /// | `cpu` | The processor |
+    ///
+    /// If the process has loaded a HIP runtime before the first call, as PyTorch does, then that runtime is used, and no
+    /// other.
     pub fn open(name: &str) -> Result<Self> {
         let found = match name {
             "cpu" => return Ok(Self::cpu()),

@@ -14,7 +14,7 @@ const SMALL: usize = 1 << 20;
 const SEGMENT: usize = 2 << 20;
 
 /// Where segments come from.
-pub trait Allocator {
+pub trait Source {
     /// `None` if there is too little memory.
     fn allocate(&self, bytes: usize) -> Result<Option<usize>>;
 
@@ -66,8 +66,29 @@ impl Pool {
         Self { arena: None, segments, segments_made: 0, free, by_size, caching, limit, usage: MemoryUse::default() }
     }
 
+    /// A pool with the same settings, and no memory.
+    pub fn empty_like(&self) -> Self {
+        Self::new(self.limit, self.caching)
+    }
+
+    /// Counts a block that came from elsewhere, unless it would pass the limit.
+    pub fn count_borrowed(&mut self, bytes: usize) -> bool {
+        let fits = bytes <= self.limit.saturating_sub(self.usage.reserved);
+        if fits {
+            let MemoryUse { in_use, reserved, peak } = self.usage;
+            self.usage =
+                MemoryUse { in_use: in_use + bytes, reserved: reserved + bytes, peak: peak.max(reserved + bytes) };
+        }
+        fits
+    }
+
+    pub fn count_returned(&mut self, bytes: usize) {
+        self.usage.in_use -= bytes;
+        self.usage.reserved -= bytes;
+    }
+
     /// Takes `bytes` in one piece, unless an earlier one is in use. Returns false if the source has no such piece.
-    pub fn set_aside(&mut self, source: &impl Allocator, bytes: usize) -> Result<bool> {
+    pub fn set_aside(&mut self, source: &impl Source, bytes: usize) -> Result<bool> {
         self.trim(source);
         if !self.caching || self.arena.is_some() || bytes == 0 {
             return Ok(true);
@@ -80,13 +101,13 @@ impl Pool {
         self.arena.as_ref().map_or(0, |arena| arena.reach)
     }
 
-    pub fn stop_caching(&mut self, source: &impl Allocator) {
+    pub fn stop_caching(&mut self, source: &impl Source) {
         self.caching = false;
         self.trim(source);
     }
 
     /// A block's address and size, or `None` if it does not fit.
-    pub fn take(&mut self, source: &impl Allocator, bytes: usize) -> Result<Option<(usize, usize)>> {
+    pub fn take(&mut self, source: &impl Source, bytes: usize) -> Result<Option<(usize, usize)>> {
         let bytes = bytes.max(1).next_multiple_of(if self.caching { ALIGNMENT } else { 1 });
         if let Some(address) = self.arena.as_mut().and_then(|arena| arena.take(bytes)) {
             self.usage.in_use += bytes;
@@ -115,7 +136,7 @@ impl Pool {
     /// # Safety
     ///
     /// The block must come from `take`, and no work queued from now on may use it.
-    pub unsafe fn release(&mut self, source: &impl Allocator, mut address: usize, mut bytes: usize) {
+    pub unsafe fn release(&mut self, source: &impl Source, mut address: usize, mut bytes: usize) {
         self.usage.in_use -= bytes;
         if let Some(arena) = self.arena.as_mut().filter(|arena| arena.contains(address)) {
             return arena.release(address, bytes);
@@ -136,7 +157,7 @@ impl Pool {
     }
 
     /// Gives back the segments that are wholly free, and the arena if it is.
-    pub fn trim(&mut self, source: &impl Allocator) {
+    pub fn trim(&mut self, source: &impl Source) {
         if let Some(arena) = self.arena.take_if(|arena| arena.is_idle()) {
             self.usage.reserved -= arena.bytes;
             // SAFETY: the arena is one allocation, of which no block is in use and none can be handed out any more.
@@ -153,7 +174,7 @@ impl Pool {
         }
     }
 
-    fn grow(&mut self, source: &impl Allocator, bytes: usize, small: bool) -> Result<Option<usize>> {
+    fn grow(&mut self, source: &impl Source, bytes: usize, small: bool) -> Result<Option<usize>> {
         // Idle segments were too small for this block. The new one can be split to serve what they served.
         if !small || self.usage.reserved + bytes > self.limit {
             self.trim(source);
@@ -164,7 +185,7 @@ impl Pool {
         Ok(Some(address))
     }
 
-    fn reserve(&mut self, source: &impl Allocator, bytes: usize) -> Result<Option<usize>> {
+    fn reserve(&mut self, source: &impl Source, bytes: usize) -> Result<Option<usize>> {
         if self.usage.reserved + bytes > self.limit {
             return Ok(None);
         }

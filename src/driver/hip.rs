@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
+use super::hip_loaded::already_loaded;
 pub use super::hip_version::{OLDEST_RUNTIME, Version, oldest_runtime_for};
 use super::system::{self, Address};
 use super::{
@@ -42,7 +43,7 @@ const NO_DEVICE: Status = 100;
 const INVALID_DEVICE: Status = 101;
 
 /// Newest first. Distributions often ship no unversioned link, and Windows keeps several versions side by side.
-const LIBRARY_NAMES: &[&str] = if cfg!(windows) {
+pub(super) const LIBRARY_NAMES: &[&str] = if cfg!(windows) {
     &["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"]
 } else {
     &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"]
@@ -61,6 +62,9 @@ const OLD_RUNTIME_REMEDY: &str = if cfg!(windows) {
     "Install a later HIP runtime (hip-runtime-amd, from AMD's repository if the distribution's is too old), or set \
      ROCM_PATH to one. `lanefuse doctor` gives the commands."
 };
+
+const OLD_LOADED_RUNTIME_REMEDY: &str =
+    "This process had already loaded that runtime, so update the program or the PyTorch that brought it.";
 
 const NO_DEVICE_REMEDY: &str = if cfg!(windows) {
     "Check that the display driver is recent enough for the card, and that HIP_VISIBLE_DEVICES does not hide it."
@@ -115,6 +119,7 @@ pub fn devices() -> Result<Vec<Found>, OpenError> {
             Ok(Survey { devices: Ok(devices), .. }) => return Ok(devices),
             Ok(Survey { devices: Err(reason), is_too_old, .. }) => {
                 let (variables, remedy) = match is_too_old {
+                    true if already_loaded().is_some() => (String::new(), OLD_LOADED_RUNTIME_REMEDY),
                     true => (String::new(), OLD_RUNTIME_REMEDY),
                     false => (under_visibility_variables(), NO_DEVICE_REMEDY),
                 };
@@ -219,8 +224,13 @@ impl Survey<Found> {
     }
 }
 
-/// Every name on the loader's own path, and then in each folder where HIP is installed.
+/// The runtime that the process has already loaded, and then no other. Without one, every place where one may be.
 pub fn libraries() -> impl Iterator<Item = Library> {
+    already_loaded().map_or_else(installed, |path| vec![Library(path.clone())]).into_iter()
+}
+
+/// Every name on the loader's own path, and then in each folder where HIP is installed.
+fn installed() -> Vec<Library> {
     // An empty variable must not come to mean the current folder.
     let from_variable = |name, below| Some(path::absolute(env::var_os(name)?).ok()?.join(below));
     let mut folders = vec![PathBuf::new()];
@@ -232,7 +242,7 @@ pub fn libraries() -> impl Iterator<Item = Library> {
         folders.extend(newest_first(Path::new("/opt"), "rocm-"));
         folders.extend(newest_first(Path::new("/opt/rocm"), "core-"));
     }
-    folders.into_iter().flat_map(|folder| LIBRARY_NAMES.iter().map(move |name| Library(folder.join(name))))
+    folders.into_iter().flat_map(|folder| LIBRARY_NAMES.iter().map(move |name| Library(folder.join(name)))).collect()
 }
 
 /// The `lib` of each folder in `parent` whose name is `prefix` and a version.

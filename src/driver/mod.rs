@@ -5,7 +5,9 @@ mod copy_stream;
 pub mod cuda;
 mod download_stream;
 pub mod hip;
+mod hip_loaded;
 mod hip_version;
+mod modules;
 mod resources;
 #[cfg(simulator)]
 pub mod sim;
@@ -13,9 +15,8 @@ mod staging_ring;
 mod stopwatch;
 mod system;
 
-use std::collections::HashMap;
 use std::error::Error as _;
-use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -25,10 +26,11 @@ use libloading::Library;
 
 pub use self::copy_stream::CopyStream;
 pub use self::download_stream::{DownloadStream, StagingBuffer};
+use self::modules::Modules;
 use self::resources::Stream;
 use self::staging_ring::StagingRing;
 pub use self::stopwatch::Stopwatch;
-use crate::catalog::{Image, Kernel, Module};
+use crate::catalog::{Kernel, Module};
 use crate::{Error, Result};
 
 /// Zero, or an error. Runtimes add codes, so this is no enum.
@@ -208,13 +210,6 @@ impl std::fmt::Display for OpenError {
     }
 }
 
-#[derive(Default)]
-struct Loaded {
-    /// A runtime may read a module's image for as long as it is loaded.
-    modules: HashMap<&'static str, (Handle, Image)>,
-    functions: HashMap<&'static str, (Handle, c_uint)>,
-}
-
 /// A runtime's functions, for one device.
 struct Context {
     api: Api,
@@ -250,7 +245,9 @@ pub struct Driver {
     stream: Stream,
     /// Made by the first upload.
     uploads: Mutex<Option<StagingRing>>,
-    loaded: Mutex<Loaded>,
+    modules: Arc<Modules>,
+    /// Whether it came from `on_stream`, and so may be dropped while its kernels are still queued.
+    is_guest: bool,
 }
 
 impl Driver {
@@ -264,7 +261,21 @@ impl Driver {
             Some(handle) => unsafe { Stream::borrowed(&context, handle) },
             None => Stream::new(&context)?,
         };
-        Ok(Self { context, stream, uploads: Mutex::default(), loaded: Mutex::default() })
+        let modules = Arc::new(Modules::new(&context));
+        Ok(Self { context, stream, uploads: Mutex::default(), modules, is_guest: false })
+    }
+
+    /// The same device and kernels, on another stream.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a stream of this device that outlives the result.
+    pub unsafe fn on_stream(&self, stream: Handle) -> Self {
+        self.modules.keep();
+        // SAFETY: passed on to the caller.
+        let stream = unsafe { Stream::borrowed(&self.context, stream) };
+        let (context, modules) = (self.context.clone(), self.modules.clone());
+        Self { context, stream, uploads: Mutex::default(), modules, is_guest: true }
     }
 
     fn call(&self, what: &str, function: impl FnOnce(&Api) -> Status) -> Result<()> {
@@ -338,7 +349,7 @@ impl Driver {
     /// `params` must point to the kernel's argument struct, and with it and `grid` the kernel must stay within memory
     /// that is live until it has run.
     pub unsafe fn launch(&self, module: &Module, kernel: &Kernel, grid: [u32; 3], params: *const c_void) -> Result<()> {
-        let (function, lds) = self.function(module, kernel)?;
+        let (function, lds) = self.modules.function(module, kernel)?;
         let ([x, y, z], threads, mut arguments) = (grid, kernel.threads as c_uint, [params]);
         // SAFETY: the kernel has one argument, which the runtime copies before it returns.
         self.call(kernel.name, |api| unsafe {
@@ -358,31 +369,9 @@ impl Driver {
         })
     }
 
-    /// Modules are decompressed and loaded on first use, so that a short command pays only for the kernels that it runs.
-    fn function(&self, module: &Module, kernel: &Kernel) -> Result<(Handle, c_uint)> {
-        let mut loaded = self.loaded.lock().unwrap();
-        if let Some(&function) = loaded.functions.get(kernel.name) {
-            return Ok(function);
-        }
-        let what = format!("loading the kernel {}", kernel.name);
-        if !loaded.modules.contains_key(module.name) {
-            let (mut handle, image) = (0, module.image());
-            // SAFETY: the image is aligned, is kept until the module is unloaded, and was built for this runtime.
-            self.call(&what, |api| unsafe { (api.load_module)(&mut handle, image.as_ptr()) })?;
-            loaded.modules.insert(module.name, (handle, image));
-        }
-        let (handle, _) = loaded.modules[module.name];
-        let (mut function, name) = (0, CString::new(kernel.name).expect("a symbol holds no zero byte"));
-        // SAFETY: the module is loaded, and the name ends in a zero byte.
-        self.call(&what, |api| unsafe { (api.function)(&mut function, handle, name.as_ptr()) })?;
-        let lds = self.context.runtime.prepare(function, kernel).map_err(|status| self.context.error(&what, status))?;
-        loaded.functions.insert(kernel.name, (function, lds));
-        Ok((function, lds))
-    }
-
     /// The kernels that have been launched so far.
     pub fn launched(&self) -> Vec<&'static str> {
-        self.loaded.lock().unwrap().functions.keys().copied().collect()
+        self.modules.launched()
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -398,12 +387,11 @@ impl Driver {
 }
 
 impl Drop for Driver {
-    /// Errors are dropped: they mean that the device is lost, and these resources with it.
+    /// Queued work may still read the staging ring and the modules. An error means that the device is lost, and that
+    /// work with it.
     fn drop(&mut self) {
-        let _ = self.synchronize();
-        for &(module, _) in self.loaded.lock().unwrap().modules.values() {
-            // SAFETY: nothing is running, and nothing can be launched any more.
-            let _ = self.call("unloading a module", |api| unsafe { (api.unload_module)(module) });
+        if !self.is_guest || self.uploads.get_mut().unwrap_or_else(PoisonError::into_inner).is_some() {
+            let _ = self.synchronize();
         }
     }
 }

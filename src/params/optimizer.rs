@@ -8,14 +8,23 @@ pub const CHUNK_LENGTH: OptimizerTiles = 8192;
 pub const STRIP_COLUMNS: OptimizerTiles = 64;
 pub const BAND_ROWS: OptimizerTiles = 32;
 pub type OptimizerTiles = core::ffi::c_uint;
+pub const FIRST_MOMENT: StatePart = 0;
+pub const SECOND_MOMENT: StatePart = 1;
+pub const FIRST_CODES: StatePart = 0;
+pub const FIRST_EXPONENTS: StatePart = 1;
+pub const SECOND_CODES: StatePart = 2;
+pub const SECOND_EXPONENTS: StatePart = 3;
+pub const ROW_MEANS: StatePart = 0;
+pub const COLUMN_MEANS: StatePart = 1;
+pub type StatePart = core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ParameterEntry {
     pub weight: core::ffi::c_longlong,
     pub gradient: core::ffi::c_longlong,
+    pub state: [core::ffi::c_longlong; 4usize],
     pub count: core::ffi::c_longlong,
     pub first_counter: core::ffi::c_longlong,
-    pub state: core::ffi::c_longlong,
     pub weight_decay: f32,
     pub is_bf16: core::ffi::c_ushort,
     pub is_aligned: core::ffi::c_ushort,
@@ -24,7 +33,7 @@ pub struct ParameterEntry {
 #[derive(Copy, Clone)]
 pub struct MatrixEntry {
     pub batches: core::ffi::c_longlong,
-    pub row_state: core::ffi::c_longlong,
+    pub has_row_means: core::ffi::c_longlong,
     pub rows: core::ffi::c_int,
     pub columns: core::ffi::c_int,
 }
@@ -65,8 +74,6 @@ pub struct AdamWRates {
 pub struct AdamWParams {
     pub schedule: Schedule,
     pub step: StepParams,
-    pub first: [*mut core::ffi::c_void; 2usize],
-    pub second: [*mut core::ffi::c_void; 2usize],
     pub rates: AdamWRates,
 }
 #[repr(C)]
@@ -75,10 +82,12 @@ pub struct AdafactorParams {
     pub schedule: Schedule,
     pub step: StepParams,
     pub matrices: *const MatrixEntry,
-    pub row_means: *mut f32,
-    pub column_means: *mut f32,
     pub band_sums: *mut f32,
     pub update_scales: *mut f32,
+    pub weight_squares: *mut f32,
     pub share: f32,
     pub epsilon: f32,
+    pub clip_threshold: f32,
+    pub step_size: f32,
+    pub least_weight_rms: f32,
 }

@@ -45,7 +45,8 @@ impl Tensor {
 
     /// Views memory that another library owns. Strides count elements.
     ///
-    /// To put the kernels on that library's stream as well, open `device` with [`Device::open_on_stream`].
+    /// To put the kernels on that library's stream as well, get `device` from [`Device::open_on_stream`] or
+    /// [`Device::on_stream`].
     ///
     /// # Safety
     ///

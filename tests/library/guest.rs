@@ -1,14 +1,15 @@
 //! Sharing a process with another library that uses the GPU. The simulator stands for the HIP runtime.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use lanefuse::internal::hip::simulated_function;
-use lanefuse::{DType, Device, Matmul, Tensor};
+use lanefuse::{Allocator, DType, Device, Matmul, Tensor};
 
-use crate::{filled, floats};
+use crate::{assert_error, filled, floats};
 
 #[path = "../../examples/foreign_memory.rs"]
 #[allow(dead_code, reason = "its `main` needs a real runtime")]
@@ -104,4 +105,88 @@ fn another_threads_write_never_lands_among_an_ops_launches() {
     for product in products {
         assert!(matches!(product.as_deref(), Ok([3.0 | 12.0])), "{product:?}");
     }
+}
+
+/// Memory of the simulated runtime, which is freed only when the test says so. Every block that it has given is listed.
+#[derive(Clone, Default)]
+struct Lender(Arc<Mutex<Vec<Arc<usize>>>>);
+
+// SAFETY: each block is a new allocation of the simulated GPU.
+unsafe impl Allocator for Lender {
+    type Block = Arc<usize>;
+
+    fn allocate(&self, bytes: usize) -> Option<(NonNull<c_void>, Arc<usize>)> {
+        let mut memory = null_mut();
+        hip!("hipMalloc", &mut memory => *mut *mut c_void, bytes.next_multiple_of(16) => usize);
+        let block = Arc::new(memory.expose_provenance());
+        self.0.lock().unwrap().push(block.clone());
+        Some((NonNull::new(memory)?, block))
+    }
+}
+
+impl Lender {
+    /// How many blocks it gave. All of them must be back.
+    fn free_all(&self) -> usize {
+        let blocks = std::mem::take(&mut *self.0.lock().unwrap());
+        for block in &blocks {
+            assert_eq!(Arc::strong_count(block), 1);
+            hip!("hipFree", std::ptr::with_exposed_provenance_mut(**block) => *mut c_void);
+        }
+        blocks.len()
+    }
+}
+
+/// The simulator runs a stream's work only when something waits for it, so a wait would show in `out`.
+#[test]
+fn a_call_on_the_callers_stream_and_allocator_waits_for_nothing() {
+    let (device, lender, mut stream) = (Device::open("sim:gfx1151").unwrap(), Lender::default(), null_mut());
+    hip!("hipStreamCreateWithFlags", &mut stream => *mut *mut c_void, 1 => c_uint);
+    // The rows are odd, so each operand is first copied to scratch memory.
+    let (a, out) = (filled(&device, DType::F32, &[1, 3], 2.0), filled(&device, DType::F32, &[1, 1], 0.0));
+    device.synchronize().unwrap();
+    let reserved = device.memory_use().reserved;
+    // SAFETY: the stream, the tensors and the lender's blocks stay until the stream has been waited for.
+    unsafe {
+        let guest = device.on_stream(stream).unwrap().with_allocator(lender.clone());
+        let view = |of: &Tensor| Tensor::from_raw_parts(&guest, of.as_ptr(), of.dtype(), of.shape(), of.strides());
+        let (a_view, out_view) = (view(&a).unwrap(), view(&out).unwrap());
+        assert_error(Matmul::new(&a, &a_view.t().unwrap()).run(&out_view), "opened separately");
+        Matmul::new(&a_view, &a_view.t().unwrap()).run(&out_view).unwrap();
+        assert_eq!(guest.memory_use().reserved, 0);
+        assert!(guest.memory_use().peak > 0);
+    }
+    assert_eq!(device.memory_use().reserved, reserved);
+    assert_eq!(out.to_vec::<f32>().unwrap(), [0.0]);
+    hip!("hipStreamSynchronize", stream => *mut c_void);
+    assert_eq!(out.to_vec::<f32>().unwrap(), [12.0]);
+    assert_eq!(lender.free_all(), 2);
+    hip!("hipStreamDestroy", stream => *mut c_void);
+}
+
+/// Gives memory that holds sevens, `offset` bytes past an aligned address; none for more than 1,000 bytes.
+struct Dirty {
+    offset: usize,
+}
+
+// SAFETY: the vector covers the range, and its elements stay where they are.
+unsafe impl Allocator for Dirty {
+    type Block = Vec<u128>;
+
+    fn allocate(&self, bytes: usize) -> Option<(NonNull<c_void>, Vec<u128>)> {
+        let mut block = (bytes <= 1000).then(|| vec![7; bytes / 16 + 2])?;
+        Some((NonNull::new(block.as_mut_ptr().wrapping_byte_add(self.offset))?.cast(), block))
+    }
+}
+
+#[test]
+fn an_allocators_failures_are_errors() {
+    // SAFETY: the allocator gives host memory.
+    let [device, misaligned] = [0, 4].map(|offset| unsafe { Device::cpu().with_allocator(Dirty { offset }) });
+    assert_eq!(Tensor::empty(&device, DType::U8, &[3]).unwrap().to_vec::<u8>().unwrap(), [0; 3]);
+    assert_error(Tensor::empty(&device, DType::U8, &[1001]), "out of memory");
+    assert_error(Tensor::empty(&misaligned, DType::U8, &[3]), "no multiple of 16");
+    device.set_memory_limit(100);
+    assert_error(Tensor::empty(&device, DType::U8, &[101]), "out of memory");
+    // SAFETY: the CPU refuses any stream.
+    assert_error(unsafe { device.on_stream(null_mut()) }, "has no streams");
 }

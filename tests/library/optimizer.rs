@@ -265,3 +265,60 @@ fn wrong_arguments_are_named() {
     assert_error(optimizer.step(1.0, Some(&norm)), "the gradient norm is on cpu, but the op runs on cpu");
     assert_eq!(optimizer.steps(), 0);
 }
+
+fn zero_state(device: &Device, algorithm: Algorithm, weight: &Tensor) -> Vec<Tensor> {
+    let layout = algorithm.state_layout(weight.dtype(), weight.shape());
+    layout.iter().map(|part| Tensor::zeros(device, part.dtype, &[part.len]).unwrap()).collect()
+}
+
+/// The middle parameter leaves its state to the optimiser in the second run too.
+#[test]
+fn state_in_the_callers_tensors_gives_the_same_bits() {
+    for (device, algorithm) in devices().flat_map(|device| algorithms().map(|algorithm| (device.clone(), algorithm))) {
+        let train = |callers: &[usize]| {
+            let mut random = Random::new(3);
+            let mut draw =
+                |dtype, shape: &[usize]| tensor(&device, dtype, shape, &normal(&mut random, shape.iter().product()));
+            let specs = [(BF16, &[5, 24][..]), (F32, &[3, 7]), (F32, &[70]), (F32, &[0, 4])];
+            let pairs = specs.map(|(dtype, shape)| [draw(dtype, shape), draw(dtype, shape)]);
+            let states = pairs.each_ref().map(|[weight, _]| zero_state(&device, algorithm, weight));
+            let parameter = |index: usize| {
+                let plain = Parameter::new(&pairs[index][0], &pairs[index][1]);
+                if callers.contains(&index) { plain.state(&states[index]) } else { plain }
+            };
+            let mut optimizer = Optimizer::new(&[0, 1, 2, 3].map(parameter), algorithm).unwrap();
+            (0..3).for_each(|_| optimizer.step(0.1, None).unwrap());
+            let is_used = |index: &usize| bytes(&states[*index][1]).iter().any(|&byte| byte != 0);
+            assert_eq!(Vec::from_iter((0..3).filter(is_used)), callers[..callers.len().min(2)]);
+            pairs.map(|[weight, _]| bytes(&weight))
+        };
+        assert_eq!(train(&[]), train(&[0, 2, 3]), "{algorithm:?} on {device}");
+    }
+}
+
+#[test]
+fn wrong_state_and_options_are_named() {
+    let (device, algorithm) = (Device::cpu(), Algorithm::from(AdamW::new()));
+    let [weight, gradient] = [(); 2].map(|()| filled(&device, F32, &[64], 1.0));
+    let with = |state: &[Tensor]| Optimizer::new(&[Parameter::new(&weight, &gradient).state(state)], algorithm);
+    let good = filled(&device, F32, &[64], 0.0);
+    for (second, wanted) in [
+        (filled(&device, F32, &[63], 0.0), "second_moment.f32 of parameter 0 must have shape [64]"),
+        (filled(&device, BF16, &[64], 0.0), "must be f32"),
+        (filled(&Device::cpu(), F32, &[64], 0.0), "not on its weight's device"),
+        (filled(&device, F32, &[65], 0.0).narrow(0, 1, 64).unwrap(), "multiple of 16 bytes"),
+        (good.clone(), "the state of parameter 0 overlaps the state of parameter 0"),
+        (gradient.clone(), "the state of parameter 0 overlaps the gradient"),
+        (weight.clone(), "the state of parameter 0 overlaps the weight"),
+    ] {
+        assert_error(with(&[good.clone(), second]), wanted);
+    }
+    assert_error(with(&[good]), "must be 2 tensors, but is 1");
+    for (options, wanted) in [
+        (Adafactor::new().decay_rate(0.1), "decay rate"),
+        (Adafactor::new().clip_threshold(f32::NAN), "clip threshold"),
+        (Adafactor::new().relative_step(-1.0), "least_rms"),
+    ] {
+        assert_error(Optimizer::new(&[Parameter::new(&weight, &gradient)], options), wanted);
+    }
+}

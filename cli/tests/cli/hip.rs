@@ -151,6 +151,21 @@ fn the_runtime_after_one_that_is_too_old_is_tried() {
     assert!(output.status.success() && log.contains("device: hip:0"), "{log}");
 }
 
+/// PyTorch's wheels bring a runtime under a name of their own. A second one would know nothing of its memory.
+#[test]
+fn the_runtime_that_the_process_has_loaded_is_the_only_one_tried() {
+    let (installed, gfx) = StandIn::with_gpu();
+    let with_loaded = |definitions: &str| {
+        let loaded = installed.0.path().join("libamdhip64-0a1b2c3d.so");
+        compile("hip.c", definitions, &loaded);
+        let mut command = installed.command("kernels");
+        command.env("LD_PRELOAD", loaded);
+        command
+    };
+    refused(&mut with_loaded(r#"GFX="gfx803""#), &["gfx803 is not"]);
+    refused(&mut with_loaded(&format!("GFX={gfx:?} VERSION=50221153")), &["5.2", "had already loaded that runtime"]);
+}
+
 /// Started, the old one would keep its HSA library in the process. It aborts instead, and its file's name tells enough.
 #[test]
 fn a_runtime_too_old_for_a_card_that_only_the_kernel_lists_is_never_started() {

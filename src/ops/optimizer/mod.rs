@@ -6,7 +6,8 @@ mod norm;
 mod parameter;
 mod rounding;
 mod slices;
-pub(crate) mod table;
+mod state;
+mod table;
 
 use std::fmt;
 
@@ -14,12 +15,14 @@ pub use adafactor::Adafactor;
 pub use adamw::AdamW;
 pub use norm::GradientNorm;
 pub use parameter::Parameter;
+use state::OwnState;
+pub use state::StateLayout;
 
 use crate::checker::{Checker, ensure};
 use crate::params::optimizer::StepParams;
 use crate::random::Random;
 use crate::runtime::{Host, Op, Operands, Plan};
-use crate::{Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// The algorithm by which an [`Optimizer`] updates. Each algorithm's options convert into it.
 ///
@@ -35,6 +38,16 @@ pub enum Algorithm {
     AdamW(AdamW),
     /// A mean square for each row and each column.
     Adafactor(Adafactor),
+}
+
+impl Algorithm {
+    /// The tensors of state that a weight of this type and shape takes, for a caller that [keeps them](Parameter::state).
+    pub fn state_layout(self, dtype: DType, shape: &[usize]) -> Vec<StateLayout> {
+        match self {
+            Self::AdamW(options) => options.state_layout(dtype, shape),
+            Self::Adafactor(_) => adafactor::state_layout(shape),
+        }
+    }
 }
 
 impl From<AdamW> for Algorithm {
@@ -77,32 +90,38 @@ pub struct Optimizer {
     device: Device,
     algorithm: Algorithm,
     state: AlgorithmState,
+    own_state: OwnState,
     seed: u64,
     steps: u64,
 }
 
-/// An algorithm with its tables and state.
+/// An algorithm with its tables, which say where the state is.
 enum AlgorithmState {
     AdamW(Box<adamw::AdamWState>),
     Adafactor(Box<adafactor::AdafactorState>),
 }
 
 impl Optimizer {
-    /// Allocates the state, as zeros. The parameters must be on one device, and no weight may overlap another weight or
-    /// a gradient.
+    /// Allocates the state, as zeros, for the parameters that [bring none](Parameter::state). The parameters must be on
+    /// one device, and no weight or state may overlap another, or a gradient.
     pub fn new(parameters: &[Parameter], algorithm: impl Into<Algorithm>) -> Result<Self> {
         let (check, algorithm) = (Checker(OptimizerStep::NAME), algorithm.into());
         let device = parameter::check_each(check, parameters)?;
+        for (index, parameter) in parameters.iter().enumerate() {
+            state::check_callers(check, algorithm, index, parameter)?;
+        }
         parameter::check_disjoint(check, parameters)?;
+        let mut parameters = parameters.to_vec();
+        let own_state = OwnState::share_out(&device, algorithm, &mut parameters)?;
         let state = match algorithm {
             Algorithm::AdamW(options) => {
-                AlgorithmState::AdamW(adamw::AdamWState::new(check, &device, parameters, options)?.into())
+                AlgorithmState::AdamW(adamw::AdamWState::new(check, &device, &parameters, options)?.into())
             }
-            Algorithm::Adafactor(_) => {
-                AlgorithmState::Adafactor(adafactor::AdafactorState::new(check, &device, parameters)?.into())
+            Algorithm::Adafactor(options) => {
+                AlgorithmState::Adafactor(adafactor::AdafactorState::new(check, &device, &parameters, options)?.into())
             }
         };
-        Ok(Self { device, algorithm, state, seed: 0, steps: 0 })
+        Ok(Self { device, algorithm, state, own_state, seed: 0, steps: 0 })
     }
 
     /// Seeds the stochastic rounding. The default is 0.
@@ -145,14 +164,9 @@ impl Optimizer {
     ///
     /// Each is contiguous, has one axis, and is laid out alike on every device: the parameters follow one another in
     /// order, each padded with zeros to a multiple of 64 values. [`AdamW`] and [`Adafactor`] give the names; one that
-    /// would be empty is left out. A name never changes its layout.
+    /// would be empty is left out. A name never changes its layout. State that a parameter brought is not among them.
     pub fn state(&self) -> Vec<(String, Tensor)> {
-        let mut state = match &self.state {
-            AlgorithmState::AdamW(state) => state.state(),
-            AlgorithmState::Adafactor(state) => state.state(),
-        };
-        state.retain(|(_, tensor)| !tensor.is_empty());
-        state
+        self.own_state.named()
     }
 }
 
@@ -164,7 +178,7 @@ impl fmt::Debug for Optimizer {
     }
 }
 
-/// One step. The parameters were checked when the optimiser was made, and the state was allocated after them.
+/// One step. The parameters and their state were checked when the optimiser was made.
 struct OptimizerStep<'a> {
     state: &'a AlgorithmState,
     /// Counts from 1.

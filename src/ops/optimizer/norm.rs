@@ -52,7 +52,7 @@ impl GradientNorm {
         let check = Checker(NormUpdate::NAME);
         ensure!(check, (0.0..).contains(&max_norm), "max_norm must be 0 or more, but is {max_norm}");
         let device = check_each(check, parameters)?;
-        let table = ParameterTable::new(&device, parameters, |_| 0)?;
+        let table = ParameterTable::new(&device, parameters)?;
         let grid = table.grid_of_chunks(check)?;
         let sums = Tensor::zeros(&device, DType::F32, &[grid.blocks.next_multiple_of(4)])?;
         let results = Tensor::from_slice(&device, &[2], &[0f32, 1.0])?;

@@ -1,5 +1,6 @@
 //! What an optimiser updates, and the checks that are made once for all its steps.
 
+use super::{Algorithm, StateLayout};
 use crate::checker::{Checker, ensure};
 use crate::{DType, Device, Result, Tensor};
 
@@ -21,12 +22,14 @@ pub struct Parameter {
     pub(crate) weight: Tensor,
     pub(crate) gradient: Tensor,
     pub(crate) weight_decay: f32,
+    /// The caller's. In an optimiser's own list, every parameter has one.
+    pub(crate) state: Option<Vec<Tensor>>,
 }
 
 impl Parameter {
     /// A parameter without weight decay. It shares both tensors' memory.
     pub fn new(weight: &Tensor, gradient: &Tensor) -> Self {
-        Self { weight: weight.clone(), gradient: gradient.clone(), weight_decay: 0.0 }
+        Self { weight: weight.clone(), gradient: gradient.clone(), weight_decay: 0.0, state: None }
     }
 
     /// Multiplies the weight by `1 - learning_rate * weight_decay` at each step.
@@ -35,12 +38,51 @@ impl Parameter {
         Self { weight_decay, ..self }
     }
 
+    /// Keeps this parameter's state in the caller's tensors, and not in the optimiser's. They are those of
+    /// [`Algorithm::state_layout`], in its order: zeros before the first step, each with one axis and starting on a multiple
+    /// of 16 bytes.
+    ///
+    /// An optimiser is then cheap to make, and waits for nothing. So a framework whose gradients move can make one for
+    /// each step.
+    ///
+    /// ```
+    /// # use lanefuse::{AdamW, Algorithm, Device, Optimizer, Parameter, Tensor};
+    /// let device = Device::open("auto")?;
+    /// let weight = Tensor::from_slice(&device, &[2], &[1f32, 1.])?;
+    /// let algorithm = Algorithm::from(AdamW::new());
+    /// let layout = algorithm.state_layout(weight.dtype(), weight.shape());
+    /// let state = layout.iter().map(|part| Tensor::zeros(&device, part.dtype, &[part.len]));
+    /// let state = state.collect::<Result<Vec<_>, _>>()?;
+    ///
+    /// for steps in 0..2 {
+    ///     let gradient = Tensor::from_slice(&device, &[2], &[1f32, -1.])?;
+    ///     let mut optimizer = Optimizer::new(&[Parameter::new(&weight, &gradient).state(&state)], algorithm)?;
+    ///     optimizer.set_steps(steps);
+    ///     optimizer.step(0.25, None)?;
+    /// }
+    /// assert!((state[0].to_vec::<f32>()?[0] - 0.19).abs() < 1e-6); // The first moment.
+    /// # Ok::<(), lanefuse::Error>(())
+    /// ```
+    #[must_use]
+    pub fn state(self, tensors: &[Tensor]) -> Self {
+        Self { state: Some(tensors.into()), ..self }
+    }
+
+    /// One tensor of the state, by its `StatePart`.
+    pub(super) fn state_part(&self, part: u32) -> &Tensor {
+        &self.state.as_ref().expect("an optimiser gives every parameter its state")[part as usize]
+    }
+
+    pub(super) fn layout(&self, algorithm: Algorithm) -> Vec<StateLayout> {
+        algorithm.state_layout(self.weight.dtype(), self.weight.shape())
+    }
+
     pub(super) fn is_bf16(&self) -> bool {
         self.weight.dtype() == DType::BF16
     }
 
     fn check(&self, check: Checker, index: usize, device: &Device) -> Result<()> {
-        let Self { weight, gradient, weight_decay } = self;
+        let Self { weight, gradient, weight_decay, .. } = self;
         let name = |part| format!("the {part} of parameter {index}");
         if weight.dtype() == DType::F16 {
             let reason = "has too little range for squared gradients and small updates; train in bf16 or f32";
@@ -68,30 +110,30 @@ pub fn check_each(check: Checker, parameters: &[Parameter]) -> Result<Device> {
     Ok(device.clone())
 }
 
-/// Refuses a weight that overlaps another or a gradient. Gradients are only read, and may overlap each other.
+/// Refuses a weight or a state that overlaps anything else. Gradients are only read, and may overlap each other.
 pub fn check_disjoint(check: Checker, parameters: &[Parameter]) -> Result<()> {
-    const PARTS: [&str; 2] = ["weight", "gradient"];
     let mut spans = Vec::new();
-    for (index, parameter) in parameters.iter().enumerate().filter(|(_, parameter)| !parameter.weight.is_empty()) {
-        for (part, tensor) in [&parameter.weight, &parameter.gradient].into_iter().enumerate() {
+    for (index, Parameter { weight, gradient, state, .. }) in parameters.iter().enumerate() {
+        let state = state.iter().flatten().map(|tensor| ("state", tensor));
+        for (part, tensor) in [("weight", weight), ("gradient", gradient)].into_iter().chain(state) {
             let start = tensor.as_ptr().addr();
-            spans.push((start, start + tensor.bytes(), part, index));
+            spans.extend((!tensor.is_empty()).then_some((start, start + tensor.bytes(), part, index)));
         }
     }
-    spans.sort_unstable();
-    // For each part, the furthest end so far and whose it is.
-    let mut furthest = [(0, 0); 2];
+    spans.sort_by_key(|&(start, end, ..)| (start, end));
+    // The furthest end so far and whose it is, among what is written and among the gradients.
+    let mut furthest = [(0, "", 0); 2];
     for (start, end, part, index) in spans {
-        let must_clear = if PARTS[part] == "weight" { &furthest[..] } else { &furthest[..1] };
-        for (&(other_end, other), other_part) in must_clear.iter().zip(PARTS) {
-            let part = PARTS[part];
+        let is_gradient = part == "gradient";
+        for &(other_end, other_part, other) in if is_gradient { &furthest[..1] } else { &furthest[..] } {
             ensure!(
                 check,
                 other_end <= start,
                 "the {part} of parameter {index} overlaps the {other_part} of parameter {other}"
             );
         }
-        furthest[part] = furthest[part].max((end, index));
+        let own = &mut furthest[usize::from(is_gradient)];
+        *own = (*own).max((end, part, index));
     }
     Ok(())
 }

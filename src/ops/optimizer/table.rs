@@ -12,23 +12,10 @@ pub const BLOCK: usize = STATE_BLOCK as usize;
 /// The most blocks of 256 threads that a launch can have.
 const MAX_BLOCKS: usize = (1 << 24) - 1;
 
-/// Hands out consecutive ranges of a state tensor, each on a multiple of `BLOCK`.
-#[derive(Clone, Copy, Default)]
-pub struct BumpAllocator(pub usize);
-
-impl BumpAllocator {
-    pub fn take(&mut self, count: usize) -> usize {
-        let start = self.0;
-        self.0 += count.next_multiple_of(BLOCK);
-        start
-    }
-}
-
-/// A parameter that is not empty, and its place.
+/// A parameter that is not empty, and the rounding's counter for its first element.
 pub struct Entry {
     pub parameter: Parameter,
     pub first_counter: u64,
-    pub state: usize,
 }
 
 pub struct ParameterTable {
@@ -37,25 +24,25 @@ pub struct ParameterTable {
 }
 
 impl ParameterTable {
-    /// `place` says where a parameter's state starts. It is not asked about empty ones, which are left out.
-    pub fn new(device: &Device, parameters: &[Parameter], mut place: impl FnMut(&Parameter) -> usize) -> Result<Self> {
-        let mut counters = BumpAllocator::default();
-        let entry = |parameter: &Parameter| Entry {
-            parameter: parameter.clone(),
-            first_counter: counters.take(parameter.weight.len()) as u64,
-            state: place(parameter),
+    /// Empty parameters are left out.
+    pub fn new(device: &Device, parameters: &[Parameter]) -> Result<Self> {
+        let mut next_counter = 0;
+        let entry = |parameter: &Parameter| {
+            let first_counter = next_counter;
+            next_counter += parameter.weight.len().next_multiple_of(BLOCK) as u64;
+            Entry { parameter: parameter.clone(), first_counter }
         };
         let entries: Vec<_> = parameters.iter().filter(|parameter| !parameter.weight.is_empty()).map(entry).collect();
 
         let on_device = Tensor::empty(device, DType::U8, &[entries.len() * size_of::<ParameterEntry>()])?;
         let offset = |tensor: &Tensor| tensor.as_ptr().addr().wrapping_sub(on_device.as_ptr().addr()) as i64;
         let is_aligned = |tensor: &Tensor| tensor.as_ptr().addr().is_multiple_of(16);
-        let for_kernels = entries.iter().map(|Entry { parameter, first_counter, state }| ParameterEntry {
+        let for_kernels = entries.iter().map(|Entry { parameter, first_counter }| ParameterEntry {
             weight: offset(&parameter.weight),
             gradient: offset(&parameter.gradient),
+            state: std::array::from_fn(|part| parameter.state.iter().flatten().nth(part).map_or(0, offset)),
             count: parameter.weight.len() as i64,
             first_counter: *first_counter as i64,
-            state: *state as i64,
             weight_decay: parameter.weight_decay,
             is_bf16: parameter.is_bf16().into(),
             is_aligned: (is_aligned(&parameter.weight) && is_aligned(&parameter.gradient)).into(),
@@ -104,11 +91,11 @@ impl Grid {
 ///
 /// The type must have no padding.
 pub unsafe trait Unpadded {}
-// SAFETY: five fields of 8 bytes, one of 4 and two of 2 fill its 48.
+// SAFETY: eight values of 8 bytes, one of 4 and two of 2 fill its 72.
 unsafe impl Unpadded for ParameterEntry {}
 // SAFETY: two fields of 8 bytes and two of 4 fill its 24.
 unsafe impl Unpadded for MatrixEntry {}
-const _: () = assert!(size_of::<ParameterEntry>() == 48 && size_of::<MatrixEntry>() == 24);
+const _: () = assert!(size_of::<ParameterEntry>() == 72 && size_of::<MatrixEntry>() == 24);
 
 pub fn as_bytes<T: Unpadded>(entries: &[T]) -> &[u8] {
     // SAFETY: without padding, all of the slice's bytes are initialised.

@@ -1,8 +1,7 @@
 //! Each case takes a few steps with fresh gradients, and holds each step against the reference's from the same state.
 
-use super::reference::{self, Settings};
+use super::reference::{self, AdafactorSettings, Settings};
 use crate::DType::{self, BF16, F32, U8};
-use crate::ops::optimizer::table::BumpAllocator;
 use crate::ops::optimizer::{Adafactor, AdamW, Algorithm, GradientNorm, Optimizer, Parameter};
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite, tolerance};
@@ -11,6 +10,9 @@ use crate::{Result, Tensor};
 /// Large, so that a wrong update shows beside the weight and its rounding.
 const LEARNING_RATE: f32 = 0.5;
 const ADAMW: [f32; 3] = [0.75, 0.875, 1e-3];
+const TRAINERS: AdafactorSettings = AdafactorSettings { decay_rate: -0.8, clip_threshold: 1.0, least_rms: None };
+/// The weights' root mean square is about 0.5, so that it is below `least_rms` for some, and above for others.
+const RELATIVE: AdafactorSettings = AdafactorSettings { decay_rate: -0.5, clip_threshold: 1.125, least_rms: Some(0.5) };
 /// One unit in the last place of an 8-bit moment.
 const CODE_TOLERANCE: f64 = 1.0 / 8.0;
 
@@ -19,6 +21,8 @@ enum Kind {
     AdamW,
     EightBit,
     Adafactor,
+    /// With every option changed.
+    RelativeAdafactor,
 }
 
 /// A parameter's type, its shape, and how many elements into its buffers it starts.
@@ -42,7 +46,12 @@ pub fn cases(suite: Suite) -> Vec<Case> {
             (specs, random.pick(&[1.0, 1e6]))
         }
     };
-    let kinds = [(Kind::AdamW, "adamw"), (Kind::EightBit, "adamw_8bit"), (Kind::Adafactor, "adafactor")];
+    let kinds = [
+        (Kind::AdamW, "adamw"),
+        (Kind::EightBit, "adamw_8bit"),
+        (Kind::Adafactor, "adafactor"),
+        (Kind::RelativeAdafactor, "adafactor_relative"),
+    ];
     let case = |(kind, name)| {
         let list: Vec<_> = specs.iter().map(|(dtype, shape, offset)| format!("{dtype} {shape:?}+{offset}")).collect();
         let specs = specs.clone();
@@ -86,6 +95,11 @@ fn run(check: &mut Check, kind: Kind, specs: &[Spec], max_norm: f32) -> Result<(
     }
     let algorithm: Algorithm = match kind {
         Kind::Adafactor => Adafactor::new().into(),
+        Kind::RelativeAdafactor => {
+            let options =
+                Adafactor::new().decay_rate(RELATIVE.decay_rate).clip_threshold(RELATIVE.clip_threshold as f32);
+            options.relative_step(RELATIVE.least_rms.map(|least| least as f32)).into()
+        }
         _ => AdamW::new().betas(ADAMW[0], ADAMW[1]).epsilon(ADAMW[2]).eight_bit(kind == Kind::EightBit).into(),
     };
     let mut optimizer = Optimizer::new(&parameters, algorithm)?.seed(check.random.bits());
@@ -117,7 +131,10 @@ fn run(check: &mut Check, kind: Kind, specs: &[Spec], max_norm: f32) -> Result<(
             let gradients: Vec<_> = gradients.iter().map(|gradient| gradient * clip).collect();
             let state = expected.take(kind, weight);
             match kind {
-                Kind::Adafactor => reference::adafactor(settings, weight.shape(), &mut weights, &gradients, state),
+                Kind::Adafactor | Kind::RelativeAdafactor => {
+                    let own = if kind == Kind::Adafactor { TRAINERS } else { RELATIVE };
+                    reference::adafactor(settings, own, weight.shape(), &mut weights, &gradients, state);
+                }
                 _ => reference::adamw(settings, ADAMW.map(f64::from), &mut weights, &gradients, state),
             }
             check.close(&format!("weight {index} after step {step}"), weight, &weights, tolerance(weight.dtype()))?;
@@ -140,7 +157,7 @@ struct Part {
     name: String,
     dtype: DType,
     values: Vec<f64>,
-    cursor: BumpAllocator,
+    cursor: usize,
 }
 
 /// The state, read by its documented layout.
@@ -154,7 +171,7 @@ impl State {
                 U8 => reference::decode(&tensor.to_vec()?, &state[index + 1].1.to_vec()?, name.starts_with("first")),
                 _ => check.values(tensor)?,
             };
-            parts.push(Part { name: name.clone(), dtype: tensor.dtype(), values, cursor: BumpAllocator::default() });
+            parts.push(Part { name: name.clone(), dtype: tensor.dtype(), values, cursor: 0 });
         }
         Ok(Self(parts))
     }
@@ -167,14 +184,15 @@ impl State {
         let wanted = match (kind, weight.shape()) {
             (Kind::AdamW, _) => moments(weight.dtype().name()),
             (Kind::EightBit, _) => moments("codes"),
-            (Kind::Adafactor, &[.., rows, columns]) => means(count / columns, count / rows),
-            (Kind::Adafactor, _) => means(0, count),
+            (_, &[.., rows, columns]) => means(count / columns, count / rows),
+            _ => means(0, count),
         };
         let mut slices: [&mut [f64]; 2] = [&mut [], &mut []];
         for part in &mut self.0 {
             if let Some(which) = wanted.iter().position(|(name, _)| *name == part.name) {
                 let count = wanted[which].1;
-                slices[which] = &mut part.values[part.cursor.take(count)..][..count];
+                slices[which] = &mut part.values[part.cursor..][..count];
+                part.cursor += count.next_multiple_of(64);
             }
         }
         slices

@@ -47,14 +47,23 @@ pub fn decode(bytes: &[u8], exponents: &[u8], is_signed: bool) -> Vec<f64> {
     bytes.iter().enumerate().map(value).collect()
 }
 
+#[derive(Clone, Copy)]
+pub struct AdafactorSettings {
+    pub decay_rate: f64,
+    pub clip_threshold: f64,
+    /// Given for a step that is relative to the weights' size.
+    pub least_rms: Option<f64>,
+}
+
 pub fn adafactor(
     settings: Settings,
+    AdafactorSettings { decay_rate, clip_threshold, least_rms }: AdafactorSettings,
     shape: &[usize],
     weights: &mut [f64],
     gradients: &[f64],
     [row_means, column_means]: [&mut [f64]; 2],
 ) {
-    let beta2 = 1.0 - (settings.step as f64).powf(-0.8);
+    let beta2 = 1.0 - (settings.step as f64).powf(decay_rate);
     let squares: Vec<_> = gradients.iter().map(|gradient| gradient * gradient + 1e-30).collect();
     let second: Vec<_> = if let [.., rows, columns] = *shape {
         let row_of = |at: usize| at / columns;
@@ -72,6 +81,10 @@ pub fn adafactor(
         column_means.to_vec()
     };
     let updates: Vec<_> = gradients.iter().zip(second).map(|(gradient, second)| gradient / second.sqrt()).collect();
-    let divisor = (norm(updates.iter()) / (updates.len() as f64).sqrt()).max(1.0);
-    weights.iter_mut().zip(updates).for_each(|(weight, update)| settings.apply(weight, update / divisor));
+    let rms = |values: &[f64]| norm(values.iter()) / (values.len() as f64).sqrt();
+    let divisor = (rms(&updates) / clip_threshold).max(1.0);
+    // `apply` multiplies by the learning rate.
+    let rate = settings.learning_rate.min(1.0 / (settings.step as f64).sqrt()) / settings.learning_rate;
+    let factor = least_rms.map_or(1.0, |least| rate * rms(weights).max(least));
+    weights.iter_mut().zip(updates).for_each(|(weight, update)| settings.apply(weight, factor * update / divisor));
 }

@@ -3,11 +3,12 @@
 use half::bf16;
 use rayon::prelude::*;
 
-use super::{AdafactorState, EPSILON, Matrices, share};
+use super::{AdafactorState, EPSILON, Matrices};
 use crate::ops::optimizer::OptimizerStep;
 use crate::ops::optimizer::rounding::{Float, Noise};
 use crate::ops::optimizer::slices::{part_mut, whole};
 use crate::ops::optimizer::table::{CHUNK, Entry};
+use crate::params::optimizer::{COLUMN_MEANS, ROW_MEANS};
 use crate::runtime::Host;
 use crate::runtime::host::{dot, vectorised};
 
@@ -30,7 +31,7 @@ struct UpdateScales {
 
 impl AdafactorState {
     pub(in super::super) fn cpu(&self, step: &OptimizerStep, clip: f32, host: &Host) {
-        let averaging = Averaging { clip, share: share(step.number) };
+        let averaging = Averaging { clip, share: self.options.share(step) };
         self.table.entries.par_iter().zip(&self.matrices).for_each(|(entry, &shape)| {
             let run = if entry.parameter.is_bf16() { Self::update::<bf16> } else { Self::update::<f32> };
             run(self, host, step, averaging, entry, shape);
@@ -55,15 +56,17 @@ impl AdafactorState {
             // SAFETY: each batch of each parameter has its own part of the state.
             let (row_means, column_means) = unsafe {
                 (
-                    shape.row_state.map(|start| part_mut(host, &self.row_means, start + batch * rows, rows)),
-                    part_mut(host, &self.column_means, entry.state + batch * columns, gradients.len() / rows),
+                    (!shape.is_vector).then(|| part_mut(host, parameter.state_part(ROW_MEANS), batch * rows, rows)),
+                    part_mut(host, parameter.state_part(COLUMN_MEANS), batch * columns, gradients.len() / rows),
                 )
             };
             averaging.factor(gradients, row_means.unwrap_or(&mut [0.0]), column_means)
         });
         let factors: Vec<_> = batches.collect();
         let mean_square = factors.iter().map(|batch| batch.update_squares).sum::<f64>() / count as f64;
-        let rate = step.learning_rate / if mean_square <= 1.0 { 1.0 } else { mean_square.sqrt() as f32 };
+        let excess = mean_square.sqrt() as f32 / self.options.clip_threshold;
+        let weight_size = self.options.least_weight_rms.map_or(1.0, |least| root_mean_square(weights).max(least));
+        let rate = self.options.step_size(step) * weight_size / if excess <= 1.0 { 1.0 } else { excess };
         let (kept, seed) = (step.kept(parameter), step.seed);
 
         let all_rows = weights.par_chunks_mut(columns).zip(gradients.par_chunks(columns)).enumerate();
@@ -84,6 +87,13 @@ impl AdafactorState {
             );
         });
     }
+}
+
+/// The chunks' sums are added in order, so that the bits do not depend on the number of threads.
+fn root_mean_square<T: Float>(weights: &[T]) -> f32 {
+    let squares = |chunk: &[T]| chunk.iter().map(|weight| f64::from(weight.widen()).powi(2)).sum::<f64>();
+    let sums: Vec<_> = weights.par_chunks(CHUNK).map(squares).collect();
+    (sums.iter().sum::<f64>() / weights.len() as f64).sqrt() as f32
 }
 
 impl Averaging {

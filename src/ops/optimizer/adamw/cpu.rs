@@ -4,12 +4,14 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::AdamWState;
-use crate::Tensor;
 use crate::ops::optimizer::OptimizerStep;
 use crate::ops::optimizer::rounding::{Float, MomentCodes, Noise};
 use crate::ops::optimizer::slices::{part_mut, whole};
 use crate::ops::optimizer::table::{BLOCK, CHUNK, Entry};
-use crate::params::optimizer::{AdamWRates, FIRST_MOMENT_OCTAVES, SECOND_MOMENT_OCTAVES};
+use crate::params::optimizer::{
+    AdamWRates, FIRST_CODES, FIRST_EXPONENTS, FIRST_MOMENT, FIRST_MOMENT_OCTAVES, SECOND_CODES, SECOND_EXPONENTS,
+    SECOND_MOMENT, SECOND_MOMENT_OCTAVES,
+};
 use crate::runtime::Host;
 use crate::runtime::host::vectorised;
 
@@ -39,7 +41,7 @@ impl AdamWState {
         });
     }
 
-    fn update<T: Float>(&self, host: &Host, Entry { parameter, state, .. }: &Entry, update: Update) {
+    fn update<T: Float>(&self, host: &Host, Entry { parameter, .. }: &Entry, update: Update) {
         // SAFETY: no weight overlaps a gradient, or a weight of another task.
         let (weights, gradients) = unsafe {
             (part_mut::<T>(host, &parameter.weight, 0, parameter.weight.len()), whole(host, &parameter.gradient))
@@ -47,10 +49,12 @@ impl AdamWState {
         let chunks = weights.par_chunks_mut(CHUNK).zip(gradients.par_chunks(CHUNK)).enumerate();
         chunks.for_each(|(chunk, (weights, gradients))| {
             let update = Update { first_counter: update.first_counter + (chunk * CHUNK) as u64, ..update };
-            let (start, count, moments) = (state + chunk * CHUNK, weights.len(), [&self.first, &self.second]);
+            let (start, count) = (chunk * CHUNK, weights.len());
             if self.options.eight_bit {
+                let moments = [[FIRST_CODES, FIRST_EXPONENTS], [SECOND_CODES, SECOND_EXPONENTS]];
+                let moments = moments.map(|parts| parts.map(|part| parameter.state_part(part)));
                 // SAFETY: a chunk's state starts on a block, and no other chunk has any of its blocks.
-                let [first, second] = moments.map(|[codes, exponents]: &[Tensor; 2]| unsafe {
+                let [first, second] = moments.map(|[codes, exponents]| unsafe {
                     (
                         part_mut(host, codes, start, count),
                         part_mut(host, exponents, start / BLOCK, count.div_ceil(BLOCK)),
@@ -61,9 +65,9 @@ impl AdamWState {
                     || update.eight_bit(weights, gradients, first, second),
                 );
             } else {
-                let of_type = usize::from(parameter.is_bf16());
+                let moments = [FIRST_MOMENT, SECOND_MOMENT].map(|part| parameter.state_part(part));
                 // SAFETY: no other chunk has this part of the state.
-                let [first, second] = moments.map(|moment| unsafe { part_mut(host, &moment[of_type], start, count) });
+                let [first, second] = moments.map(|moment| unsafe { part_mut(host, moment, start, count) });
                 vectorised(
                     #[inline(always)]
                     || update.plain(weights, gradients, first, second),

@@ -2,12 +2,13 @@
 
 mod cpu;
 
-use super::table::{BLOCK, BumpAllocator, Grid, ParameterTable};
-use super::{OptimizerStep, Parameter};
+use super::state::padded_product;
+use super::table::{BLOCK, Grid, ParameterTable};
+use super::{OptimizerStep, Parameter, StateLayout};
 use crate::checker::{Checker, ensure};
 use crate::params::optimizer::{AdamWParams, AdamWRates};
 use crate::runtime::Plan;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result};
 
 /// The options of Adam with decoupled weight decay, which computes what `torch.optim.AdamW` does.
 ///
@@ -55,6 +56,21 @@ impl AdamW {
         Self { eight_bit, ..self }
     }
 
+    pub(super) fn state_layout(self, dtype: DType, shape: &[usize]) -> Vec<StateLayout> {
+        let len = padded_product(shape);
+        let part = |name, dtype, len| StateLayout { name, dtype, len };
+        match dtype {
+            _ if self.eight_bit => vec![
+                part("first_moment.codes", DType::U8, len),
+                part("first_moment.exponents", DType::U8, len / BLOCK),
+                part("second_moment.codes", DType::U8, len),
+                part("second_moment.exponents", DType::U8, len / BLOCK),
+            ],
+            DType::BF16 => vec![part("first_moment.bf16", dtype, len), part("second_moment.bf16", dtype, len)],
+            _ => vec![part("first_moment.f32", DType::F32, len), part("second_moment.f32", DType::F32, len)],
+        }
+    }
+
     fn check(self, check: Checker) -> Result<()> {
         let Self { betas, epsilon, .. } = self;
         let are_valid = betas.iter().all(|beta| (0.0..1.0).contains(beta));
@@ -82,46 +98,19 @@ pub struct AdamWState {
     options: AdamW,
     table: ParameterTable,
     grid: Grid,
-    /// For the f32 and for the bf16 parameters; or, with 8 bits, the codes and their blocks' exponents.
-    first: [Tensor; 2],
-    second: [Tensor; 2],
 }
 
 impl AdamWState {
     pub fn new(check: Checker, device: &Device, parameters: &[Parameter], options: AdamW) -> Result<Self> {
         options.check(check)?;
-        let mut cursors = [BumpAllocator::default(); 2];
-        let table = ParameterTable::new(device, parameters, |parameter| {
-            cursors[usize::from(parameter.is_bf16() && !options.eight_bit)].take(parameter.weight.len())
-        })?;
-        let grid = table.grid_of_chunks(check)?;
-        let zeros = |dtype, count| Tensor::zeros(device, dtype, &[count]);
-        let moment = || -> Result<_> {
-            Ok(if options.eight_bit {
-                [zeros(DType::U8, cursors[0].0)?, zeros(DType::U8, cursors[0].0 / BLOCK)?]
-            } else {
-                [zeros(DType::F32, cursors[0].0)?, zeros(DType::BF16, cursors[1].0)?]
-            })
-        };
-        Ok(Self { options, table, grid, first: moment()?, second: moment()? })
-    }
-
-    pub fn state(&self) -> Vec<(String, Tensor)> {
-        let parts = if self.options.eight_bit { ["codes", "exponents"] } else { ["f32", "bf16"] };
-        let named =
-            |moment, tensors: &[Tensor; 2]| [0, 1].map(|at| (format!("{moment}.{}", parts[at]), tensors[at].clone()));
-        [named("first_moment", &self.first), named("second_moment", &self.second)].concat()
+        let table = ParameterTable::new(device, parameters)?;
+        Ok(Self { options, grid: table.grid_of_chunks(check)?, table })
     }
 
     pub(super) fn plan(&self, step: &OptimizerStep, plan: &mut Plan) -> Result<()> {
         let kernel = plan.kernel(if self.options.eight_bit { "adamw_8bit" } else { "adamw" })?;
-        let params = AdamWParams {
-            schedule: self.grid.schedule(),
-            step: step.params(),
-            first: self.first.each_ref().map(Tensor::pointer),
-            second: self.second.each_ref().map(Tensor::pointer),
-            rates: self.options.rates(step.number),
-        };
+        let params =
+            AdamWParams { schedule: self.grid.schedule(), step: step.params(), rates: self.options.rates(step.number) };
         plan.launch(kernel, [self.grid.blocks, 1, 1], params)
     }
 }
