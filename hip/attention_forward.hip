@@ -82,12 +82,17 @@ template <class Unit, int head, bool narrow = false> struct AttentionForward : K
     float factors[lane_rows];
     UNROLL
     for (int i = 0; i < lane_rows; i++) {
-      float sum = Unit::reduce_row(softmax.sum[i], Sum{});
+      float sum = Unit::reduce_row(softmax.sum[i], Sum{}), reference = softmax.reference[i], rescale = 1;
+      if (p.sinks) {
+        // The sink takes its share of the softmax, and has no value to add.
+        float sink = p.sinks[place.head] * log2_e, top = max(reference, sink);
+        rescale = fast_exp2(reference - top), sum = sum * rescale + fast_exp2(sink - top), reference = top;
+      }
       // A query that sees no key gives zeros.
-      factors[i] = sum == 0 ? 0 : fast_rcp(sum);
+      factors[i] = sum == 0 ? 0 : rescale * fast_rcp(sum);
       int query = wave_row + Scores::row(i);
       if (p.log_sums && query < place.queries.length && block.part() == 0 && Scores::column(0) == 0)
-        p.log_sums[place.statistics(p, place.head) + query] = softmax.reference[i] + fast_log2(sum);
+        p.log_sums[place.statistics(p, place.head) + query] = (reference + fast_log2(sum)) * p.log_sum_unit;
     }
     out.scale_rows(factors);
     block.store(out, place.queries.view<ResultOf<Unit>>(p.out, place.head, p.head_size).at(row, 0), 1);

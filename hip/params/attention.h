@@ -33,4 +33,43 @@ struct AttentionParams {
   int reach_back, reach_forward;
   // `soft_cap` is zero for none.
   float scale, soft_cap;
+  // Only the forward kernel uses these two. A sink is one more score in each softmax of a head; null for none. The log
+  // sums are multiplied by `log_sum_unit` as they are stored: 1 for base 2, and ln 2 for natural ones.
+  const float *sinks;
+  float log_sum_unit;
+};
+
+// The caller's offsets of the queries, or of the keys, and the limits that they must keep.
+struct SequenceOffsets {
+  const unsigned *offsets;
+  unsigned tokens, longest;
+};
+
+// A result of a pass, as `words` 32-bit words for each head of each token. Strides count words.
+struct ResultRows {
+  unsigned *data;
+  long long token_stride, head_stride;
+  unsigned heads, words, is_of_keys;
+};
+
+struct AttentionOffsetsParams {
+  struct SequenceOffsets queries, keys;
+  struct ResultRows results[4];
+  // Becomes `AttentionParams::starts`.
+  int *starts;
+  // `blocks` is the grid's size along x.
+  unsigned sequences, blocks;
+};
+
+struct LogSumsParams {
+  const float *natural;
+  float *base_2;
+  long long count;
+};
+
+struct SinkGradientParams {
+  const float *sinks, *log_sums, *deltas;
+  float *gradient;
+  long long batches;
+  int heads, queries;
 };

@@ -42,4 +42,51 @@ pub struct AttentionParams {
     pub reach_forward: core::ffi::c_int,
     pub scale: f32,
     pub soft_cap: f32,
+    pub sinks: *const f32,
+    pub log_sum_unit: f32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct SequenceOffsets {
+    pub offsets: *const core::ffi::c_uint,
+    pub tokens: core::ffi::c_uint,
+    pub longest: core::ffi::c_uint,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ResultRows {
+    pub data: *mut core::ffi::c_uint,
+    pub token_stride: core::ffi::c_longlong,
+    pub head_stride: core::ffi::c_longlong,
+    pub heads: core::ffi::c_uint,
+    pub words: core::ffi::c_uint,
+    pub is_of_keys: core::ffi::c_uint,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct AttentionOffsetsParams {
+    pub queries: SequenceOffsets,
+    pub keys: SequenceOffsets,
+    pub results: [ResultRows; 4usize],
+    pub starts: *mut core::ffi::c_int,
+    pub sequences: core::ffi::c_uint,
+    pub blocks: core::ffi::c_uint,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct LogSumsParams {
+    pub natural: *const f32,
+    pub base_2: *mut f32,
+    pub count: core::ffi::c_longlong,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct SinkGradientParams {
+    pub sinks: *const f32,
+    pub log_sums: *const f32,
+    pub deltas: *const f32,
+    pub gradient: *mut f32,
+    pub batches: core::ffi::c_longlong,
+    pub heads: core::ffi::c_int,
+    pub queries: core::ffi::c_int,
 }

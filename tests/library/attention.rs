@@ -130,6 +130,74 @@ fn wrong_arguments_are_named() {
         attention.sequences(&Sequences::new(&device, &[2, 3]).unwrap()).run(&out),
         "hold [5, 5] queries and keys",
     );
+    assert_error(attention.sinks(&zeros(&[6])).run(&out), "sinks must be f32");
+    assert_error(attention.sinks(&filled(&device, DType::F32, &[2], 0.0)).run(&out), "sinks must have shape [6]");
+    let (log_sums, of_sinks) = (filled(&device, DType::F32, &[6, 4], 0.0), filled(&device, DType::F32, &[6], 0.0));
+    let gradients = [&zeros(&[4, 6, 64]), &zeros(&[4, 2, 64]), &zeros(&[4, 2, 64]), &of_sinks];
+    assert_error(attention.backward_with_sinks(&out, &log_sums, &out, gradients), "there are no sinks");
+    let offsets = |count| Tensor::zeros(&device, DType::U32, &[count]).unwrap();
+    assert_error(Sequences::from_offsets(&offsets(3), &offsets(2), 4, 4), "the keys' offsets must have shape [3]");
+    assert_error(Sequences::from_offsets(&offsets(0), &offsets(0), 4, 4), "but are empty");
     let wide = zeros(&[1, 1, 520]);
     assert_error(Attention::new(&wide, &wide, &wide).run(&zeros(&[1, 1, 520])), "a multiple of 8 up to 512");
+}
+
+fn from_offsets(device: &Device, offsets: &[u32], longest: usize) -> Sequences {
+    let offsets = Tensor::from_slice(device, &[offsets.len()], offsets).unwrap();
+    Sequences::from_offsets(&offsets, &offsets, longest, longest).unwrap()
+}
+
+#[test]
+fn tokens_outside_the_offsets_are_padding() {
+    for device in devices_on_each_path() {
+        let zeros = filled(&device, DType::F16, &[5, 1, 8], 0.0);
+        let values = rows(&device, DType::F16, 8, &[f32::NAN, 1., 3., 8., f32::NAN]);
+        for (offsets, out, of_values) in
+            [(&[1, 3, 3, 4][..], [0., 2., 2., 8., 0.], [0., 1., 1., 1., 0.]), (&[77], [0.; 5], [0.; 5])]
+        {
+            let sequences = from_offsets(&device, offsets, usize::MAX);
+            let found = with_gradients(Attention::new(&zeros, &zeros, &values).sequences(&sequences), [&zeros; 3]);
+            let expected = [out, [0.; 5], [0.; 5], of_values].map(|tokens| tokens.map(|value| [value; 8]).concat());
+            assert_eq!(found, expected, "{offsets:?} on {device}");
+        }
+    }
+}
+
+#[test]
+fn wrong_offsets_give_an_error_on_the_cpu_and_nans_on_a_gpu() {
+    for device in devices_on_each_path() {
+        let ones = filled(&device, DType::F16, &[4, 1, 8], 1.0);
+        for (offsets, longest, wanted) in [
+            ([0, 3, 2], 4, "sequence 1 has the queries from 3 to 2, but offsets must not fall"),
+            ([0, 2, 5], 4, "but there are only 4"),
+            ([0, 2, u32::MAX], usize::MAX, "but there are only 4"),
+            ([0, 1, 4], 2, "the given maximum is 2"),
+        ] {
+            let sequences = from_offsets(&device, &offsets, longest);
+            let attention = Attention::new(&ones, &ones, &ones).sequences(&sequences);
+            if device.target().is_none() {
+                assert_error(attention.run(&filled(&device, DType::F16, &[4, 1, 8], 0.0)), wanted);
+                continue;
+            }
+            let [out, of_queries, of_keys, of_values] = [(); 4].map(|()| filled(&device, DType::F16, &[4, 1, 8], 0.0));
+            let log_sums = filled(&device, DType::F32, &[1, 4], 0.0);
+            attention.forward(&out, &log_sums).unwrap();
+            attention.backward(&out, &log_sums, &ones, [&of_queries, &of_keys, &of_values]).unwrap();
+            for result in [&out, &log_sums, &of_queries, &of_keys, &of_values] {
+                assert!(floats(result).iter().all(|value| value.is_nan()), "{offsets:?} on {device}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_sink_of_any_size_is_fine() {
+    for device in devices_on_each_path() {
+        let ones = filled(&device, DType::F16, &[1, 1, 8], 1.0);
+        for (sink, expected) in [(f32::NEG_INFINITY, 1.0), (-1e30, 1.0), (1e30, 0.0)] {
+            let sinks = filled(&device, DType::F32, &[1], sink);
+            let out = attend(Attention::new(&ones, &ones, &ones).sinks(&sinks), &ones);
+            assert_eq!(out, [expected; 8], "{sink} on {device}");
+        }
+    }
 }

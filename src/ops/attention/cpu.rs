@@ -17,15 +17,43 @@ use crate::{Result, Tensor};
 const BLOCK: usize = 64;
 
 pub fn run(pass: &Pass, sizes: Sizes, host: &Host) -> Result<()> {
-    let sequences = pass.args.sequences.map_or(sizes.batches, |packed| packed.count());
+    let totals = [sizes.queries, sizes.keys];
+    let starts = pass.args.sequences.map(|packed| packed.starts(host, totals)).transpose()?;
+    if let Some([first, .., last] | [first @ last]) = starts.as_deref() {
+        clear_padding(pass, host, [0, 1].map(|side| first[side]..last[side]))?;
+    }
+    let sinks = pass.args.sinks.map_or(vec![f32::NEG_INFINITY; sizes.heads], |sinks| host.floats(sinks));
     let task = |index: usize| {
-        let (batch, [queries, keys]) = match pass.args.sequences {
-            Some(packed) => (0, packed.ranges(index / sizes.key_heads)),
-            None => (index / sizes.key_heads, [0..sizes.queries, 0..sizes.keys]),
+        let (sequence, key_head) = (index / sizes.key_heads, index % sizes.key_heads);
+        let (batch, [queries, keys]) = match &starts {
+            Some(starts) => (0, [0, 1].map(|side| starts[sequence][side]..starts[sequence + 1][side])),
+            None => (sequence, totals.map(|total| 0..total)),
         };
-        Task { pass, sizes, host, batch, key_head: index % sizes.key_heads, queries, keys }.run()
+        Task { pass, sizes, host, sinks: &sinks, batch, key_head, queries, keys }.run()
     };
-    (0..sequences * sizes.key_heads).into_par_iter().try_for_each(task)
+    let sequences = starts.as_ref().map_or(sizes.batches, |starts| starts.len() - 1);
+    let of_sinks: Vec<_> = (0..sequences * sizes.key_heads).into_par_iter().map(task).collect::<Result<_>>()?;
+    if let Some(gradient) = pass.backward.and_then(|backward| backward.of_sinks) {
+        let mut sums = vec![0.0; sizes.heads];
+        of_sinks.concat().chunks(sizes.heads).for_each(|of_sequence| add(&mut sums, of_sequence));
+        host.set_floats(gradient, &sums);
+    }
+    Ok(())
+}
+
+/// Zeroes the results of the queries and of the keys that lie outside `covered`.
+fn clear_padding(pass: &Pass, host: &Host, covered: [Range<usize>; 2]) -> Result<()> {
+    let log_sums = pass.log_sums.map(Tensor::t).transpose()?;
+    let results = match pass.backward {
+        Some(Backward { gradients, .. }) => gradients.into_iter().zip([0, 1, 1]).collect(),
+        None => Vec::from_iter([pass.out].into_iter().chain(&log_sums).map(|result| (result, 0))),
+    };
+    for (result, side) in results {
+        for tokens in [0..covered[side].start, covered[side].end..result.shape()[0]] {
+            host.write_rows(&result.narrow(0, tokens.start, tokens.len())?, |_, row| row.fill(0.0));
+        }
+    }
+    Ok(())
 }
 
 /// The heads that share a key head. No two tasks have the same row of any tensor that is written.
@@ -33,6 +61,8 @@ struct Task<'a> {
     pass: &'a Pass<'a>,
     sizes: Sizes,
     host: &'a Host<'a>,
+    /// Minus infinity where there are none.
+    sinks: &'a [f32],
     batch: usize,
     key_head: usize,
     queries: Range<usize>,
@@ -47,13 +77,15 @@ struct QueryBlock {
 }
 
 impl Task<'_> {
-    fn run(&self) -> Result<()> {
+    /// Returns this sequence's part of the gradients of its heads' sinks.
+    fn run(&self) -> Result<Vec<f32>> {
         let all_keys = 0..self.keys.len();
         let read = |tensor| self.read(tensor, self.key_head, self.keys.start, &all_keys);
         let (keys, values) = (read(self.pass.args.inputs[1])?, read(self.pass.args.inputs[2])?);
         let group = self.sizes.heads / self.sizes.key_heads;
         let heads = (self.key_head * group..(self.key_head + 1) * group).into_par_iter();
-        let gradients: Vec<_> = heads.map(|head| self.head(head, [&keys, &values])).collect::<Result<_>>()?;
+        let (gradients, of_sinks): (Vec<_>, Vec<_>) =
+            heads.map(|head| self.head(head, [&keys, &values])).collect::<Result<_>>()?;
         // They are added in order, so that the bits do not depend on the number of threads.
         let sums = gradients.into_iter().reduce(|mut sums, terms| {
             sums.iter_mut().zip(terms).for_each(|(sums, terms)| add(sums, &terms));
@@ -62,11 +94,14 @@ impl Task<'_> {
         let outputs = self.pass.backward.iter().flat_map(|backward| &backward.gradients[1..]);
         outputs
             .zip(sums.into_iter().flatten())
-            .try_for_each(|(to, values)| self.write(to, self.key_head, self.keys.start, &all_keys, &values))
+            .try_for_each(|(to, values)| self.write(to, self.key_head, self.keys.start, &all_keys, &values))?;
+        Ok(of_sinks)
     }
 
-    /// Returns the head's part of the keys' and the values' gradients, which is empty in a forward pass.
-    fn head(&self, head: usize, inputs: [&[f32]; 2]) -> Result<[Vec<f32>; 2]> {
+    /// Returns the head's part of the keys' and the values' gradients, which is empty in a forward pass, and of its
+    /// sink's.
+    fn head(&self, head: usize, inputs: [&[f32]; 2]) -> Result<([Vec<f32>; 2], f32)> {
+        let mut of_sink = 0.0;
         let mut gradients = inputs.map(|input| vec![0.0; self.pass.backward.map_or(0, |_| input.len())]);
         for first in (0..self.queries.len()).step_by(BLOCK) {
             let queries = first..self.queries.len().min(first + BLOCK);
@@ -76,22 +111,24 @@ impl Task<'_> {
             match self.pass.backward {
                 None => self.forward(&block, inputs)?,
                 Some(pass) => {
-                    self.backward(&block, inputs, pass, gradients.each_mut().map(|all| &mut all[part.clone()]))?
+                    let sums = gradients.each_mut().map(|all| &mut all[part.clone()]);
+                    of_sink += self.backward(&block, inputs, pass, sums)?;
                 }
             }
         }
-        Ok(gradients)
+        Ok((gradients, of_sink))
     }
 
     fn forward(&self, block: &QueryBlock, [keys, values]: [&[f32]; 2]) -> Result<()> {
         let (size, width) = (self.sizes.head_size, block.keys.len());
         let queries = self.read(self.pass.args.inputs[0], block.head, self.queries.start, &block.queries)?;
         let mut weights = self.scores(block, &queries, keys);
-        let mut log_sums = vec![f32::NEG_INFINITY; block.queries.len()];
+        let (sink, unit) = (self.sinks[block.head] * LOG2_E, self.pass.args.log_sum_unit());
+        let mut log_sums = vec![sink * unit; block.queries.len()];
         for (row, log_sum) in weights.chunks_mut(width.max(1)).zip(&mut log_sums) {
             *log_sum = vectorised(
                 #[inline(always)]
-                || softmax(row),
+                || softmax(row, sink) * unit,
             );
         }
         let mut out = vec![0.0; queries.len()];
@@ -104,18 +141,21 @@ impl Task<'_> {
         Ok(())
     }
 
+    /// Returns the block's part of the sink's gradient.
     fn backward(
         &self,
         block: &QueryBlock,
         [keys, values]: [&[f32]; 2],
         pass: Backward,
         sums: [&mut [f32]; 2],
-    ) -> Result<()> {
+    ) -> Result<f32> {
         let (size, width, [of_keys, of_values]) = (self.sizes.head_size, block.keys.len(), sums);
         let read = |tensor| self.read(tensor, block.head, self.queries.start, &block.queries);
         let (queries, out, out_gradient) =
             (read(self.pass.args.inputs[0])?, read(self.pass.out)?, read(pass.out_gradient)?);
-        let log_sums = self.host.rows(&self.log_sums(block)?.expect("the backward pass has them")).get(0);
+        let mut log_sums = self.host.rows(&self.log_sums(block)?.expect("the backward pass has them")).get(0);
+        log_sums.iter_mut().for_each(|log_sum| *log_sum = (*log_sum / self.pass.args.log_sum_unit()).max(f32::MIN));
+        let (sink, mut of_sink) = (self.sinks[block.head] * LOG2_E, 0.0);
 
         let mut weights = self.scores(block, &queries, keys);
         let mut d_scores = vec![0.0; weights.len()];
@@ -123,6 +163,7 @@ impl Task<'_> {
         let rows = weights.chunks_mut(width.max(1)).zip(d_scores.chunks_mut(width.max(1)));
         for (row, (weights, d_scores)) in rows.enumerate() {
             let delta = dot(&out[row * size..][..size], &out_gradient[row * size..][..size]);
+            of_sink -= (sink - log_sums[row]).min(0.0).exp2() * delta;
             d_scores.iter_mut().for_each(|d_score| *d_score -= delta);
             if let Some(cap) = self.pass.args.soft_cap {
                 let slope = |score: f32| 1.0 - (score / (cap * LOG2_E)).powi(2).min(1.0);
@@ -130,7 +171,7 @@ impl Task<'_> {
             }
             vectorised(
                 #[inline(always)]
-                || exponentiate(weights, log_sums[row].max(f32::MIN)),
+                || exponentiate(weights, log_sums[row]),
             );
             d_scores.iter_mut().zip(&*weights).for_each(|(d_score, weight)| *d_score *= weight);
         }
@@ -139,7 +180,7 @@ impl Task<'_> {
         add_product(of_keys, d_scores.t(), HostMatrix::new(&queries, size), scale);
         let mut of_queries = vec![0.0; queries.len()];
         add_product(&mut of_queries, d_scores, HostMatrix::new(keys, size), scale);
-        self.write(pass.gradients[0], block.head, self.queries.start, &block.queries, &of_queries)
+        self.write(pass.gradients[0], block.head, self.queries.start, &block.queries, &of_queries).map(|()| of_sink)
     }
 
     /// In units of log2, and minus infinity where masked.
@@ -204,12 +245,12 @@ impl Task<'_> {
     }
 }
 
-/// Turns a query's scores into weights, and returns the log of their sum. A query that sees no key gets zeros.
+/// Turns a query's scores into weights, and returns the log of their sum with the sink's. A query that sees no key gets zeros.
 #[inline(always)]
-fn softmax(scores: &mut [f32]) -> f32 {
-    let top = reduce(scores, f32::MIN, |score| score, |a, b| if a < b { b } else { a });
+fn softmax(scores: &mut [f32], sink: f32) -> f32 {
+    let top = reduce(scores, sink.max(f32::MIN), |score| score, |a, b| if a < b { b } else { a });
     exponentiate(scores, top);
-    let sum = reduce(scores, 0.0, |weight| weight, f32::add);
+    let sum = reduce(scores, 0.0, |weight| weight, f32::add) + (sink - top).exp2();
     let inverse = if sum == 0.0 { 0.0 } else { 1.0 / sum };
     scores.iter_mut().for_each(|weight| *weight *= inverse);
     top + sum.log2()

@@ -1,6 +1,7 @@
 //! Flash attention, forward and backward.
 
 mod cpu;
+mod offsets;
 mod plan;
 mod sequences;
 
@@ -45,9 +46,13 @@ pub struct Attention<'a> {
     inputs: [&'a Tensor; 3],
     causal: bool,
     window: Option<usize>,
+    /// How many keys a query may see to its left, and to its right.
+    sides: [Option<usize>; 2],
     pub(crate) scale: Option<f32>,
     soft_cap: Option<f32>,
     sequences: Option<&'a Sequences>,
+    sinks: Option<&'a Tensor>,
+    natural_log: bool,
 }
 
 impl<'a> Attention<'a> {
@@ -57,9 +62,12 @@ impl<'a> Attention<'a> {
             inputs: [queries, keys, values],
             causal: false,
             window: None,
+            sides: [None; 2],
             scale: None,
             soft_cap: None,
             sequences: None,
+            sinks: None,
+            natural_log: false,
         }
     }
 
@@ -72,6 +80,41 @@ impl<'a> Attention<'a> {
     /// own included.
     pub fn window(self, window: impl Into<Option<usize>>) -> Self {
         Self { window: window.into(), ..self }
+    }
+
+    /// Lets a query see at most `keys` keys before its own position. With [`right_window`](Self::right_window) this is
+    /// flash-attn's `window_size`. A key is seen only if every mask that is set allows it.
+    pub fn left_window(self, keys: impl Into<Option<usize>>) -> Self {
+        Self { sides: [keys.into(), self.sides[1]], ..self }
+    }
+
+    /// Lets a query see at most `keys` keys after its own position. Zero is the causal mask.
+    pub fn right_window(self, keys: impl Into<Option<usize>>) -> Self {
+        Self { sides: [self.sides[0], keys.into()], ..self }
+    }
+
+    /// Adds a learnt score to every softmax of each head, as gpt-oss does. It takes its share of the weight, and has no
+    /// value. `sinks` is contiguous f32 of the shape `[heads]`, and is neither scaled nor capped.
+    ///
+    /// ```
+    /// # use lanefuse::{Attention, DType, Device, Tensor};
+    /// let device = Device::open("auto")?;
+    /// let zeros = Tensor::zeros(&device, DType::F32, &[1, 1, 8])?;
+    /// let values = Tensor::from_slice(&device, &[1, 1, 8], &[6f32; 8])?;
+    /// let (sinks, out) = (Tensor::zeros(&device, DType::F32, &[1])?, Tensor::empty(&device, DType::F32, &[1, 1, 8])?);
+    ///
+    /// // The only key and the sink have the same score.
+    /// Attention::new(&zeros, &zeros, &values).sinks(&sinks).run(&out)?;
+    /// assert_eq!(out.to_vec::<f32>()?, [3.; 8]);
+    /// # Ok::<(), lanefuse::Error>(())
+    /// ```
+    pub fn sinks(self, sinks: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { sinks: sinks.into(), ..self }
+    }
+
+    /// Makes `log_sums` natural logarithms, as flash-attn's and PyTorch's are, in both passes.
+    pub fn natural_log(self, natural_log: bool) -> Self {
+        Self { natural_log, ..self }
     }
 
     /// What the products of queries and keys are multiplied by.
@@ -95,7 +138,8 @@ impl<'a> Attention<'a> {
     }
 
     /// As [`run`](Self::run), and saves what [`backward`](Self::backward) needs in `log_sums`: contiguous f32 of the shape
-    /// `[heads, tokens]` or `[batch, heads, tokens]`, which gets the base-2 logarithm of each softmax's denominator.
+    /// `[heads, tokens]` or `[batch, heads, tokens]`, which gets the logarithm of each softmax's denominator. Its base is
+    /// 2, unless [`natural_log`](Self::natural_log) is set.
     pub fn forward(self, out: &Tensor, log_sums: &Tensor) -> Result<()> {
         out.device().run(&Pass { args: self, out, log_sums: Some(log_sums), backward: None })
     }
@@ -125,8 +169,27 @@ impl<'a> Attention<'a> {
         out_gradient: &Tensor,
         gradients: [&Tensor; 3],
     ) -> Result<()> {
-        let backward = Some(Backward { out_gradient, gradients });
+        let backward = Some(Backward { out_gradient, gradients, of_sinks: None });
         out.device().run(&Pass { args: self, out, log_sums: Some(log_sums), backward })
+    }
+
+    /// As [`backward`](Self::backward), and overwrites a fourth gradient: that of the [`sinks`](Self::sinks), with their
+    /// type and shape.
+    pub fn backward_with_sinks(
+        self,
+        out: &Tensor,
+        log_sums: &Tensor,
+        out_gradient: &Tensor,
+        [of_queries, of_keys, of_values, of_sinks]: [&Tensor; 4],
+    ) -> Result<()> {
+        let gradients = [of_queries, of_keys, of_values];
+        let backward = Some(Backward { out_gradient, gradients, of_sinks: Some(of_sinks) });
+        out.device().run(&Pass { args: self, out, log_sums: Some(log_sums), backward })
+    }
+
+    /// What turns a base-2 log sum into a stored one.
+    fn log_sum_unit(&self) -> f32 {
+        if self.natural_log { std::f32::consts::LN_2 } else { 1.0 }
     }
 
     fn scale_for(&self, head_size: usize) -> f32 {
@@ -135,8 +198,9 @@ impl<'a> Attention<'a> {
 
     /// How many keys a query sees before its own position, and after it.
     fn reach(&self) -> [usize; 2] {
-        let back = self.window.map_or(MAX_TOKENS, |window| (window - 1).min(MAX_TOKENS));
-        [back, if self.causal { 0 } else { back }]
+        let both = self.window.map_or(MAX_TOKENS, |window| (window - 1).min(MAX_TOKENS));
+        let [back, forward] = self.sides.map(|side| side.map_or(both, |keys| keys.min(both)));
+        [back, if self.causal { 0 } else { forward }]
     }
 }
 
@@ -144,6 +208,7 @@ impl<'a> Attention<'a> {
 struct Backward<'a> {
     out_gradient: &'a Tensor,
     gradients: [&'a Tensor; 3],
+    of_sinks: Option<&'a Tensor>,
 }
 
 struct Pass<'a> {
@@ -165,6 +230,7 @@ struct Sizes {
 
 const INPUT_NAMES: [&str; 3] = ["queries", "keys", "values"];
 pub(crate) const GRADIENT_NAMES: [&str; 3] = ["the queries' gradient", "the keys' gradient", "the values' gradient"];
+const SINKS_GRADIENT: &str = "the sinks' gradient";
 
 impl Pass<'_> {
     fn sizes(&self) -> Result<Sizes> {
@@ -189,19 +255,22 @@ impl Op for Pass<'_> {
     const NAME: &'static str = ATTENTION.op;
 
     fn operands(&self) -> Operands<'_> {
-        let operands = Operands::default().reads("sequences", self.args.sequences.map(Sequences::on_device));
+        let bounds = self.args.sequences.map_or(&[][..], Sequences::tensors);
+        let operands = Operands::default().reads("sequences", bounds.first()).reads("sequences", bounds.get(1));
+        let operands = operands.reads("sinks", self.args.sinks);
         let operands =
             INPUT_NAMES.into_iter().zip(self.args.inputs).fold(operands, |all, (name, input)| all.reads(name, input));
-        let Some(Backward { out_gradient, gradients }) = self.backward else {
+        let Some(Backward { out_gradient, gradients, of_sinks }) = self.backward else {
             return operands.writes("out", self.out).writes("log_sums", self.log_sums);
         };
         let operands =
             operands.reads("out", self.out).reads("log_sums", self.log_sums).reads("out_gradient", out_gradient);
+        let operands = operands.writes(SINKS_GRADIENT, of_sinks);
         GRADIENT_NAMES.into_iter().zip(gradients).fold(operands, |all, (name, gradient)| all.writes(name, gradient))
     }
 
     fn check(&self, check: Checker) -> Result<()> {
-        let Attention { inputs, window, scale, soft_cap, sequences, .. } = self.args;
+        let Attention { inputs, window, scale, soft_cap, sequences, sinks, .. } = self.args;
         let Sizes { batches, queries, keys, heads, key_heads, head_size } = self.sizes()?;
         let (dtype, skip) = (inputs[0].dtype(), 4 - inputs[0].shape().len());
         check.dtype("queries", inputs[0], &DType::FLOATS)?;
@@ -209,7 +278,7 @@ impl Op for Pass<'_> {
         let shapes = [&of_queries[skip..], &of_keys[skip..], &of_keys[skip..]];
         let mut tensors: Vec<_> = (0..3).map(|index| (INPUT_NAMES[index], inputs[index], shapes[index])).collect();
         tensors.push(("out", self.out, shapes[0]));
-        if let Some(Backward { out_gradient, gradients }) = self.backward {
+        if let Some(Backward { out_gradient, gradients, .. }) = self.backward {
             tensors.push(("out_gradient", out_gradient, shapes[0]));
             tensors.extend((0..3).map(|index| (GRADIENT_NAMES[index], gradients[index], shapes[index])));
         }
@@ -223,14 +292,15 @@ impl Op for Pass<'_> {
             check.contiguous("log_sums", log_sums)?;
         }
         if let Some(sequences) = sequences {
-            let totals = sequences.totals();
             ensure!(check, skip == 1, "packed sequences go with tensors that have no batch axis");
-            ensure!(
-                check,
-                totals == [queries, keys],
-                "the sequences hold {totals:?} queries and keys, not {:?}",
-                [queries, keys]
-            );
+            sequences.check(check, [queries, keys])?;
+        }
+        let of_sinks = self.backward.and_then(|backward| backward.of_sinks);
+        ensure!(check, sinks.is_some() || of_sinks.is_none(), "{SINKS_GRADIENT} is asked for, but there are no sinks");
+        for (name, tensor) in [("sinks", sinks), (SINKS_GRADIENT, of_sinks)] {
+            tensor.map_or(Ok(()), |tensor| {
+                check.is(name, tensor, DType::F32, &[heads]).and(check.contiguous(name, tensor))
+            })?;
         }
         let grouped = key_heads > 0 && heads > 0 && heads.is_multiple_of(key_heads);
         ensure!(check, grouped, "{heads} query heads cannot be shared out evenly among {key_heads} key heads");

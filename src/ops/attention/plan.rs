@@ -1,8 +1,10 @@
-//! One launch forward; backward, one for the queries and then one or two for the keys and values.
+//! One launch forward; backward, one for the queries and then one or two for the keys and values. Offsets on the
+//! device, natural log sums and the sinks' gradient each add a small launch.
 
-use super::{Backward, HEAD_SIZES, Pass, Sequences, Sizes, VARIANTS};
+use super::sequences::Bounds;
+use super::{Backward, HEAD_SIZES, Pass, Sizes, VARIANTS, offsets};
 use crate::dispatch::Key;
-use crate::params::attention::{AttentionParams, HeadsView, ScaleHeadsParams};
+use crate::params::attention::{AttentionParams, HeadsView, LogSumsParams, ScaleHeadsParams, SinkGradientParams};
 use crate::runtime::copy::Copy;
 use crate::runtime::{Op, Plan};
 use crate::{DType, Result, Tensor};
@@ -12,8 +14,9 @@ const UNUSED: HeadsView = HeadsView { data: std::ptr::null_mut(), batch_stride: 
 pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
     let (args, Sizes { batches, queries, keys, heads, key_heads, head_size }) = (pass.args, sizes);
     let (dtype, [reach_back, reach_forward]) = (pass.out.dtype(), args.reach());
-    let (sequences, longest) =
-        args.sequences.map_or((batches, [queries, keys]), |packed| (packed.count(), packed.longest()));
+    let (sequences, longest) = args.sequences.map_or((batches, [queries, keys]), |packed| {
+        (packed.count(), [packed.longest[0].min(queries), packed.longest[1].min(keys)])
+    });
     let head = HEAD_SIZES.into_iter().find(|&size| size >= head_size).expect("the head size was checked");
     let layout = if pass.backward.is_some() { "backward" } else { "forward" };
     let key = Key { op: Pass::NAME, dtype, layout, head, lengths: [longest[0], longest[1], sequences * heads] };
@@ -33,7 +36,7 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         value_gradient: UNUSED,
         log_sums: Tensor::pointer_or_null(pass.log_sums),
         deltas: std::ptr::null_mut(),
-        starts: Tensor::pointer_or_null(args.sequences.map(Sequences::on_device)),
+        starts: std::ptr::null(),
         query_count: queries as i32,
         key_count: keys as i32,
         query_heads: heads as i32,
@@ -45,18 +48,23 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         reach_forward: reach_forward as i32,
         scale: args.scale_for(head_size),
         soft_cap: args.soft_cap.unwrap_or(0.0),
+        sinks: Tensor::pointer_or_null(args.sinks),
+        log_sum_unit: args.log_sum_unit(),
     };
     // Each kernel is listed with its shape and its number of matrix products. A shape is the most rows that its blocks
     // own in a sequence, the heads of those rows, the most rows that they sweep, and how many times they sweep them.
     let by_queries = [longest[0], heads, longest[1], 1];
     let by_keys = [longest[1], key_heads, longest[0], heads / key_heads];
-    let kernels = if let Some(Backward { out_gradient, gradients }) = pass.backward {
+    let kernels = if let Some(Backward { out_gradient, gradients, .. }) = pass.backward {
         params.out = view(&views.plan.with_wide_rows(pass.out)?)?;
         params.out_gradient = views.input(out_gradient)?;
         params.query_gradient = views.output(gradients[0])?;
         params.key_gradient = views.output(gradients[1])?;
         params.value_gradient = views.output(gradients[2])?;
         params.deltas = views.plan.scratch(DType::F32, &[batches, heads, queries])?.pointer();
+        if let Some(natural) = pass.log_sums.filter(|_| args.natural_log) {
+            params.log_sums = to_base_2(views.plan, natural)?;
+        }
         match head {
             ..=128 => vec![("query_gradient", by_queries, 3), ("key_value_gradient", by_keys, 4)],
             _ => vec![("query_gradient", by_queries, 3), ("key_gradient", by_keys, 3), ("value_gradient", by_keys, 2)],
@@ -66,6 +74,11 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
         vec![("forward", by_queries, 2)]
     };
     let Views { plan, staged_outputs, .. } = views;
+    params.starts = match args.sequences.map(|packed| &packed.bounds) {
+        None => std::ptr::null(),
+        Some(Bounds::Checked { on_device, .. }) => on_device.pointer(),
+        Some(Bounds::Offsets(offsets)) => offsets::plan(plan, offsets, longest, dtype, &params)?,
+    };
     // For a profile, every sequence counts as the longest.
     let seen = |query: usize| {
         let (position, keys) = ((query + longest[1]) as i64 - longest[0] as i64, longest[1] as i64);
@@ -85,7 +98,22 @@ pub fn plan(pass: &Pass, sizes: Sizes, plan: &mut Plan) -> Result<()> {
             |first_block| AttentionParams { row_blocks: row_blocks as i32, first_block, ..params },
         )?;
     }
+    if let Some(gradient) = pass.backward.and_then(|backward| backward.of_sinks) {
+        let AttentionParams { sinks, log_sums, deltas, query_heads, query_count, .. } = params;
+        let (gradient, batches) = (gradient.pointer(), batches as i64);
+        let params =
+            SinkGradientParams { sinks, log_sums, deltas, gradient, batches, heads: query_heads, queries: query_count };
+        plan.launch(plan.kernel("attention_sink_gradient")?, [heads, 1, 1], params)?;
+    }
     staged_outputs.iter().try_for_each(|(from, to)| Copy { from, to }.plan(plan))
+}
+
+/// A copy of the log sums in scratch memory. The keys' kernel has no register to spare for converting them itself.
+fn to_base_2(plan: &mut Plan, natural: &Tensor) -> Result<*mut f32> {
+    let kernel = plan.kernel("attention_log_sums_to_base_2")?;
+    let (base_2, count) = (plan.scratch(DType::F32, natural.shape())?.pointer(), natural.len());
+    let params = LogSumsParams { natural: natural.pointer(), base_2, count: count as i64 };
+    plan.launch(kernel, [count.div_ceil(kernel.tile[0]), 1, 1], params).map(|()| base_2)
 }
 
 /// Describes tensors to the kernels. A tensor that they cannot access 16 bytes at a time is staged in scratch memory.
@@ -153,7 +181,11 @@ mod tests {
             let [queries, out, out_gradient, of_queries] = [32; 4].map(tensor);
             let [keys, values, of_keys, of_values] = [key_heads; 4].map(tensor);
             let log_sums = Tensor::empty(&device, DType::F32, &[32, TOKENS]).unwrap();
-            let backward = Backward { out_gradient: &out_gradient, gradients: [&of_queries, &of_keys, &of_values] };
+            let backward = Backward {
+                out_gradient: &out_gradient,
+                gradients: [&of_queries, &of_keys, &of_values],
+                of_sinks: None,
+            };
             let args = Attention::new(&queries, &keys, &values).causal(causal);
             let pass = Pass { args, out: &out, log_sums: Some(&log_sums), backward: Some(backward) };
             let mut plan = Plan::new(&device, device.gpu().unwrap(), Checker(Pass::NAME));

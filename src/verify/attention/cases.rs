@@ -8,7 +8,7 @@ use super::reference::{self, Head, Settings};
 use crate::ops::attention::{Attention, GRADIENT_NAMES, HEAD_SIZES, Sequences, VARIANTS};
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite, tolerance};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor};
 
 /// How the tensors lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,12 @@ pub struct Problem {
     size: usize,
     causal: bool,
     window: Option<usize>,
+    /// The left window and the right one.
+    sides: [Option<usize>; 2],
+    has_sinks: bool,
+    natural_log: bool,
+    /// Whether packed sequences are given as offsets on the device.
+    by_offsets: bool,
     scale: Option<f32>,
     soft_cap: Option<f32>,
     storage: Storage,
@@ -47,6 +53,10 @@ impl Problem {
             size,
             causal: true,
             window: None,
+            sides: [None; 2],
+            has_sinks: false,
+            natural_log: false,
+            by_offsets: false,
             scale: None,
             soft_cap: None,
             storage,
@@ -78,6 +88,10 @@ impl Problem {
             window: random.pick(&[None, None, Some(2), Some(19), Some(70)]),
             scale: random.pick(&[None, None, Some(0.03), Some(-0.05)]),
             soft_cap: random.pick(&[None, None, Some(1.5)]),
+            sides: [[None, None, Some(1), Some(40)], [None, None, Some(1), Some(33)]].map(|sides| random.pick(&sides)),
+            has_sinks: random.flip(),
+            natural_log: random.flip(),
+            by_offsets: random.flip() && storage != Storage::HeadsFirst,
             storage,
             any_magnitude: false,
         }
@@ -89,6 +103,11 @@ impl Problem {
         let details = [
             self.causal.then(|| ", causal".into()),
             self.window.map(|window| format!(", window {window}")),
+            self.sides[0].map(|keys| format!(", {keys} to the left")),
+            self.sides[1].map(|keys| format!(", {keys} to the right")),
+            self.has_sinks.then(|| ", sinks".into()),
+            self.natural_log.then(|| ", natural log".into()),
+            self.by_offsets.then(|| ", offsets".into()),
             self.scale.map(|scale| format!(", scale {scale}")),
             self.soft_cap.map(|cap| format!(", soft cap {cap}")),
             self.any_magnitude.then(|| ", any magnitude".into()),
@@ -117,8 +136,8 @@ impl Problem {
         }
     }
 
-    /// As `[tokens, heads, size]`, and the log sums as `[tokens, heads]`.
-    fn expected(&self, inputs: [&[f64]; 4]) -> Head {
+    /// As `[tokens, heads, size]`, and what belongs to a query as `[tokens, heads]`.
+    fn expected(&self, inputs: [&[f64]; 4], sinks: &[f64]) -> Head {
         let (Self { size, causal, window, heads: [heads, key_heads], .. }, sides) = (self, [0, 1, 1, 0]);
         let scale = self.scale.map_or(1.0 / (*size as f64).sqrt(), f64::from);
         let settings = Settings {
@@ -126,6 +145,7 @@ impl Problem {
             size: *size,
             causal: *causal,
             window: *window,
+            sides: self.sides,
             scale,
             soft_cap: self.soft_cap.map(f64::from),
         };
@@ -142,10 +162,10 @@ impl Problem {
                 .clone()
                 .flat_map(move |token| (token * heads + head) * width..(token * heads + head + 1) * width)
         };
-        let of_task = |task| {
+        let of_task = |task: &([Range<usize>; 2], [usize; 2])| {
             let gather =
                 |input: usize| places(task, sides[input], *size).map(|at| inputs[input][at]).collect::<Vec<_>>();
-            reference::head([&gather(0), &gather(1), &gather(2), &gather(3)], &settings)
+            reference::head([&gather(0), &gather(1), &gather(2), &gather(3)], sinks[task.1[0]], &settings)
         };
         let results: Vec<_> = tasks.par_iter().map(of_task).collect();
         let assemble = |side: usize, width: usize, part: &dyn Fn(&Head) -> &[f64]| {
@@ -158,8 +178,22 @@ impl Problem {
         Head {
             out: assemble(0, *size, &|head| &head.out),
             log_sums: assemble(0, 1, &|head| &head.log_sums),
+            of_sink: assemble(0, 1, &|head| &head.of_sink),
             gradients: [0, 1, 2].map(|input| assemble(sides[input], *size, &|head| &head.gradients[input])),
         }
+    }
+
+    fn sequences(&self, device: &Device) -> Result<Sequences> {
+        let lengths = [0, 1].map(|side| self.lengths.iter().map(|lengths| lengths[side]).collect::<Vec<_>>());
+        if !self.by_offsets {
+            return Sequences::with_key_lengths(device, &lengths[0], &lengths[1]);
+        }
+        let [queries, keys] = lengths.each_ref().map(|lengths| {
+            let offsets = Vec::from_iter((0..=lengths.len()).map(|end| lengths[..end].iter().sum::<usize>() as u32));
+            Tensor::from_slice(device, &[offsets.len()], &offsets)
+        });
+        let [max_queries, max_keys] = lengths.map(|lengths| lengths.into_iter().max().unwrap_or(0));
+        Sequences::from_offsets(&queries?, &keys?, max_queries, max_keys)
     }
 
     fn run(&self, check: &mut Check, variants: &[&'static str]) -> Result<()> {
@@ -175,16 +209,22 @@ impl Problem {
                 *tensor = check.tensor(self.dtype, tensor.shape(), values)?;
             }
         }
-        let expected = self.expected(inputs.each_ref().map(|(_, values)| &values[..]));
+        let sinks = self.has_sinks.then(|| check.normal(DType::F32, &[self.heads[0]], 3.0)).transpose()?;
+        let sink_values = sinks.as_ref().map_or(vec![f64::NEG_INFINITY; self.heads[0]], |(_, values)| values.clone());
+        let mut expected = self.expected(inputs.each_ref().map(|(_, values)| &values[..]), &sink_values);
+        if self.natural_log {
+            expected.log_sums.iter_mut().for_each(|log_sum| *log_sum *= std::f64::consts::LN_2);
+        }
         let [queries, keys, values, out_gradient] = inputs.each_ref().map(|(tensor, _)| self.stored(check, tensor));
         let (queries, keys, values, out_gradient) = (queries?, keys?, values?, out_gradient?);
 
         let exact_out = self.stored(check, &check.tensor(self.dtype, &self.shape(0), &expected.out)?)?;
 
-        let lengths = [0, 1].map(|side| self.lengths.iter().map(|lengths| lengths[side]).collect::<Vec<_>>());
-        let sequences = Sequences::with_key_lengths(check.device, &lengths[0], &lengths[1])?;
+        let sequences = self.sequences(check.device)?;
         let mut attention =
             Attention::new(&queries, &keys, &values).causal(self.causal).window(self.window).soft_cap(self.soft_cap);
+        attention = attention.left_window(self.sides[0]).right_window(self.sides[1]).natural_log(self.natural_log);
+        attention = attention.sinks(sinks.as_ref().map(|(tensor, _)| tensor));
         attention.scale = self.scale;
         let log_sums_shape = if self.storage == Storage::HeadsFirst {
             vec![self.lengths.len(), self.heads[0], self.lengths[0][0]]
@@ -202,9 +242,28 @@ impl Problem {
             // are rounded likewise, and mostly cancel.
             check.close("out", &out, &expected.out, 2.0 * tolerance(self.dtype))?;
             check.close("log_sums", &log_sums.t()?, &expected.log_sums, tolerance(DType::F32))?;
-            match attention.backward(&exact_out, &log_sums, &out_gradient, gradients.each_ref()) {
+            let (of_sinks, [of_queries, of_keys, of_values]) =
+                (check.poisoned(DType::F32, &self.heads[..1])?, &gradients);
+            let result = if self.has_sinks {
+                attention.backward_with_sinks(
+                    &exact_out,
+                    &log_sums,
+                    &out_gradient,
+                    [of_queries, of_keys, of_values, &of_sinks],
+                )
+            } else {
+                attention.backward(&exact_out, &log_sums, &out_gradient, gradients.each_ref())
+            };
+            match result {
                 Err(Error::IllegalOverride { .. }) if check.variant == Some("mma_narrow") => return Ok(()),
                 result => result?,
+            }
+            if self.has_sinks {
+                // The terms cancel, so the error is measured by their size.
+                let terms = |head: usize| expected.of_sink.iter().skip(head).step_by(self.heads[0]);
+                let sums = Vec::from_iter((0..self.heads[0]).map(|head| terms(head).sum()));
+                let size = |head: usize| terms(head).map(|term| term.abs()).sum();
+                check.close_in_units("the sinks' gradient", &of_sinks, &sums, tolerance(DType::F32), size)?;
             }
             if self.any_magnitude {
                 for (name, tensor, expected, units) in [
@@ -242,6 +301,14 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 storage: Storage::Margin(8),
                 ..causal(DType::BF16, &[[70, 70], [3, 0]], [2, 1], 40)
             });
+            problems.push(Problem {
+                causal: false,
+                sides: [Some(9), Some(3)],
+                has_sinks: true,
+                natural_log: true,
+                by_offsets: true,
+                ..causal(DType::BF16, &[[20, 25], [3, 0]], [2, 1], 64)
+            });
             problems.push(Problem { any_magnitude: true, ..causal(DType::BF16, &[[70, 70]], [1, 1], 64) });
         }
         Suite::Large => {
@@ -252,6 +319,13 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 causal(DType::BF16, &[[2048, 2048]], [16, 8], 128),
                 causal(DType::F16, &[[1000, 1000], [24, 24]], [28, 4], 128),
                 Problem { window: Some(1024), ..causal(DType::BF16, &[[1500, 1500]], [16, 8], 256) },
+                Problem {
+                    window: Some(128),
+                    has_sinks: true,
+                    natural_log: true,
+                    by_offsets: true,
+                    ..causal(DType::BF16, &[[900, 900], [300, 300]], [64, 8], 64)
+                },
                 Problem { soft_cap: Some(30.0), ..causal(DType::BF16, &[[1024, 1024]], [16, 1], 512) },
                 Problem {
                     causal: false,
