@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use criterion::measurement::{Measurement, ValueFormatter, WallTime};
 use criterion::{Criterion, SamplingMode, Throughput};
-use lanefuse::internal::{QuantType, Work, Workload, dry_twin, has_true_clock};
-use lanefuse::{Adafactor, AdamW, DType, Device, Result};
+use lanefuse::internal::{Work, Workload, dry_twin, has_true_clock};
+use lanefuse::{Adafactor, AdamW, DType, Device, QuantType, Result};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     // `cargo test --all-targets` starts this program too, without the flag.

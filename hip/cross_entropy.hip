@@ -1,5 +1,5 @@
 // loss = log(sum(exp(z))) - z[target], where z is the logits or cap * tanh(logits / cap). The logits are overwritten
-// with the gradient, scale * (softmax(z) - onehot(target)) * dz / dlogits.
+// with the gradient, loss_gradient * (softmax(z) - onehot(target)) * dz / dlogits.
 //
 // A block takes a row: one pass with a running maximum for the loss, and one for the gradient. A row may start
 // anywhere, so the few logits before and after its aligned chunks go one to a thread. LDS holds one float for each
@@ -44,7 +44,7 @@ template <class T> struct CrossEntropy : Kernel {
     u32 target = p.targets[block_x()];
     if (target >= u32(p.vocabulary)) {
       if (thread_index() == 0) p.losses[block_x()] = 0;
-      if (p.writes_gradient)
+      if (p.loss_gradients)
         for_my_logits(row, p.vocabulary,
                       [&]<int count>(Logits<count>, int column) INLINE { store_floats<count>(row + column, 0); });
       return;
@@ -66,14 +66,15 @@ template <class T> struct CrossEntropy : Kernel {
     float of_target = reduce(thread_index() == 0 ? capped<1>(load_floats<1>(row + target), p.soft_cap)[0] : 0, Sum{});
     float peak = reduce(highest, Max{}), total = reduce(sum * fast_exp(highest - peak) + fault, Sum{});
     if (thread_index() == 0) p.losses[block_x()] = peak - of_target + fast_log(total);
-    if (!p.writes_gradient) return;
+    if (!p.loss_gradients) return;
 
+    float loss_gradient = p.loss_gradients[block_x()];
     float share = fast_rcp(total), inverse_cap = p.soft_cap == 0 ? 0 : fast_rcp(p.soft_cap);
     for_my_logits(row, p.vocabulary, [&]<int count>(Logits<count> logits, int column) INLINE {
       Logits<count> z = capped<count>(logits, p.soft_cap), tanh = z * inverse_cap, error;
       UNROLL
       for (int i = 0; i < count; i++) error[i] = fast_exp(z[i] - peak) * share - (u32(column + i) == target);
-      store_floats<count>(row + column, error * (1 - tanh * tanh) * p.gradient_scale);
+      store_floats<count>(row + column, error * (1 - tanh * tanh) * loss_gradient);
     });
   }
 };

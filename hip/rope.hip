@@ -42,7 +42,7 @@ template <class T> struct RopeBackward : Kernel {
     ROLLED
     for (int round = 0; round < rounds; round++) {
       HeadPart<T> part(p, round, rounds);
-      Pair gradient = part.turned(part.read(part.start_in(p.out)), -1);
+      Pair gradient = part.turned(part.read(p.query_norm ? part.start_in(p.out) : part.start_in(p.x)), -1);
       if (p.query_norm) {
         Pair x = part.read(part.start_in(p.x));
         float scale = part.inverse_rms(x);

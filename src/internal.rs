@@ -1,14 +1,15 @@
-//! What lanefuse's own engine and command need beyond the public API. Any release may change any of it.
+//! What lanefuse's own engine and command need beyond the public API. Any release may change any of it, and
+//! the hidden methods of public types that take its types.
 
 pub use crate::catalog::{BUILDS, Build, Image, Kernel, Module};
 pub use crate::device::{Cost, HostMemory, KernelProfile, host_memory};
 pub use crate::dispatch::{Decision, TableRow};
-pub use crate::ops::decode_attention::DecodeAttention;
-pub use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS, Rotation};
+pub use crate::ops::cross_entropy::head_chunk;
+pub use crate::ops::kv_cache::Rotation;
 pub use crate::ops::quant::experts::{Blocks, ExpertInput, ExpertLayer, GatedWeights, MappedExperts};
-pub use crate::ops::quant::{NormedInput, PostNorm, QuantMatrix, QuantType};
+pub use crate::ops::quant::product::MAX_MATVEC_ROWS;
+pub use crate::ops::quant::{NormedInput, PostNorm};
 pub use crate::ops::router::{Assignment, Router, Routing};
-pub use crate::ops::sample::{Sampling, sample};
 pub use crate::ops::spans::{Span, Spans};
 pub use crate::random::Random;
 pub use crate::runtime::{Download, Downloader, UploadRing};
@@ -16,9 +17,9 @@ pub use crate::runtime::{Download, Downloader, UploadRing};
 pub use crate::tools::*;
 #[cfg(feature = "verify")]
 pub use crate::verify::{Case, Outcome, Suite};
-use crate::{Device, Result};
+use crate::{Device, KvCache, Result, Tensor};
 
-/// A decoder's other ops.
+/// The ops that only the engine's models need.
 ///
 /// Activations are `[rows, width]` views of one float type, with dense rows and any stride between them. Except for
 /// logits, a width is a multiple of 8 and each row starts on a multiple of 16 bytes. The gradients of weights have the
@@ -29,11 +30,9 @@ pub mod ops {
     pub use crate::ops::cross_entropy::cross_entropy;
     pub use crate::ops::delta_rule::{DeltaGradients, DeltaHeads, DeltaNetStep, DeltaRule};
     pub use crate::ops::dropout::dropout;
-    pub use crate::ops::embedding::{gather_rows, scatter_add_rows};
     pub use crate::ops::fill_normal::fill_normal;
-    pub use crate::ops::gated_activation::{Activation, gated_activation, gated_activation_backward};
-    pub use crate::ops::rms_norm::RmsNorm;
-    pub use crate::ops::rope::Rope;
+    pub use crate::ops::rms_norm::RmsNormLayer;
+    pub use crate::ops::rope::NormedRope;
     pub use crate::ops::scale::scale;
     pub use crate::ops::soft_cap::soft_cap;
 }
@@ -53,6 +52,12 @@ pub mod hip {
     pub fn is_supported(gfx: &str) -> bool {
         crate::targets::family_of(gfx).is_some()
     }
+}
+
+/// The memory of some neighbouring pages, as contiguous views. Copying these views to those of other pages copies the
+/// tokens.
+pub fn page_memory(cache: &KvCache, first: usize, count: usize) -> Result<Vec<Tensor>> {
+    cache.page_memory(first, count)
 }
 
 /// A device that makes the same choices and allocations as `device`, but has no memory and runs nothing. Its peak

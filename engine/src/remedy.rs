@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use lanefuse::internal::QuantType;
+use lanefuse::QuantType;
 
 static SPELLING: OnceLock<fn(&str) -> String> = OnceLock::new();
 

@@ -15,8 +15,12 @@ template <int rows, int step> struct DecodeBlock {
 
   // The blocks of one sequence are numbered consecutively, so that they share its keys in the GPU's cache.
   DEVICE explicit DecodeBlock(const DecodeAttentionParams &p) : p(p) {
-    u32 sequence = u32(block_x()) / p.row_blocks, start = min(p.query_starts[sequence], p.tokens);
-    u32 queries = min(clamp(p.query_starts[sequence + 1], start, p.tokens) - start, p.most_queries);
+    u32 sequence = u32(block_x()) / p.row_blocks, start = sequence, queries = 1;
+    // Without starts, each sequence has one query.
+    if (p.query_starts) {
+      start = min(p.query_starts[sequence], p.tokens);
+      queries = min(clamp(p.query_starts[sequence + 1], start, p.tokens) - start, p.most_queries);
+    }
     page_table = p.page_tables + sequence * p.table_stride;
     first_token = start, first_position = clamp(p.lengths[sequence], 1u, p.longest) - queries;
     first_row = (block_x() - sequence * p.row_blocks) * rows, live_rows = min<int>(rows, queries * p.group - first_row);

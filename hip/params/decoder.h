@@ -80,7 +80,8 @@ struct Heads {
 };
 
 struct RopeParams {
-  // In the backward pass, `out` is the gradient.
+  // In the backward pass, `out` gets the gradient of x. With norms it starts as the output's gradient; without them x's
+  // values are not needed, and `x` is that gradient.
   struct Heads x, out;
   struct Matrix table;
   const unsigned *positions;
@@ -121,11 +122,11 @@ struct CrossEntropyParams {
   struct Matrix logits;
   const unsigned *targets;
   float *losses;
+  // Optional: what each row's loss counts for. With these, the logits are overwritten with their gradient.
+  const float *loss_gradients;
   int vocabulary;
   // Zero for none.
   float soft_cap;
-  float gradient_scale;
-  int writes_gradient;
 };
 
 struct DropoutParams {

@@ -59,6 +59,7 @@ struct DecodeAttentionParams {
   struct FloatHeads queries, out;
   struct SplitResults results;
   // For each sequence: its pages, where its queries start, with one more entry for the end, and its tokens.
+  // The starts are optional.
   const unsigned *page_tables, *query_starts, *lengths;
   long long table_stride;
   // Upper bounds on the queries of all sequences together, on the queries of one sequence, and on one sequence's

@@ -22,3 +22,4 @@ pub(crate) mod sample;
 pub(crate) mod scale;
 pub(crate) mod soft_cap;
 pub(crate) mod spans;
+mod weights;

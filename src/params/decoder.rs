@@ -151,10 +151,9 @@ pub struct CrossEntropyParams {
     pub logits: Matrix,
     pub targets: *const core::ffi::c_uint,
     pub losses: *mut f32,
+    pub loss_gradients: *const f32,
     pub vocabulary: core::ffi::c_int,
     pub soft_cap: f32,
-    pub gradient_scale: f32,
-    pub writes_gradient: core::ffi::c_int,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]

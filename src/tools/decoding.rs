@@ -7,6 +7,7 @@ use super::workload::{Inputs, product};
 use super::{Job, Work, Workload, has_true_clock};
 use crate::ops::decode_attention::DecodeAttention;
 use crate::ops::kv_cache::{CacheType, KvCache, PAGE_TOKENS};
+use crate::ops::quant::QuantMatmul;
 use crate::ops::quant::{QuantMatrix, QuantType};
 use crate::random::Random;
 use crate::verify::kv_cache::cases::Setup;
@@ -71,9 +72,9 @@ impl QuantShape {
         Ok(Job::new(device, work, move || {
             let matrix = turns.next().expect("there is a matrix");
             if transposed {
-                matrix.apply_transposed(&input, None, &out)
+                QuantMatmul::input_gradient(&input, &matrix).run(&out)
             } else {
-                matrix.apply(&input, None, None, &out)
+                QuantMatmul::new(&input, &matrix).run(&out)
             }
         }))
     }
@@ -106,18 +107,10 @@ impl DecodeShape {
         let (out, mut turns) = (Tensor::empty(device, dtype, queries.shape())?, (0..caches.len()).cycle());
         let work = Work::Arithmetic { flops: product(&[4, queries.len(), keys]), bytes: bytes as f64 };
         Ok(Job::new(device, work, move || {
-            let attention = DecodeAttention {
-                queries: &queries,
-                cache: &caches[turns.next().expect("there is a cache")],
-                page_tables: &page_tables,
-                query_starts: &query_starts,
-                lengths: &lengths,
-                most_queries: tokens,
-                longest: keys,
-                scale: (head_dim as f32).sqrt().recip(),
-                window: None,
-                soft_cap: None,
-            };
+            let cache = &caches[turns.next().expect("there is a cache")];
+            let attention = DecodeAttention::new(&queries, cache, &page_tables, &lengths)
+                .query_starts(&query_starts, tokens)
+                .max_length(keys);
             attention.run(&out)
         }))
     }

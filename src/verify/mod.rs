@@ -54,6 +54,7 @@ impl Suite {
             convolution::cases::cases,
             copy::cases::cases,
             cross_entropy::cases::cases,
+            cross_entropy::linear_cases::cases,
             decode_attention::cases::cases,
             delta_rule::cases::cases,
             delta_rule::step_cases::cases,

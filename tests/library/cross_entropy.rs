@@ -1,20 +1,15 @@
 use lanefuse::internal::ops::cross_entropy;
 use lanefuse::{DType, Device, Tensor};
 
-use crate::{assert_error, devices, filled, floats, tensor};
+use crate::{assert_error, assert_near, devices, filled, floats, tensor};
 
 /// The losses. The logits become their gradients.
 fn losses(logits: &Tensor, targets: &[u32], soft_cap: Option<f32>) -> Vec<f32> {
     let targets = Tensor::from_slice(logits.device(), &[targets.len()], targets).unwrap();
     let losses = filled(logits.device(), DType::F32, targets.shape(), 7.0);
-    cross_entropy(logits, &targets, soft_cap, Some(1.0), &losses).unwrap();
+    let ones = filled(logits.device(), DType::F32, targets.shape(), 1.0);
+    cross_entropy(logits, &targets, soft_cap, Some(&ones), &losses).unwrap();
     floats(&losses)
-}
-
-#[track_caller]
-fn assert_near(found: &[f32], expected: &[f32]) {
-    let near = |(found, expected): (&f32, &f32)| (found - expected).abs() <= 1e-5 * expected.abs().max(1.0);
-    assert!(found.len() == expected.len() && found.iter().zip(expected).all(near), "{found:?} is not {expected:?}");
 }
 
 #[test]
@@ -80,5 +75,5 @@ fn wrong_arguments_are_named() {
     assert_error(cross_entropy(&logits, &targets, None, None, &zeros(DType::F16, &[2])), "losses must be f32");
     assert_error(cross_entropy(&logits.t().unwrap(), &targets, None, None, &losses), "logits must have stride 1");
     assert_error(cross_entropy(&logits, &targets, Some(0.0), None, &losses), "soft_cap must be finite and positive");
-    assert_error(cross_entropy(&logits, &targets, None, Some(f32::NAN), &losses), "gradient_scale must be finite");
+    assert_error(cross_entropy(&logits, &targets, None, Some(&targets), &losses), "loss_gradients must be f32");
 }

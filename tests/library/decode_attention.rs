@@ -1,9 +1,9 @@
 use approx::abs_diff_eq;
-use lanefuse::internal::CacheType::{self, BF16, F16, F32, Q4_0, Q8_0};
-use lanefuse::internal::{DecodeAttention, KvCache, Random};
-use lanefuse::{DType, Device, Tensor};
+use lanefuse::CacheType::{self, BF16, F16, F32, Q4_0, Q8_0};
+use lanefuse::internal::Random;
+use lanefuse::{DType, DecodeAttention, Device, KvCache, PAGE_TOKENS, Tensor};
 
-use crate::{assert_error, devices, filled, floats, tensor};
+use crate::{assert_error, devices, devices_on_each_path, filled, floats, tensor};
 
 fn indices(device: &Device, values: impl IntoIterator<Item = usize>) -> Tensor {
     let values: Vec<_> = values.into_iter().map(|value| value as u32).collect();
@@ -46,19 +46,16 @@ impl Sequence {
 
     fn attention(&self) -> DecodeAttention<'_> {
         let Self { cache, queries, page_tables, query_starts, lengths, length } = self;
-        let (longest, scale) = (*length, 1.0);
-        DecodeAttention {
-            queries,
-            cache,
-            page_tables,
-            query_starts,
-            lengths,
-            most_queries: 1,
-            longest,
-            scale,
-            window: None,
-            soft_cap: None,
-        }
+        DecodeAttention::new(queries, cache, page_tables, lengths)
+            .query_starts(query_starts, 1)
+            .max_length(*length)
+            .scale(1.0)
+    }
+
+    fn run(&self, attention: DecodeAttention) -> Vec<f32> {
+        let out = self.queries.to_dtype(self.queries.dtype()).unwrap();
+        attention.run(&out).unwrap();
+        floats(&out)
     }
 
     /// The keys and the values that the cache gives back.
@@ -72,7 +69,7 @@ impl Sequence {
     #[track_caller]
     fn assert_matches_the_definition(&self) {
         let ([keys, values], head) = (self.stored(), self.queries.shape()[2]);
-        for (query, found) in floats(&self.queries).chunks(head).zip(run(self.attention()).chunks(head)) {
+        for (query, found) in floats(&self.queries).chunks(head).zip(self.run(self.attention()).chunks(head)) {
             let dot = |key: &[f32]| key.iter().zip(query).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
             let weights: Vec<_> = keys.chunks(head).map(|key| dot(key).exp()).collect();
             for (column, &found) in found.iter().enumerate() {
@@ -83,12 +80,6 @@ impl Sequence {
             }
         }
     }
-}
-
-fn run(attention: DecodeAttention) -> Vec<f32> {
-    let out = attention.queries.to_dtype(attention.queries.dtype()).unwrap();
-    attention.run(&out).unwrap();
-    floats(&out)
 }
 
 fn normal(count: usize, deviation: f64) -> Vec<f32> {
@@ -117,7 +108,7 @@ fn scores_past_the_range_of_f16_do_not_overflow() {
     for device in devices() {
         let queries = filled(&device, DType::F16, &[1, 1, 128], 32.0);
         let sequence = Sequence::new([F16, F16], queries, &[32.0; 256], &rows(128, &[1.0, 3.0]));
-        assert_eq!(run(sequence.attention()), [2.0; 128], "{device}");
+        assert_eq!(sequence.run(sequence.attention()), [2.0; 128], "{device}");
     }
 }
 
@@ -126,7 +117,7 @@ fn sums_past_the_range_of_f16_do_not_overflow() {
     for device in devices() {
         let queries = filled(&device, DType::F16, &[1, 1, 32], 1.0);
         let sequence = Sequence::new([F16, F16], queries, &vec![1.0; 4096 * 32], &vec![100.0; 4096 * 32]);
-        assert_eq!(run(sequence.attention()), [100.0; 32], "{device}");
+        assert_eq!(sequence.run(sequence.attention()), [100.0; 32], "{device}");
     }
 }
 
@@ -136,11 +127,7 @@ fn a_huge_score_gives_its_value() {
         for key in [30_000.0, -30_000.0] {
             let queries = filled(&device, DType::BF16, &[1, 1, 128], 50_000.0);
             let sequence = Sequence::new([BF16, BF16], queries, &[key; 128], &[1.5; 128]);
-            assert_eq!(
-                run(DecodeAttention { scale: 128f32.powf(-0.5), ..sequence.attention() }),
-                [1.5; 128],
-                "{device}"
-            );
+            assert_eq!(sequence.run(sequence.attention().scale(128f32.powf(-0.5))), [1.5; 128], "{device}");
         }
     }
 }
@@ -151,10 +138,10 @@ fn nans_in_tokens_that_are_not_seen_do_not_leak() {
         let queries = filled(&device, DType::F16, &[1, 2, 32], 1.0);
         let values = [1.0, 2.0, 3.0, 4.0, 5.0];
         let sequence = Sequence::new([F16, F16], queries.clone(), &[0.5; 160], &rows(32, &values));
-        assert_eq!(run(DecodeAttention { longest: 64, ..sequence.attention() }), [3.0; 64], "{device}");
+        assert_eq!(sequence.run(sequence.attention().max_length(64)), [3.0; 64], "{device}");
         let before_the_window = rows(32, &[f32::NAN, 2.0, 2.0]);
         let sequence = Sequence::new([F16, F16], queries, &before_the_window, &before_the_window);
-        assert_eq!(run(DecodeAttention { window: Some(2), ..sequence.attention() }), [2.0; 64], "{device}");
+        assert_eq!(sequence.run(sequence.attention().window(2)), [2.0; 64], "{device}");
     }
 }
 
@@ -177,7 +164,7 @@ fn the_soft_cap_saturates() {
     for device in devices() {
         let queries = filled(&device, DType::F32, &[1, 1, 16], 1.0 / 16.0);
         let sequence = Sequence::new([F32, F32], queries, &rows(16, &[-9000.0, 0.0, 9000.0]), &values);
-        let weights = run(DecodeAttention { soft_cap: Some(30.0), ..sequence.attention() });
+        let weights = sequence.run(sequence.attention().soft_cap(30.0));
         for (weight, expected) in weights.iter().zip([-30.0, 0.0, 30.0]) {
             assert!(abs_diff_eq!((weight / weights[1]).ln(), expected, epsilon = 1e-4), "{device}: {weights:?}");
         }
@@ -203,12 +190,36 @@ fn indices_past_the_end_stay_within_the_cache() {
         let sequence = Sequence::new([F16, F16], queries, &[0.0; 1024], &rows(512, &[1.0, 2.0]));
         let nans = filled(&device, DType::F16, &[2, 1, 16], f32::NAN);
         sequence.cache.write(&nans, &nans, &indices(&device, [64, usize::MAX])).unwrap();
-        assert_eq!(run(sequence.attention()), [1.5; 16], "{device}");
+        assert_eq!(sequence.run(sequence.attention()), [1.5; 16], "{device}");
         let far = &indices(&device, [usize::MAX]);
-        let (page_tables, longest) = (&far.reshape(&[1, 1]).unwrap(), usize::MAX);
+        let page_tables = &far.reshape(&[1, 1]).unwrap();
         let query_starts = &indices(&device, [0, usize::MAX]);
-        let attention = DecodeAttention { page_tables, query_starts, lengths: far, longest, ..sequence.attention() };
-        assert_eq!(run(attention), [2.0; 16], "{device}");
+        let attention =
+            DecodeAttention::new(&sequence.queries, &sequence.cache, page_tables, far).query_starts(query_starts, 1);
+        assert_eq!(sequence.run(attention), [2.0; 16], "{device}");
+    }
+}
+
+/// The simulator faults on any access past an allocation. Every slot holds ones, so any mix of slots gives one.
+#[test]
+fn tables_of_random_numbers_stay_within_the_tensors() {
+    let mut random = Random::new(16);
+    for device in devices_on_each_path() {
+        for round in 0..6 {
+            let cache = KvCache::new(&device, 3 * PAGE_TOKENS, 1, 32, F16, F16).unwrap();
+            let ones = filled(&device, DType::F16, &[3 * PAGE_TOKENS, 1, 32], 1.0);
+            cache.write(&ones, &ones, &indices(&device, 0..3 * PAGE_TOKENS)).unwrap();
+            let mut wild = |count: usize| {
+                indices(&device, (0..count).map(|_| random.pick(&[0, 1, 2, 3, 5, 70, 1 << 20, 1 << 31, usize::MAX])))
+            };
+            let (page_tables, lengths, starts) = (wild(3 * 9).reshape(&[3, 9]).unwrap(), wild(3), wild(4));
+            let [queries, out] = [(); 2].map(|()| filled(&device, DType::F16, &[3, 2, 32], 0.0));
+            let attention = DecodeAttention::new(&queries, &cache, &page_tables, &lengths);
+            let attention = attention.window((round % 2 == 1).then_some(40));
+            attention.query_starts(&starts, 2).run(&out).unwrap();
+            attention.run(&out).unwrap();
+            assert_eq!(floats(&out), [1.0; 3 * 2 * 32], "{device}");
+        }
     }
 }
 
@@ -220,7 +231,7 @@ fn no_tokens_are_no_work() {
         let no_indices = indices(&device, []);
         sequence.cache.write(&none, &none, &no_indices).unwrap();
         sequence.cache.read(&no_indices, 0, &none, &none).unwrap();
-        DecodeAttention { longest: 0, ..sequence.attention() }.run(&none).unwrap();
+        sequence.attention().max_length(0).run(&none).unwrap();
         assert_eq!(sequence.stored(), [[1.0; 16], [2.0; 16]]);
     }
 }
@@ -244,17 +255,26 @@ fn wrong_arguments_are_named() {
     );
     assert_error(KvCache::new(&device, 32, 1, 72, F16, F16), "must be a multiple of 16, but is 72");
     assert_error(KvCache::new(&device, 32, 1, 576, F16, F16), "the limit is 512");
-    assert_error(KvCache::new(&device, 0, 1, 64, F16, F16), "it needs a slot");
+    assert_error(KvCache::new(&device, 0, 1, 64, F16, F16), "it needs a token");
 
     let [queries, out, other] = [(); 3].map(|()| filled(&device, DType::F16, &[1, 1, 16], 0.0));
     let sequence = Sequence::new([F16, F16], queries, &[0.0; 16], &[0.0; 16]);
     let (attention, two) = (sequence.attention(), indices(&device, 0..2));
     assert_error(sequence.cache.write(&out, &out, &two), "slots must have shape [1]");
     assert_error(sequence.cache.read(&two, 64, &out, &other), "1 tokens from 64 pass the end of 2 pages");
-    assert_error(DecodeAttention { lengths: &two, ..attention }.run(&out), "lengths must have shape [1]");
-    assert_error(DecodeAttention { window: Some(0), ..attention }.run(&out), "window must count");
-    assert_error(DecodeAttention { longest: 0, ..attention }.run(&out), "longest must count");
-    assert_error(DecodeAttention { soft_cap: Some(0.0), ..attention }.run(&out), "soft_cap must be positive");
+    assert_error(
+        DecodeAttention::new(&other, &sequence.cache, &sequence.page_tables, &two).run(&out),
+        "lengths must have shape [1]",
+    );
+    assert_error(attention.window(0).run(&out), "window must count");
+    assert_error(attention.max_length(0).run(&out), "max_length must count");
+    assert_error(attention.soft_cap(0.0).run(&out), "soft_cap must be positive");
     let cache = &KvCache::new(&device, 32, 2, 16, F16, F16).unwrap();
-    assert_error(DecodeAttention { cache, ..attention }.run(&out), "1 query heads cannot share the cache's 2");
+    let of = |queries, cache| DecodeAttention::new(queries, cache, &sequence.page_tables, &sequence.lengths);
+    assert_error(of(&other, cache).run(&out), "1 query heads cannot share the cache's 2");
+    assert_error(attention.query_starts(&two, 0).run(&out), "there are queries, but max_queries is 0");
+    let [several, of_several] = [(); 2].map(|()| filled(&device, DType::F16, &[3, 1, 16], 0.0));
+    assert_error(of(&several, &sequence.cache).run(&of_several), "3 queries of 1 sequences need query_starts");
+    let elsewhere = KvCache::new(&Device::cpu(), 32, 1, 16, F16, F16).unwrap();
+    assert_error(of(&other, &elsewhere).run(&out), "the cache is on cpu");
 }

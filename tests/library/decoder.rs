@@ -2,16 +2,18 @@
 
 use approx::abs_diff_eq;
 use lanefuse::internal::ops::*;
-use lanefuse::{DType, Device, Tensor};
+use lanefuse::{Activation, DType, Device, Embedding, GatedActivation, RmsNorm, Rope, Tensor};
 
-use crate::{assert_error, devices, filled, floats, tensor};
+use crate::{assert_error, assert_near, devices, filled, floats, ids, tensor};
 
 /// In bf16, 256 + 1 is 256.
 #[test]
 fn long_sums_are_rounded_once() {
     for device in devices() {
         let (ones, table) = (filled(&device, DType::BF16, &[1020, 8], 1.0), filled(&device, DType::BF16, &[2, 8], 4.0));
-        scatter_add_rows(&ones, &Tensor::from_slice(&device, &[1020], &[1u32; 1020]).unwrap(), &table).unwrap();
+        Embedding::new(&table, &Tensor::from_slice(&device, &[1020], &[1u32; 1020]).unwrap())
+            .backward(&ones, &table)
+            .unwrap();
         assert_eq!(floats(&table), [[4.0; 8], [1024.0; 8]].concat(), "{device}");
         column_sum(&ones, &table.select(0, 0).unwrap()).unwrap();
         assert_eq!(floats(&table), [1024.0; 16], "{device}");
@@ -22,7 +24,7 @@ fn long_sums_are_rounded_once() {
 fn a_norm_of_f16_does_not_overflow() {
     for device in devices() {
         let x = tensor(&device, DType::F16, &[2, 8], &[[60_000.0; 8], [0.0; 8]].concat());
-        RmsNorm { weight: &filled(&device, DType::F16, &[8], 2.0), offset: 0.0, eps: 1e-6 }.forward(&x, &x).unwrap();
+        RmsNorm::new(&x, &filled(&device, DType::F16, &[8], 2.0), 1e-6).run(&x).unwrap();
         assert_eq!(floats(&x), [[2.0; 8], [0.0; 8]].concat(), "{device}");
     }
 }
@@ -34,13 +36,39 @@ fn a_quarter_turn_swaps_the_halves_of_the_rotated_part() {
     for device in devices() {
         let table = tensor(&device, DType::F32, &[1, 16], &[[0.0; 8], [1.0; 8]].concat());
         let positions = Tensor::from_slice(&device, &[1], &[5u32]).unwrap();
-        let rope =
-            Rope { table: &table, positions: &positions, query_heads: 1, norms: None, norm_offset: 0.0, eps: 0.0 };
+        let rope = Rope::new(&table, &positions);
         let x = tensor(&device, DType::BF16, &[1, 1, 32], &numbered);
-        rope.forward(&x, &x).unwrap();
+        rope.run(&x, &x).unwrap();
         assert_eq!(floats(&x), [&negated, &numbered[..8], &numbered[16..]].concat(), "{device}");
-        rope.backward(&x, &x, None).unwrap();
+        rope.backward(&x, &x).unwrap();
         assert_eq!(floats(&x), numbered, "{device}");
+    }
+}
+
+#[test]
+fn a_table_holds_cosines_and_then_sines() {
+    let table = floats(&Rope::table(&Device::cpu(), 3, 4, 100.0).unwrap());
+    let row = |position: f32| [position.cos(), (position / 10.0).cos(), position.sin(), (position / 10.0).sin()];
+    assert_near(&table, [0.0, 1.0, 2.0].map(row).as_flattened());
+}
+
+#[test]
+fn ids_and_positions_past_their_tables_touch_nothing_else() {
+    for device in devices() {
+        let (far, ones) =
+            (ids(&device, &[2, 1 << 31, u32::MAX]), |shape: &[usize]| filled(&device, DType::F32, shape, 1.0));
+        let (table, rows, table_gradient) = (ones(&[2, 16]), ones(&[3, 16]), ones(&[2, 16]));
+        Embedding::new(&table, &far).backward(&rows, &table_gradient).unwrap();
+        Embedding::new(&table, &far).run(&rows).unwrap();
+        assert_eq!([floats(&table_gradient), floats(&rows)], [vec![1.0; 32], vec![0.0; 48]], "{device}");
+
+        let (table, heads) = (Rope::table(&device, 2, 16, 100.0).unwrap(), ones(&[3, 1, 16]));
+        let turned = |positions: &Tensor| {
+            let out = ones(heads.shape());
+            Rope::new(&table, positions).run(&heads, &out).unwrap();
+            floats(&out)
+        };
+        assert_eq!(turned(&far), turned(&ids(&device, &[1; 3])), "{device}");
     }
 }
 
@@ -50,9 +78,9 @@ fn activations_saturate() {
         for kind in [Activation::Silu, Activation::GeluTanh] {
             let gates = tensor(&device, DType::F32, &[1, 8], &[-1e30, -200.0, 200.0, 1e30].repeat(2));
             let [ups, out, of_gates, of_ups] = [(); 4].map(|()| filled(&device, DType::F32, &[1, 8], 1.0));
-            gated_activation_backward(kind, [&gates, &ups], &out, [&of_gates, &of_ups]).unwrap();
+            GatedActivation::new(kind, &gates, &ups).backward(&out, [&of_gates, &of_ups]).unwrap();
             assert_eq!(floats(&of_gates)[..4], [0.0, 0.0, 1.0, 1.0], "{device}");
-            gated_activation(kind, &gates, &ups, &out).unwrap();
+            GatedActivation::new(kind, &gates, &ups).run(&out).unwrap();
             assert_eq!(floats(&out)[..4], [0.0, 0.0, 200.0, 1e30], "{device}");
         }
     }
@@ -104,14 +132,14 @@ fn empty_tensors_change_nothing() {
             let ones = |shape: &[usize]| filled(&device, DType::BF16, shape, 1.0);
             let [x, out, gradient] = [(); 3].map(|()| ones(&[rows, width]));
             let [weight, sums, other_sums] = [(); 3].map(|()| ones(&[width]));
-            let (table, norm) = (ones(&[2, width]), RmsNorm { weight: &weight, offset: 0.0, eps: 1e-6 });
+            let (table, norm) = (ones(&[2, width]), RmsNorm::new(&x, &weight, 1e-6));
             let indices = Tensor::zeros(&device, DType::U32, &[rows]).unwrap();
-            gather_rows(&table, &indices, &out).unwrap();
-            scatter_add_rows(&x, &indices, &table).unwrap();
-            norm.forward(&x, &out).unwrap();
-            norm.backward(&x, &out, None, &gradient, Some(&sums)).unwrap();
-            gated_activation(Activation::Silu, &x, &out, &out).unwrap();
-            gated_activation_backward(Activation::Silu, [&x, &gradient], &out, [&x, &gradient]).unwrap();
+            Embedding::new(&table, &indices).run(&out).unwrap();
+            Embedding::new(&table, &indices).backward(&x, &table).unwrap();
+            norm.run(&out).unwrap();
+            norm.backward(&out, &gradient, Some(&sums)).unwrap();
+            GatedActivation::new(Activation::Silu, &x, &out).run(&out).unwrap();
+            GatedActivation::new(Activation::Silu, &x, &gradient).backward(&out, [&x, &gradient]).unwrap();
             scale(&x, 2.0, None, &out).unwrap();
             column_sum(&x, &sums).unwrap();
             dropout(&x, 0.5, 0, 0, true, &out).unwrap();
@@ -119,8 +147,14 @@ fn empty_tensors_change_nothing() {
             if rows == 0 {
                 let (angles, heads) = (filled(&device, DType::F32, &[1, 16], 1.0), ones(&[0, 2, 16]));
                 let norms = Some((&weight, &weight));
-                let rope =
-                    Rope { table: &angles, positions: &indices, query_heads: 1, norms, norm_offset: 0.0, eps: 1e-6 };
+                let rope = NormedRope {
+                    table: &angles,
+                    positions: &indices,
+                    query_heads: 1,
+                    norms,
+                    norm_offset: 0.0,
+                    eps: 1e-6,
+                };
                 rope.forward(&heads, &heads).unwrap();
                 rope.backward(&heads, &ones(&[0, 2, 16]), Some((&sums, &other_sums))).unwrap();
             }
@@ -138,25 +172,44 @@ fn wrong_arguments_are_named() {
     assert_error(column_sum(&zeros(&[2, 12]), &zeros(&[12])), "the width of x must be a multiple of 8, but is 12");
     assert_error(column_sum(&zeros(&[2, 24]).narrow(1, 4, 16).unwrap(), &weight), "a multiple of 16 bytes");
     assert_error(column_sum(&zeros(&[2, 20]).narrow(1, 0, 16).unwrap(), &weight), "a multiple of 16 bytes");
-    assert_error(gather_rows(&x, &zeros(&[2]), &out), "indices must be u32, but is f16");
-    assert_error(scatter_add_rows(&zeros(&[3, 16]), &indices, &out), "rows must have shape [2, 16]");
-    let norm = RmsNorm { weight: &weight, offset: 0.0, eps: 0.0 };
-    assert_error(RmsNorm { weight: &zeros(&[8]), ..norm }.forward(&x, &out), "weight must have shape [16]");
-    assert_error(RmsNorm { eps: -1.0, ..norm }.forward(&x, &out), "eps must be finite and not negative");
-    assert_error(norm.backward(&x, &out, None, &out, None), "overlaps out_gradient");
-    assert_error(gated_activation(Activation::Silu, &x, &zeros(&[2, 32]), &out), "ups must have shape [2, 16]");
+    assert_error(Embedding::new(&x, &zeros(&[2])).run(&out), "embedding: ids must be u32, but is f16");
+    assert_error(
+        Embedding::new(&out, &indices).backward(&zeros(&[3, 16]), &out),
+        "out_gradient must have shape [2, 16]",
+    );
+    assert_error(
+        Embedding::new(&x, &indices).backward(&out, &zeros(&[5, 16])),
+        "table_gradient must have shape [2, 16]",
+    );
+    assert_error(Embedding::new(&x, &ids(&Device::cpu(), &[0, 1])).run(&out), "ids is on cpu");
+    let norm = RmsNorm::new(&x, &weight, 0.0);
+    assert_error(RmsNorm::new(&x, &zeros(&[8]), 0.0).run(&out), "weight must have shape [16]");
+    assert_error(RmsNorm::new(&x, &weight, -1.0).run(&out), "eps must be finite and not negative");
+    assert_error(norm.weight_offset(f32::NAN).run(&out), "offset must be finite");
+    assert_error(norm.run(&out.to_dtype(DType::F32).unwrap()), "out must be f16, but is f32");
+    assert_error(norm.backward(&out, &out, None), "overlaps out_gradient");
+    assert_error(GatedActivation::new(Activation::Silu, &x, &zeros(&[2, 32])).run(&out), "ups must have shape [2, 16]");
     assert_error(soft_cap(&x, 30.0), "logits must be f32");
     assert_error(dropout(&x, 1.0, 0, 0, false, &out), "probability must be at least 0 and below 1");
     assert_error(fill_normal(&x.t().unwrap(), 1.0, 0), "out must be contiguous");
 
     let table = Tensor::zeros(&device, DType::F32, &[4, 32]).unwrap();
-    let rope = Rope { table: &table, positions: &indices, query_heads: 2, norms: None, norm_offset: 0.0, eps: 0.0 };
-    let forward = |rope: Rope, shape| rope.forward(&zeros(shape), &zeros(shape));
+    let rope =
+        NormedRope { table: &table, positions: &indices, query_heads: 2, norms: None, norm_offset: 0.0, eps: 0.0 };
+    let forward = |rope: NormedRope, shape| rope.forward(&zeros(shape), &zeros(shape));
     assert_error(forward(rope, &[2, 3, 16]), "the table turns 32 elements, but a head has 16");
     assert_error(forward(rope, &[2, 3, 40]), "must be multiples of 16");
     assert_error(forward(rope, &[2, 3, 528]), "the limit is 512");
     assert_error(forward(rope, &[2, 1, 32]), "query_heads is 2, but out has 1 heads");
-    assert_error(forward(Rope { table: &table.narrow(0, 0, 0).unwrap(), ..rope }, &[2, 3, 32]), "table is empty");
+    assert_error(forward(NormedRope { table: &table.narrow(0, 0, 0).unwrap(), ..rope }, &[2, 3, 32]), "table is empty");
     let (heads, sums) = (zeros(&[2, 3, 32]), (&zeros(&[32]), &zeros(&[32])));
     assert_error(rope.backward(&heads, &heads, Some(sums)), "there are norm_gradients, but no norms");
+    assert_error(
+        Rope::new(&table, &indices).backward(&zeros(&[2, 4, 32]), &heads),
+        "out_gradient must have shape [2, 3, 32]",
+    );
+    assert_error(Rope::new(&table, &x).run(&heads, &heads), "positions must have shape [2]");
+    assert_error(Rope::table(&device, 4, 32, 0.0), "theta must be finite and positive");
+    assert_error(Rope::table(&device, 4, 33, 100.0), "come in pairs");
+    assert_error(Rope::table_from_frequencies(&device, 4, &[f32::NAN; 8]), "the frequencies must be finite");
 }

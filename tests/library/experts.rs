@@ -1,9 +1,7 @@
 //! What the router and the experts promise beyond their references.
 
-use lanefuse::internal::{
-    ExpertInput, MappedExperts, QuantMatrix, QuantType, Random, Router, Routing, UploadRing, dry_twin, pin_variant,
-};
-use lanefuse::{DType, Device, Matmul, Tensor};
+use lanefuse::internal::{ExpertInput, MappedExperts, Random, Router, Routing, UploadRing, dry_twin, pin_variant};
+use lanefuse::{DType, Device, Matmul, QuantMatrix, QuantType, Tensor};
 
 use crate::{assert_error, devices, filled, floats, tensor};
 

@@ -4,12 +4,14 @@ mod attention;
 mod cross_entropy;
 mod decode_attention;
 mod decoder;
+mod decoder_example;
 mod delta_rule;
 mod downloads;
 mod experts;
 // It calls the simulator's functions, which only Linux has.
 #[cfg(target_os = "linux")]
 mod guest;
+mod linear_cross_entropy;
 mod matmul;
 mod optimizer;
 mod quant;
@@ -43,6 +45,21 @@ fn filled(device: &Device, dtype: DType, shape: &[usize], value: f32) -> Tensor 
 
 fn floats(tensor: &Tensor) -> Vec<f32> {
     tensor.to_dtype(DType::F32).unwrap().to_vec().unwrap()
+}
+
+fn ids(device: &Device, values: &[u32]) -> Tensor {
+    Tensor::from_slice(device, &[values.len()], values).unwrap()
+}
+
+/// Irregular values from -1 to 1.
+fn wavy(count: usize, seed: usize) -> Vec<f32> {
+    (0..count).map(|at| ((at * at + 100 * seed) as f32).sin()).collect()
+}
+
+#[track_caller]
+fn assert_near(found: &[f32], expected: &[f32]) {
+    let near = |(found, expected): (&f32, &f32)| (found - expected).abs() <= 1e-5 * expected.abs().max(1.0);
+    assert!(found.len() == expected.len() && found.iter().zip(expected).all(near), "{found:?} is not {expected:?}");
 }
 
 #[track_caller]

@@ -1,8 +1,8 @@
 //! Quantised matrices.
 
-use lanefuse::internal::ops::RmsNorm;
-use lanefuse::internal::{NormedInput, QuantMatrix, QuantType, Random, dry_twin, pin_variant};
-use lanefuse::{DType, Device, KernelPath, Tensor, f16};
+use lanefuse::internal::ops::RmsNormLayer;
+use lanefuse::internal::{MAX_MATVEC_ROWS, NormedInput, Random, dry_twin, pin_variant};
+use lanefuse::{DType, Device, Embedding, KernelPath, QuantMatmul, QuantMatrix, QuantType, Tensor, f16};
 
 use crate::{assert_error, devices, devices_on_each_path, filled, floats, tensor};
 
@@ -53,7 +53,7 @@ fn constant_rows(device: &Device, values: &[i8]) -> QuantMatrix {
 
 #[test]
 fn each_type_dequantises_as_gguf_py_does() {
-    assert_eq!(QuantType::ALL.map(|quant| quant.to_string()), GGUF_PY.map(|(name, ..)| name));
+    assert_eq!(Vec::from_iter(QuantType::all().map(|quant| quant.to_string())), GGUF_PY.map(|(name, ..)| name));
     for device in devices() {
         for (name, id, elements, bytes, expected) in GGUF_PY {
             let quant = QuantType::from_ggml_id(id).unwrap();
@@ -72,7 +72,7 @@ fn other_type_numbers_are_not_taken_for_ours() {
 
 #[test]
 fn rows_can_be_written_in_any_order() {
-    for quant in QuantType::ALL {
+    for quant in QuantType::all() {
         let (device, columns) = (Device::cpu(), 3 * quant.block_elements());
         let blocks = random_blocks(quant, 5 * columns);
         let pieced = QuantMatrix::empty(&device, quant, 5, columns).unwrap();
@@ -89,14 +89,16 @@ fn an_upload_in_several_stages_puts_each_row_in_its_place() {
     let values: Vec<_> = (0..600_000).map(|row| (row % 251) as i8).collect();
     let (device, rows) = (Device::cpu(), [0u32, 4095, 4096, 493_447, 493_448, 599_999]);
     let out = Tensor::empty(&device, DType::F32, &[6, 32]).unwrap();
-    constant_rows(&device, &values).gather_rows(&Tensor::from_slice(&device, &[6], &rows).unwrap(), &out).unwrap();
+    Embedding::quantised(&constant_rows(&device, &values), &Tensor::from_slice(&device, &[6], &rows).unwrap())
+        .run(&out)
+        .unwrap();
     assert_eq!(floats(&out), rows.map(|row| [f32::from(values[row as usize]); 32]).as_flattened());
 }
 
 #[test]
 fn an_output_head_stays_quantised_and_its_products_take_no_slab() {
     let (rows, columns) = (151_936, 4096);
-    for quant in QuantType::ALL {
+    for quant in QuantType::all() {
         let device = dry_twin(&Device::open("sim:gfx1151").unwrap());
         let matrix = QuantMatrix::empty(&device, quant, rows, columns).unwrap();
         let in_file = rows * columns / quant.block_elements() * quant.block_bytes();
@@ -104,32 +106,32 @@ fn an_output_head_stays_quantised_and_its_products_take_no_slab() {
 
         let [hidden, logits] = [columns, rows].map(|width| Tensor::empty(&device, DType::BF16, &[512, width]).unwrap());
         let before = device.memory_use().in_use;
-        matrix.apply(&hidden, None, None, &logits).unwrap();
-        matrix.apply_transposed(&logits, None, &hidden).unwrap();
+        QuantMatmul::new(&hidden, &matrix).run(&logits).unwrap();
+        QuantMatmul::input_gradient(&logits, &matrix).run(&hidden).unwrap();
         assert_eq!(device.memory_use().in_use, before);
         // The tile path has the input in 8 bits besides.
         device.set_path(KernelPath::Tile);
-        matrix.apply(&hidden, None, None, &logits).unwrap();
+        QuantMatmul::new(&hidden, &matrix).run(&logits).unwrap();
         assert!(device.memory_use().peak - before < 8 << 20, "{quant}: {:?}", device.memory_use());
     }
 }
 
 #[test]
 fn a_matvec_gives_a_row_the_same_bits_in_any_company() {
-    let (rows, columns, most) = (5, 2304, QuantMatrix::MAX_MATVEC_ROWS);
+    let (rows, columns, most) = (5, 2304, MAX_MATVEC_ROWS);
     let mut random = Random::new(0);
     let mut values: Vec<_> = (0..most * columns).map(|_| random.normal() as f32).collect();
     values[columns] = f32::NAN;
     for device in devices() {
         pin_variant(&device, Some("vector"));
         let input = tensor(&device, DType::F32, &[most, columns], &values);
-        for quant in QuantType::ALL {
+        for quant in QuantType::all() {
             // Without this bit, no scale is above 2.
             let blocks: Vec<_> = random_blocks(quant, rows * columns).iter().map(|byte| byte & !0x40).collect();
             let matrix = QuantMatrix::new(&device, quant, rows, columns, &blocks).unwrap();
             let results = |first, count| {
                 let out = Tensor::empty(&device, DType::F32, &[count, rows]).unwrap();
-                matrix.apply(&input.narrow(0, first, count).unwrap(), None, None, &out).unwrap();
+                QuantMatmul::new(&input.narrow(0, first, count).unwrap(), &matrix).run(&out).unwrap();
                 floats(&out)
             };
             let together = results(0, most);
@@ -152,7 +154,7 @@ fn the_tiles_of_one_path_give_a_row_the_same_bits_unless_k_is_split() {
         let results = |first, count| {
             let input = tensor(&device, DType::BF16, &[count, columns], &values[first * columns..][..count * columns]);
             let out = Tensor::empty(&device, DType::F32, &[count, rows]).unwrap();
-            matrix.apply(&input, None, None, &out).unwrap();
+            QuantMatmul::new(&input, &matrix).run(&out).unwrap();
             floats(&out)
         };
         let together = results(0, 40);
@@ -170,7 +172,7 @@ fn an_override_for_other_ops_leaves_one_row_to_the_matvec() {
         device.set_path(KernelPath::Mma);
         pin_variant(&device, Some("mma_large"));
         let (input, out) = (filled(&device, DType::F32, &[1, 32], 1.0), filled(&device, DType::F32, &[1, 2], 0.0));
-        constant_rows(&device, &[1, 2]).apply(&input, None, None, &out).unwrap();
+        QuantMatmul::new(&input, &constant_rows(&device, &[1, 2])).run(&out).unwrap();
         assert_eq!(floats(&out), [32.0, 64.0], "{device}");
     }
 }
@@ -180,7 +182,7 @@ fn the_largest_codes_do_not_saturate_and_zeros_stay_zeros() {
     for device in devices() {
         let input = tensor(&device, DType::F32, &[3, 32], [[127.0; 32], [-127.0; 32], [0.0; 32]].as_flattened());
         let out = filled(&device, DType::F32, &[3, 2], f32::NAN);
-        constant_rows(&device, &[-128, 127]).apply(&input, None, None, &out).unwrap();
+        QuantMatmul::new(&input, &constant_rows(&device, &[-128, 127])).run(&out).unwrap();
         assert_eq!(floats(&out), [-520_192., 516_128., 520_192., -516_128., 0., 0.], "{device}");
     }
 }
@@ -190,15 +192,15 @@ fn empty_operands_work() {
     for device in devices() {
         let ones = |shape: &[usize]| filled(&device, DType::BF16, shape, 1.0);
         let (matrix, no_rows) = (constant_rows(&device, &[1, 2]), constant_rows(&device, &[]));
-        matrix.apply(&ones(&[0, 32]), None, None, &ones(&[0, 2])).unwrap();
-        matrix.apply_transposed(&ones(&[0, 2]), None, &ones(&[0, 32])).unwrap();
+        QuantMatmul::new(&ones(&[0, 32]), &matrix).run(&ones(&[0, 2])).unwrap();
+        QuantMatmul::input_gradient(&ones(&[0, 2]), &matrix).run(&ones(&[0, 32])).unwrap();
         matrix.dequantise(2, &ones(&[0, 32])).unwrap();
         for m in [1, 20] {
-            no_rows.apply(&ones(&[m, 32]), None, None, &ones(&[m, 0])).unwrap();
+            QuantMatmul::new(&ones(&[m, 32]), &no_rows).run(&ones(&[m, 0])).unwrap();
         }
         let (summed, gathered) = (ones(&[1, 32]), ones(&[1, 32]));
-        no_rows.apply_transposed(&ones(&[1, 0]), None, &summed).unwrap();
-        no_rows.gather_rows(&Tensor::from_slice(&device, &[1], &[0u32]).unwrap(), &gathered).unwrap();
+        QuantMatmul::input_gradient(&ones(&[1, 0]), &no_rows).run(&summed).unwrap();
+        Embedding::quantised(&no_rows, &Tensor::from_slice(&device, &[1], &[0u32]).unwrap()).run(&gathered).unwrap();
         assert_eq!([floats(&summed), floats(&gathered)], [[0.0; 32]; 2], "{device}");
     }
 }
@@ -217,20 +219,25 @@ fn wrong_arguments_are_named() {
     assert_error(matrix.write_rows(usize::MAX, &[0; 34]), "pass the matrix's 2");
     assert_error(matrix.dequantise(1, &ones(&[2, 32])), "2 rows from 1 pass the matrix's 2");
     assert_error(matrix.dequantise(0, &ones(&[2, 64])), "out must have shape [2, 32]");
-    assert_error(matrix.gather_rows(&ones(&[2]), &ones(&[2, 32])), "indices must be u32");
+    assert_error(Embedding::quantised(&matrix, &ones(&[2])).run(&ones(&[2, 32])), "ids must be u32");
     for m in [2, 20] {
         let (input, out) = (ones(&[m, 32]), ones(&[m, 2]));
-        assert_error(matrix.apply(&ones(&[m, 64]), None, None, &out), "input must have shape");
-        assert_error(matrix.apply(&input, Some(&ones(&[3])), None, &out), "bias must have shape [2]");
-        assert_error(matrix.apply(&input, None, Some(&input), &out), "addend must have shape");
-        assert_error(matrix.apply(&input, None, None, &out.to_dtype(DType::F16).unwrap()), "out must be f32");
-        assert_error(matrix.apply(&input, None, None, &input.narrow(1, 0, 2).unwrap()), "overlaps input");
-        assert_error(constant_rows(&Device::cpu(), &[1, 2]).apply(&input, None, None, &out), "the matrix is on cpu");
-        assert_error(matrix.apply_transposed(&input, None, &ones(&[m, 32])), "gradient must have shape");
+        assert_error(QuantMatmul::new(&ones(&[m, 64]), &matrix).run(&out), "input must have shape");
+        assert_error(QuantMatmul::new(&input, &matrix).bias(&ones(&[3])).run(&out), "bias must have shape [2]");
+        assert_error(QuantMatmul::new(&input, &matrix).addend(&input).run(&out), "addend must have shape");
+        assert_error(QuantMatmul::new(&input, &matrix).run(&out.to_dtype(DType::F16).unwrap()), "out must be f32");
+        assert_error(QuantMatmul::new(&input, &matrix).run(&input.narrow(1, 0, 2).unwrap()), "overlaps input");
+        assert_error(
+            QuantMatmul::new(&input, &constant_rows(&Device::cpu(), &[1, 2])).run(&out),
+            "the matrix is on cpu",
+        );
+        assert_error(QuantMatmul::input_gradient(&input, &matrix).run(&ones(&[m, 32])), "out_gradient must have shape");
+        let with_bias = QuantMatmul::input_gradient(&out, &matrix).bias(&input).run(&input);
+        assert_error(with_bias, "the input's gradient takes no bias");
     }
     for device in devices() {
         let ones = |shape: &[usize]| filled(&device, DType::F32, shape, 1.0);
-        let norm = RmsNorm { weight: &ones(&[16]), offset: 0.0, eps: 0.0 };
+        let norm = RmsNormLayer { weight: &ones(&[16]), offset: 0.0, eps: 0.0 };
         let result = constant_rows(&device, &[1, 2]).apply_normed(
             NormedInput { norm, input: &ones(&[1, 32]), post_norm: None },
             None,

@@ -1,7 +1,7 @@
 //! The CPU's threads.
 
-use lanefuse::internal::{QuantMatrix, QuantType, Random, run_pass};
-use lanefuse::{Attention, DType, Device, Matmul, Tensor};
+use lanefuse::internal::{Random, run_pass};
+use lanefuse::{Attention, DType, Device, Matmul, QuantMatmul, QuantMatrix, QuantType, Tensor};
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 
@@ -20,7 +20,7 @@ fn results(device: &Device) -> Vec<f32> {
     let blocks: Vec<_> = (0..300 * 33 * 18).map(|at| (at % 61) as u8).collect();
     let (matrix, matvec) =
         (QuantMatrix::new(device, QuantType::IQ4_NL, 300, 1056, &blocks).unwrap(), normal(&[1, 300]));
-    matrix.apply(&a.narrow(0, 0, 1).unwrap(), None, None, &matvec).unwrap();
+    QuantMatmul::new(&a.narrow(0, 0, 1).unwrap(), &matrix).run(&matvec).unwrap();
 
     let [queries, out, out_gradient, of_queries] = [(); 4].map(|()| normal(&[80, 6, 64]));
     let [keys, values, of_keys, of_values] = [(); 4].map(|()| normal(&[80, 1, 64]));

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse::internal::{Finding, QuantType, Tuner, Workload};
-use lanefuse::{DType, Error};
+use lanefuse::internal::{Finding, Tuner, Workload};
+use lanefuse::{DType, Error, QuantType};
 use lanefuse_engine::architecture::{AttentionShape, FeedForward, ModelConfig};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::model::head_chunk;

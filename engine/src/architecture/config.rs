@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use lanefuse::internal::QuantType;
+use lanefuse::QuantType;
 
 use super::config_json::ConfigJson;
 use super::{AttentionShape, Family, FeedForward, Mixer, WeightId, WeightRole};

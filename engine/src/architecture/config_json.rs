@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lanefuse::internal::ops::Activation;
+use lanefuse::Activation;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 

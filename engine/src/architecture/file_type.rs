@@ -2,8 +2,7 @@
 
 use std::str::FromStr;
 
-use lanefuse::DType;
-use lanefuse::internal::QuantType;
+use lanefuse::{DType, QuantType};
 
 use super::{ModelConfig, WeightId, WeightRole};
 use crate::Error;
@@ -38,13 +37,11 @@ impl FromStr for FileType {
             "bf16" => Ok(Self::Bf16),
             "q8_0" => Ok(Self::Q8_0),
             "q4_k_m" => Ok(Self::Q4KM),
-            other => {
-                QuantType::ALL.into_iter().find(|&kind| named(kind) == other).map(Self::Uniform).ok_or_else(|| {
-                    let kinds = QuantType::ALL.map(named).join(", ");
-                    let known = "use f32, f16, bf16, q8_0 or q4_k_m or, for random weights, any of";
-                    Error::Setting(format!("the type {name:?} is unknown; {known} {kinds}"))
-                })
-            }
+            other => QuantType::all().find(|&kind| named(kind) == other).map(Self::Uniform).ok_or_else(|| {
+                let kinds = Vec::from_iter(QuantType::all().map(named)).join(", ");
+                let known = "use f32, f16, bf16, q8_0 or q4_k_m or, for random weights, any of";
+                Error::Setting(format!("the type {name:?} is unknown; {known} {kinds}"))
+            }),
         }
     }
 }

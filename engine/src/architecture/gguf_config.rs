@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lanefuse::internal::ops::Activation;
+use lanefuse::Activation;
 
 use super::config::{limit, within};
 use super::{

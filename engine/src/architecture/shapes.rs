@@ -1,6 +1,6 @@
 //! The two sublayers of a decoder layer: the mixer, which lets tokens see each other, and the feed-forward.
 
-use lanefuse::internal::ops::Activation;
+use lanefuse::Activation;
 
 use super::Rope;
 

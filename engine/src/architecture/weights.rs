@@ -1,7 +1,6 @@
 //! Which weights a decoder has, and the shape of each.
 
-use lanefuse::DType;
-use lanefuse::internal::QuantType;
+use lanefuse::{DType, QuantType};
 
 use super::WeightRole::{self, *};
 use super::{FeedForward, Mixer, ModelConfig, WeightId};

@@ -6,8 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use lanefuse::DType;
-use lanefuse::internal::QuantType;
+use lanefuse::{DType, QuantType};
 use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 

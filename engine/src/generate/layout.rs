@@ -1,6 +1,6 @@
 //! How a scheduler spends memory.
 
-use lanefuse::internal::CacheType;
+use lanefuse::CacheType;
 
 use crate::model::{CacheSize, Model};
 

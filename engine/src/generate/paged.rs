@@ -3,8 +3,7 @@
 //! A slot keeps its tokens after its request ends, and is swapped out to the host when its pages are needed. Slots
 //! with a common prefix share pages. A shared page is full, and never gets other tokens.
 
-use lanefuse::Tensor;
-use lanefuse::internal::PAGE_TOKENS;
+use lanefuse::{PAGE_TOKENS, Tensor};
 
 use super::host_prompt_cache::{Conversation, HostPromptCache, common_start};
 use super::layout::{HostCacheLimits, Layout};

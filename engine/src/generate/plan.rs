@@ -3,8 +3,8 @@
 
 use std::fmt;
 
-use lanefuse::Device;
-use lanefuse::internal::{PAGE_TOKENS, set_aside};
+use lanefuse::internal::set_aside;
+use lanefuse::{Device, PAGE_TOKENS};
 
 use super::layout::{HostCacheLimits, Layout, longest_step};
 use super::sampler::{Sampler, draw_tokens};

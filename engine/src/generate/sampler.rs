@@ -1,7 +1,7 @@
 //! The settings of each draw, and the probabilities behind it.
 
-use lanefuse::internal::{Random, Sampling, sample};
-use lanefuse::{DType, Tensor};
+use lanefuse::internal::Random;
+use lanefuse::{DType, Draw, Sample, Sampling, Tensor};
 
 use crate::{Error, Result};
 
@@ -26,19 +26,24 @@ impl Sampler {
 
     /// Always takes the likeliest token.
     pub fn greedy() -> Self {
-        Self { settings: Sampling { temperature: 0.0, ..Sampling::default() }, window: 0, seed: 0 }
+        Self { settings: Sampling::greedy(), window: 0, seed: 0 }
     }
 
     /// The draw that follows `tokens` and then `draft_tokens`.
-    pub(super) fn draw(&self, tokens: &[u32], draft_tokens: &[u32]) -> Sampling {
-        let position = tokens.len() + draft_tokens.len();
-        let recent = tokens.iter().chain(draft_tokens).skip(position.saturating_sub(self.window)).copied().collect();
-        Sampling { recent, uniform: self.uniform(2 * position), ..self.settings.clone() }
+    pub(super) fn draw(&self, tokens: &[u32], draft_tokens: &[u32]) -> Draw {
+        self.nth_draw(tokens, draft_tokens, 0)
     }
 
     /// A second draw after `tokens`, which has nothing to do with the first.
-    pub(super) fn redraw(&self, tokens: &[u32]) -> Sampling {
-        Sampling { uniform: self.uniform(2 * tokens.len() + 1), ..self.draw(tokens, &[]) }
+    pub(super) fn redraw(&self, tokens: &[u32]) -> Draw {
+        self.nth_draw(tokens, &[], 1)
+    }
+
+    /// Each position has two random numbers.
+    fn nth_draw(&self, tokens: &[u32], draft_tokens: &[u32], nth: usize) -> Draw {
+        let position = tokens.len() + draft_tokens.len();
+        let recent = tokens.iter().chain(draft_tokens).skip(position.saturating_sub(self.window));
+        Draw::new(self.settings, self.uniform(2 * position + nth)).recent(recent.copied())
     }
 
     fn uniform(&self, index: usize) -> f32 {
@@ -48,9 +53,9 @@ impl Sampler {
 }
 
 /// One token for each row of `logits`, which this may overwrite.
-pub(super) fn draw_tokens(logits: &Tensor, draws: &[Sampling]) -> Result<Vec<u32>> {
+pub(super) fn draw_tokens(logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
     let tokens = Tensor::empty(logits.device(), DType::U32, &[draws.len()])?;
-    sample(logits, draws, &tokens)?;
+    Sample::new(logits, draws).run(&tokens)?;
     Ok(tokens.to_vec()?)
 }
 

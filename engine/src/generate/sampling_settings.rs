@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use lanefuse::internal::Sampling;
+use lanefuse::Sampling;
 use serde::Serialize;
 
 use super::Sampler;
@@ -54,16 +54,14 @@ impl SamplingSettings {
     /// As [`sampler`](Self::sampler), with another seed.
     pub(crate) fn sampler_with(&self, seed: u64) -> Result<Sampler> {
         let Self { repeat_penalty, frequency_penalty, presence_penalty, top_k, top_p, min_p, temperature, .. } = *self;
-        let settings = Sampling {
-            repeat_penalty,
-            frequency_penalty,
-            presence_penalty,
-            top_k,
-            top_p,
-            min_p,
-            temperature,
-            ..Sampling::default()
-        };
+        let settings = Sampling::default()
+            .repeat_penalty(repeat_penalty)
+            .frequency_penalty(frequency_penalty)
+            .presence_penalty(presence_penalty)
+            .top_k(top_k)
+            .top_p(top_p)
+            .min_p(min_p)
+            .temperature(temperature);
         Sampler::new(settings, usize::try_from(self.repeat_last_n).unwrap_or(usize::MAX), seed)
     }
 }

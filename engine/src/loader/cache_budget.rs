@@ -1,6 +1,6 @@
 //! How many tokens the cache holds, and how its slots share them.
 
-use lanefuse::internal::PAGE_TOKENS;
+use lanefuse::PAGE_TOKENS;
 
 use crate::architecture::ModelConfig;
 use crate::generate::HostCacheLimits;

@@ -3,8 +3,7 @@
 use std::num::NonZero;
 use std::sync::Arc;
 
-use lanefuse::internal::CacheType;
-use lanefuse::{DType, Device};
+use lanefuse::{CacheType, DType, Device};
 
 use super::CacheBudget;
 use super::serving_fit::Setup;

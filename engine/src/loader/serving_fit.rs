@@ -1,7 +1,6 @@
 //! The settings that decide how much memory serving takes, and the nearest ones that fit.
 
-use lanefuse::internal::{CacheType, QuantType};
-use lanefuse::{DType, Device};
+use lanefuse::{CacheType, DType, Device, QuantType};
 
 use super::CacheBudget;
 use crate::architecture::ModelConfig;

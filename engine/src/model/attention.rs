@@ -1,8 +1,8 @@
 //! Causal self-attention with RoPE. One product gives the queries, keys and values, which stay side by side.
 
-use lanefuse::internal::ops::{Activation, Rope, gated_activation, gated_activation_backward, scale};
+use lanefuse::internal::ops::{NormedRope, scale};
 use lanefuse::internal::{NormedInput, Rotation};
-use lanefuse::{Attention, DType, Sequences, Tensor};
+use lanefuse::{Activation, Attention, DType, GatedActivation, Sequences, Tensor};
 
 use super::builder::Builder;
 use super::linear::{self, Linear};
@@ -87,7 +87,7 @@ impl SelfAttention {
         let mut gated = mixed.clone();
         if let Some(gates) = &gates {
             gated = empty_like(&mixed, mixed.shape())?;
-            gated_activation(Activation::Sigmoid, gates, &mixed, &gated)?;
+            GatedActivation::new(Activation::Sigmoid, gates, &mixed).run(&gated)?;
         }
         let (stream, output) = self.output.forward(gated.reshape(&[tokens, heads * head_dim])?, pass, residual)?;
         Ok((stream, Record { qkv, projected, attended, mixed, output }))
@@ -126,12 +126,8 @@ impl SelfAttention {
         let (inputs, mut of) = (self.parts(&projected)?, self.parts(&gradient)?);
         if let Some((gates, of_gates)) = inputs.gates.as_ref().zip(of.gates.as_ref()) {
             let gated_gradient = std::mem::replace(&mut mixed_gradient, empty_like(&mixed, mixed.shape())?);
-            gated_activation_backward(
-                Activation::Sigmoid,
-                [gates, &mixed],
-                &gated_gradient,
-                [of_gates, &mixed_gradient],
-            )?;
+            GatedActivation::new(Activation::Sigmoid, gates, &mixed)
+                .backward(&gated_gradient, [of_gates, &mixed_gradient])?;
         }
         if self.shape.keys_are_values {
             of.values = empty_like(&values, values.shape())?;
@@ -194,8 +190,8 @@ impl SelfAttention {
         Ok([rotated.narrow(1, 0, heads)?, rotated.narrow(1, heads, kv_heads)?])
     }
 
-    fn rope<'a>(&'a self, first_head: usize, pass: &'a Pass) -> Rope<'a> {
-        Rope {
+    fn rope<'a>(&'a self, first_head: usize, pass: &'a Pass) -> NormedRope<'a> {
+        NormedRope {
             table: &self.rotations,
             positions: &pass.positions,
             query_heads: self.shape.heads - first_head,
@@ -206,7 +202,12 @@ impl SelfAttention {
     }
 
     /// RoPE's op without any angle is a norm of heads.
-    fn value_norm<'a>(&'a self, zeros: &'a Tensor, no_angles: &'a Tensor, pass: &'a Pass) -> Rope<'a> {
-        Rope { table: no_angles, norms: Some((zeros, zeros)), norm_offset: 1.0, ..self.rope(self.shape.heads, pass) }
+    fn value_norm<'a>(&'a self, zeros: &'a Tensor, no_angles: &'a Tensor, pass: &'a Pass) -> NormedRope<'a> {
+        NormedRope {
+            table: no_angles,
+            norms: Some((zeros, zeros)),
+            norm_offset: 1.0,
+            ..self.rope(self.shape.heads, pass)
+        }
     }
 }

@@ -3,14 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use lanefuse::internal::{MappedExperts, QuantMatrix, QuantType, UploadRing, dry_twin, is_dry};
-use lanefuse::{Device, Tensor};
+use lanefuse::internal::{MappedExperts, UploadRing, dry_twin, is_dry};
+use lanefuse::{Device, QuantMatrix, QuantType, Tensor};
 
 use super::blueprint::{Blueprint, Source};
 use super::gradients::GradientBuffers;
 use super::lora::{Adapter, Adapters};
 use super::matrix::Matrix;
-use super::rotations;
 use super::stack::Stack;
 use super::weight::{Group, NamedWeight, Weight};
 use crate::Result;
@@ -70,7 +69,8 @@ impl<'a> Builder<'a> {
         if let Some((_, table)) = self.rotations.iter().find(|(known, _)| known == rope) {
             return Ok(table.clone());
         }
-        let table = rotations::table(&self.stage.device, rope, self.blueprint.positions)?;
+        let table =
+            lanefuse::Rope::table_from_frequencies(&self.stage.device, self.blueprint.positions, &rope.frequencies())?;
         self.rotations.push((rope.clone(), table.clone()));
         Ok(table)
     }

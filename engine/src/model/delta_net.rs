@@ -2,12 +2,9 @@
 //!
 //! One product gives the convolution's input, the gate `z`, and the rule's `b` and `a`, which stay side by side.
 
-use lanefuse::Tensor;
 use lanefuse::internal::NormedInput;
-use lanefuse::internal::ops::{
-    Activation, Convolution, DeltaGradients, DeltaHeads, DeltaNetStep, DeltaRule, RmsNorm, gated_activation,
-    gated_activation_backward,
-};
+use lanefuse::internal::ops::{Convolution, DeltaGradients, DeltaHeads, DeltaNetStep, DeltaRule};
+use lanefuse::{Activation, GatedActivation, RmsNorm, Tensor};
 
 use super::builder::Builder;
 use super::linear::{self, Linear};
@@ -88,7 +85,7 @@ impl DeltaNet {
             self.convolution(&parts, pass).forward(history, &qkv)?;
             self.rule(&qkv, &parts, pass).forward(memory, &mixed)?;
             let gated = self.normed(&mixed)?;
-            gated_activation(Activation::Silu, &parts.z, &gated, &gated)?;
+            GatedActivation::new(Activation::Silu, &parts.z, &gated).run(&gated)?;
             gated
         };
         let (stream, output) = self.output.forward(gated, pass, residual)?;
@@ -112,15 +109,15 @@ impl DeltaNet {
     /// Sets the gradient of `z`, and returns that of `mixed` in the memory of `gradient`.
     fn gated_norm_backward(&self, mixed: Tensor, [z, of_z]: [&Tensor; 2], gradient: Tensor) -> Result<Tensor> {
         let normed = self.normed(&mixed)?;
-        gated_activation_backward(Activation::Silu, [z, &normed], &gradient, [of_z, &normed])?;
+        GatedActivation::new(Activation::Silu, z, &normed).backward(&gradient, [of_z, &normed])?;
         let (input, of_normed, of_input) = (self.by_head(&mixed)?, self.by_head(&normed)?, self.by_head(&gradient)?);
-        self.norm().backward(&input, &of_normed, None, &of_input, self.norm.gradient.as_ref())?;
+        self.norm(&input).backward(&of_normed, &of_input, self.norm.gradient.as_ref())?;
         Ok(gradient)
     }
 
     fn normed(&self, mixed: &Tensor) -> Result<Tensor> {
         let normed = empty_like(mixed, mixed.shape())?;
-        self.norm().forward(&self.by_head(mixed)?, &self.by_head(&normed)?)?;
+        self.norm(&self.by_head(mixed)?).run(&self.by_head(&normed)?)?;
         Ok(normed)
     }
 
@@ -148,7 +145,7 @@ impl DeltaNet {
     }
 
     /// Unlike the model's other norms, this one has no offset.
-    fn norm(&self) -> RmsNorm<'_> {
-        RmsNorm { weight: &self.norm.value, offset: 0.0, eps: self.eps }
+    fn norm<'a>(&'a self, heads: &'a Tensor) -> RmsNorm<'a> {
+        RmsNorm::new(heads, &self.norm.value, self.eps)
     }
 }

@@ -1,8 +1,7 @@
 //! `down(activation(gate(x)) * up(x))`, with the gate and up projections as one product.
 
-use lanefuse::Tensor;
-use lanefuse::internal::ops::{Activation, gated_activation, gated_activation_backward};
 use lanefuse::internal::{GatedWeights, NormedInput};
+use lanefuse::{Activation, GatedActivation, Tensor};
 
 use super::builder::Builder;
 use super::linear::{self, Linear};
@@ -66,7 +65,7 @@ impl Dense {
     fn activate(&self, (gates_and_ups, gate_up): (Tensor, linear::Record), pass: &Pass) -> Result<Record> {
         let [gates, ups] = split_columns(&gates_and_ups)?;
         let gated = empty_like(&ups, ups.shape())?;
-        gated_activation(self.activation, &gates, &ups, &gated)?;
+        GatedActivation::new(self.activation, &gates, &ups).run(&gated)?;
         Ok(Record { gate_up: Some((gate_up, gates_and_ups)), down: self.down.record(gated, pass)? })
     }
 
@@ -80,7 +79,8 @@ impl Dense {
             unreachable!("training keeps them")
         };
         let (in_place, gated_gradient) = (split_columns(&gates_and_ups)?, self.down.backward(down, output_gradient)?);
-        gated_activation_backward(self.activation, in_place.each_ref(), &gated_gradient, in_place.each_ref())?;
+        GatedActivation::new(self.activation, &in_place[0], &in_place[1])
+            .backward(&gated_gradient, in_place.each_ref())?;
         drop(gated_gradient);
         self.gate_up.backward(gate_up, &gates_and_ups)
     }

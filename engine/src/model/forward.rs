@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use lanefuse::internal::ops::{scale, scatter_add_rows};
+use lanefuse::internal::ops::scale;
 use lanefuse::internal::{Span, run_pass};
-use lanefuse::{Device, Sequences, Tensor};
+use lanefuse::{Device, Embedding, Sequences, Tensor};
 
 use super::cache::{Cache, Run};
 use super::norm::Stream;
@@ -59,9 +59,11 @@ impl Forward<'_> {
             layer.backward(&input, record, &gradient, &pass)?;
             on_gradient(Group::Layer(index))?;
         }
-        if let Some(table) = model.embedding.trained().and_then(|weight| weight.gradient.as_ref()) {
+        if let Some(table) = model.embedding.trained()
+            && let Some(table_gradient) = &table.gradient
+        {
             model.scale_embedded(&gradient)?;
-            scatter_add_rows(&gradient, &embedding_rows, table)?;
+            Embedding::new(&table.value, &embedding_rows).backward(&gradient, table_gradient)?;
         }
         on_gradient(Group::Embedding)
     }

@@ -1,8 +1,8 @@
 //! A linear layer: one or several projections of the same input, with their biases and adapters.
 
-use lanefuse::Tensor;
+use lanefuse::internal::NormedInput;
 use lanefuse::internal::ops::column_sum;
-use lanefuse::internal::{NormedInput, QuantMatrix};
+use lanefuse::{QuantMatrix, Tensor};
 
 use super::builder::Builder;
 use super::lora;

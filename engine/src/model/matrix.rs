@@ -1,8 +1,6 @@
-//! A weight matrix, dense or quantised, and the three ways in which a model uses one.
+//! A weight matrix, dense or quantised, and the ways in which a model uses one.
 
-use lanefuse::internal::QuantMatrix;
-use lanefuse::internal::ops::gather_rows;
-use lanefuse::{Matmul, Tensor};
+use lanefuse::{Embedding, LinearCrossEntropy, Matmul, QuantMatmul, QuantMatrix, Tensor};
 
 use super::tensors::empty_like;
 use super::weight::Weight;
@@ -67,7 +65,7 @@ impl Matrix {
     pub fn apply(&self, input: &Tensor, bias: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
         Ok(match self {
             Self::Dense(weight) => product(input, &weight.value.t()?, bias, addend, out),
-            Self::Quantised(matrix) => matrix.apply(input, bias, addend, out),
+            Self::Quantised(matrix) => QuantMatmul::new(input, matrix).bias(bias).addend(addend).run(out),
             Self::Permuted(matrix, order) => return matrix.apply(&order.apply(input)?, bias, addend, out),
         }?)
     }
@@ -76,7 +74,7 @@ impl Matrix {
     pub fn apply_transposed(&self, gradient: &Tensor, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
         Ok(match self {
             Self::Dense(weight) => product(gradient, &weight.value, None, addend, out),
-            Self::Quantised(matrix) => matrix.apply_transposed(gradient, addend, out),
+            Self::Quantised(matrix) => QuantMatmul::input_gradient(gradient, matrix).addend(addend).run(out),
             Self::Permuted(matrix, order) => {
                 let permuted = addend.map_or_else(|| empty_like(out, out.shape()), |addend| order.apply(addend))?;
                 matrix.apply_transposed(gradient, addend.and(Some(&permuted)), &permuted)?;
@@ -85,10 +83,19 @@ impl Matrix {
         }?)
     }
 
+    /// The loss, with this matrix as the output head.
+    pub fn cross_entropy<'a>(&'a self, hidden: &'a Tensor, targets: &'a Tensor) -> LinearCrossEntropy<'a> {
+        match self {
+            Self::Dense(weight) => LinearCrossEntropy::new(hidden, &weight.value, targets),
+            Self::Quantised(matrix) => LinearCrossEntropy::quantised(hidden, matrix, targets),
+            Self::Permuted(..) => unreachable!("no head is permuted"),
+        }
+    }
+
     pub fn gather_rows(&self, indices: &Tensor, out: &Tensor) -> Result<()> {
         Ok(match self {
-            Self::Dense(weight) => gather_rows(&weight.value, indices, out),
-            Self::Quantised(matrix) => matrix.gather_rows(indices, out),
+            Self::Dense(weight) => Embedding::new(&weight.value, indices).run(out),
+            Self::Quantised(matrix) => Embedding::quantised(matrix, indices).run(out),
             Self::Permuted(..) => unreachable!("no embedding is permuted"),
         }?)
     }

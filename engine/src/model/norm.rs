@@ -1,7 +1,7 @@
 //! An RMSNorm of the residual stream's width.
 
 use lanefuse::Tensor;
-use lanefuse::internal::ops::RmsNorm;
+use lanefuse::internal::ops::RmsNormLayer;
 use lanefuse::internal::{NormedInput, PostNorm};
 
 use super::builder::Builder;
@@ -83,16 +83,16 @@ impl Norm {
     /// The input's gradient.
     pub fn backward(&self, input: &Tensor, output_gradient: &Tensor) -> Result<Tensor> {
         let gradient = empty_like(input, input.shape())?;
-        self.op().backward(input, output_gradient, None, &gradient, self.weight.gradient.as_ref())?;
+        self.op().of(input).backward(output_gradient, &gradient, self.weight.gradient.as_ref())?;
         Ok(gradient)
     }
 
     /// Adds the input's gradient to `gradient`.
     pub fn backward_onto(&self, input: &Tensor, output_gradient: Tensor, gradient: &Tensor) -> Result<()> {
-        Ok(self.op().backward(input, &output_gradient, Some(gradient), gradient, self.weight.gradient.as_ref())?)
+        Ok(self.op().of(input).backward_adding(&output_gradient, gradient, self.weight.gradient.as_ref())?)
     }
 
-    fn op(&self) -> RmsNorm<'_> {
-        RmsNorm { weight: &self.weight.value, offset: self.offset, eps: self.eps }
+    fn op(&self) -> RmsNormLayer<'_> {
+        RmsNormLayer { weight: &self.weight.value, offset: self.offset, eps: self.eps }
     }
 }

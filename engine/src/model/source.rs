@@ -1,8 +1,8 @@
 //! Gives weights their values: from files, or random ones for benchmarks.
 
-use lanefuse::Tensor;
 use lanefuse::internal::ops::fill_normal;
-use lanefuse::internal::{Blocks, QuantMatrix, QuantType, Random};
+use lanefuse::internal::{Blocks, Random};
+use lanefuse::{QuantMatrix, QuantType, Tensor};
 
 use super::blueprint::{Blueprint, Source};
 use super::tensors::load;

@@ -1,7 +1,7 @@
 //! One matrix for each expert, however they are held.
 
-use lanefuse::internal::{Assignment, ExpertInput, MappedExperts, QuantMatrix};
-use lanefuse::{Matmul, Tensor};
+use lanefuse::internal::{Assignment, ExpertInput, MappedExperts};
+use lanefuse::{Matmul, QuantMatrix, Tensor};
 
 use super::tensors::empty_like;
 use super::weight::Weight;

@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use lanefuse::DType;
-use lanefuse::internal::QuantType;
+use lanefuse::{DType, QuantType};
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
 use lanefuse_engine::formats::{Floats, TensorSpec, write_model_weights, write_safetensors};

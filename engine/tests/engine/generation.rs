@@ -1,7 +1,7 @@
 //! The cache changes no token.
 
-use lanefuse::internal::{PAGE_TOKENS, Random};
-use lanefuse::{DType, Device, Tensor};
+use lanefuse::internal::Random;
+use lanefuse::{DType, Device, PAGE_TOKENS, Tensor};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::generate::{Generator, Sampler};
 use lanefuse_engine::model::{Blueprint, Gradients, Mode, Model, Source};

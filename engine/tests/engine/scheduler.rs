@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lanefuse::internal::{CacheType, PAGE_TOKENS, Random, Sampling};
-use lanefuse::{DType, Device};
+use lanefuse::internal::Random;
+use lanefuse::{CacheType, DType, Device, PAGE_TOKENS, Sampling};
 use lanefuse_engine::Error;
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::files::ModelFolder;
@@ -112,12 +112,12 @@ pub fn greedy(prompt: &[u32], count: usize) -> Request {
 }
 
 pub fn sampler(seed: u64) -> Sampler {
-    let settings = Sampling { top_k: 0, top_p: 1.0, min_p: 0.0, temperature: 1.0, ..Sampling::default() };
+    let settings = Sampling::unfiltered();
     Sampler::new(settings, 0, seed).unwrap()
 }
 
 pub fn penalised(prompt: &[u32], count: usize, seed: u64) -> Request {
-    let settings = Sampling { repeat_penalty: 1.3, frequency_penalty: 0.2, ..Sampling::default() };
+    let settings = Sampling::default().repeat_penalty(1.3).frequency_penalty(0.2);
     Request { sampler: Sampler::new(settings, 8, seed).unwrap(), ..greedy(prompt, count) }
 }
 

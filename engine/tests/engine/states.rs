@@ -1,7 +1,7 @@
 //! Sliding and recurrent layers: rings, snapshots and the host's cache save work, and change no token.
 
-use lanefuse::internal::{CacheType, Random};
-use lanefuse::{DType, Device};
+use lanefuse::internal::Random;
+use lanefuse::{CacheType, DType, Device};
 use lanefuse_engine::Error;
 use lanefuse_engine::generate::*;
 use serde_json::{Value, json};

@@ -11,9 +11,9 @@ use crate::runtime::maths::{exp, reduce, tanh};
 
 pub(super) fn run(op: &CrossEntropy, host: &Host) {
     let (logits, targets) = (host.rows(op.logits), host.elements::<u32>(op.targets));
-    let (soft_cap, gradient_scale) = (op.soft_cap, op.gradient_scale);
+    let (soft_cap, loss_gradients) = (op.soft_cap, op.loss_gradients.map(|gradients| host.floats(gradients)));
     let of_row = |(values, slopes): &mut (Vec<f32>, Vec<f32>), (row, &target): (usize, &u32)| {
-        let mut loss = 0.0;
+        let (mut loss, gradient_scale) = (0.0, loss_gradients.as_ref().map(|gradients| gradients[row]));
         if (target as usize) < logits.width {
             logits.read(row, values);
             loss = vectorised(

@@ -1,6 +1,9 @@
 //! The language model's loss, and its gradient in the logits' place.
 
 mod cpu;
+mod linear;
+
+pub use linear::{LinearCrossEntropy, head_chunk};
 
 use crate::checker::{Checker, ensure};
 use crate::params::decoder::{CrossEntropyParams, Matrix};
@@ -12,7 +15,7 @@ use crate::{DType, Result, Tensor};
 const MAX_VOCABULARY: usize = 1 << 30;
 
 /// Sets the f32 `losses` to each row's `-log(softmax(logits)[target])`, after `cap * tanh(logits / cap)` if there is a
-/// soft cap. With a `gradient_scale`, it overwrites the logits with that multiple of the loss's gradient.
+/// soft cap. Given each loss's own gradient in f32, it overwrites the logits with theirs.
 ///
 /// The vocabulary may have any size. A row whose `u32` target lies past it has loss and gradient zero, whatever its
 /// logits; in any other row, a logit that is not finite makes the loss NaN.
@@ -20,17 +23,17 @@ pub fn cross_entropy(
     logits: &Tensor,
     targets: &Tensor,
     soft_cap: Option<f32>,
-    gradient_scale: Option<f32>,
+    loss_gradients: Option<&Tensor>,
     losses: &Tensor,
 ) -> Result<()> {
-    logits.device().run(&CrossEntropy { logits, targets, soft_cap, gradient_scale, losses })
+    logits.device().run(&CrossEntropy { logits, targets, soft_cap, loss_gradients, losses })
 }
 
 struct CrossEntropy<'a> {
     logits: &'a Tensor,
     targets: &'a Tensor,
     soft_cap: Option<f32>,
-    gradient_scale: Option<f32>,
+    loss_gradients: Option<&'a Tensor>,
     losses: &'a Tensor,
 }
 
@@ -39,8 +42,8 @@ impl Op for CrossEntropy<'_> {
 
     fn operands(&self) -> Operands<'_> {
         let operands = Operands::default().reads("targets", self.targets).writes("losses", self.losses);
-        match self.gradient_scale {
-            Some(_) => operands.writes("logits", self.logits),
+        match self.loss_gradients {
+            Some(gradients) => operands.reads("loss_gradients", gradients).writes("logits", self.logits),
             None => operands.reads("logits", self.logits),
         }
     }
@@ -54,8 +57,8 @@ impl Op for CrossEntropy<'_> {
         if let Some(cap) = self.soft_cap {
             ensure!(check, cap.is_normal() && cap > 0.0, "soft_cap must be finite and positive, but is {cap}");
         }
-        if let Some(scale) = self.gradient_scale {
-            ensure!(check, scale.is_finite(), "gradient_scale must be finite, but is {scale}");
+        if let Some(gradients) = self.loss_gradients {
+            check.one_per_row("loss_gradients", gradients, DType::F32, rows)?;
         }
         check.at_most("the number of rows", rows, MAX_ROWS)?;
         check.at_most("the vocabulary", vocabulary, MAX_VOCABULARY)
@@ -66,10 +69,9 @@ impl Op for CrossEntropy<'_> {
             logits: Matrix::of(self.logits),
             targets: self.targets.pointer(),
             losses: self.losses.pointer(),
+            loss_gradients: Tensor::pointer_or_null(self.loss_gradients),
             vocabulary: self.logits.shape()[1] as i32,
             soft_cap: self.soft_cap.unwrap_or(0.0),
-            gradient_scale: self.gradient_scale.unwrap_or(0.0),
-            writes_gradient: self.gradient_scale.is_some().into(),
         };
         plan.moves([self.logits; 2]);
         plan.launch(plan.kernel_for(Self::NAME, self.logits.dtype())?, [self.losses.len(), 1, 1], params)

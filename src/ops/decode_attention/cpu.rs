@@ -24,8 +24,8 @@ struct Partial {
 
 pub fn attend(host: &Host, args: &DecodeAttention, out: &Tensor) {
     let (cache, group, queries) = (args.cache, args.group(), host.floats(args.queries));
-    let (starts, lengths) = (host.elements::<u32>(args.query_starts), host.elements::<u32>(args.lengths));
-    let tables = host.rows(args.page_tables);
+    let (tables, lengths) = (host.rows(args.page_tables), host.elements::<u32>(args.lengths));
+    let starts = args.query_starts.map_or_else(|| (0..=tables.count as u32).collect(), |of| host.elements::<u32>(of));
 
     let of_group = |(index, queries): (usize, &[f32])| -> Vec<Vec<Partial>> {
         let (query, cache_head) = (index / cache.heads, index % cache.heads);

@@ -15,36 +15,98 @@ const MAX_HEADS: usize = 1 << 16;
 /// Kernels count a sequence's rows, which are its queries times their heads, in 31 bits.
 const MAX_QUERIES: usize = 1 << 14;
 
-/// `out = softmax(cap(scale * q . K)) V` for each query, over the tokens that its sequence has in the cache.
+/// Attention for the newest tokens of several sequences, over what each has in a [`KvCache`].
 ///
-/// A sequence's queries are its last tokens, and each sees those up to its own. A page, a start or a length on the
-/// device that is out of range is clamped to the last valid one.
+/// - `queries` is `[tokens, heads, size]` of any float type, with stride 1 along a head. There may be more heads than the
+///   cache has (grouped-query attention).
+/// - `page_tables` is `[sequences, pages]` of u32. Only the pages of tokens that a query sees are looked up.
+/// - `lengths` is `[sequences]` of u32: each sequence's tokens in the cache. Those include the queries' own, so
+///   write them first.
+///
+/// A sequence's queries are its last tokens, and each sees those up to its own. The same call gives the same bits, but a
+/// sequence may round differently in another batch.
+///
+/// The tables stay on the device, so no error can name a bad entry, and none leads outside the tensors. A page past the
+/// cache counts as its last. A length counts as at least 1, and at most as what its page table holds.
+///
+/// ```
+/// # use lanefuse::{CacheType, DType, DecodeAttention, Device, KvCache, Tensor};
+/// let device = Device::open("auto")?;
+/// let cache = KvCache::new(&device, 64, 1, 16, CacheType::F16, CacheType::F16)?;
+/// let keys = Tensor::zeros(&device, DType::F32, &[2, 1, 16])?;
+/// let values = Tensor::from_slice(&device, &[2, 1, 16], [[1f32; 16], [3.; 16]].as_flattened())?;
+/// cache.write(&keys, &values, &Tensor::from_slice(&device, &[2], &[0u32, 1])?)?;
+///
+/// // One sequence with two tokens in page 0, and a query for the second.
+/// let page_tables = Tensor::from_slice(&device, &[1, 1], &[0u32])?;
+/// let lengths = Tensor::from_slice(&device, &[1], &[2u32])?;
+/// let (query, out) = (keys.narrow(0, 1, 1)?, Tensor::empty(&device, DType::F32, &[1, 1, 16])?);
+/// DecodeAttention::new(&query, &cache, &page_tables, &lengths).run(&out)?;
+/// assert!((out.to_vec::<f32>()?[0] - 2.0).abs() < 1e-5);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing happens until `run`"]
 pub struct DecodeAttention<'a> {
-    /// `[tokens, heads, head]` of any float type. Each run of `heads / kv_heads` shares a head of the cache.
-    pub queries: &'a Tensor,
-    /// It must already hold the queries' own tokens.
-    pub cache: &'a KvCache,
-    /// `[sequences, pages]` of u32. Only the pages of tokens that a query sees are looked up.
-    pub page_tables: &'a Tensor,
-    /// `[sequences + 1]` of u32: where each sequence's queries start, from 0, and the last one's end.
-    pub query_starts: &'a Tensor,
-    /// `[sequences]` of u32: each one's tokens in the cache.
-    pub lengths: &'a Tensor,
-    /// A bound on one sequence's queries. The output of any beyond it is unspecified.
-    pub most_queries: usize,
-    /// A bound on the lengths.
-    pub longest: usize,
-    /// Multiplies each dot product.
-    pub scale: f32,
-    /// A query sees only this many tokens, of which its own is the last.
-    pub window: Option<usize>,
-    /// Turns each scaled score into `cap * tanh(score / cap)`.
-    pub soft_cap: Option<f32>,
+    queries: &'a Tensor,
+    cache: &'a KvCache,
+    page_tables: &'a Tensor,
+    lengths: &'a Tensor,
+    query_starts: Option<&'a Tensor>,
+    max_queries: usize,
+    max_length: usize,
+    scale: f32,
+    window: Option<usize>,
+    soft_cap: Option<f32>,
 }
 
-impl DecodeAttention<'_> {
+impl<'a> DecodeAttention<'a> {
+    /// Each sequence has one query, at a scale of `1 / sqrt(size)`.
+    pub fn new(queries: &'a Tensor, cache: &'a KvCache, page_tables: &'a Tensor, lengths: &'a Tensor) -> Self {
+        Self {
+            queries,
+            cache,
+            page_tables,
+            lengths,
+            query_starts: None,
+            max_queries: 1,
+            max_length: usize::MAX,
+            scale: 1.0 / (cache.head as f32).sqrt(),
+            window: None,
+            soft_cap: None,
+        }
+    }
+
+    /// Gives each sequence up to `max_queries` queries, as for a short prompt or draft tokens. `starts` is `[sequences + 1]`
+    /// of u32: where each sequence's queries start, ascending from 0, and then the number of all queries.
+    ///
+    /// A start past the end counts as the end. The output is unspecified for the queries of a sequence with more than
+    /// `max_queries`, for those of no sequence, and if the starts do not ascend.
+    pub fn query_starts(self, starts: &'a Tensor, max_queries: usize) -> Self {
+        Self { query_starts: Some(starts), max_queries, ..self }
+    }
+
+    /// Bounds the lengths; a greater one counts as `tokens`. The work is shared out for this length, so give it where the
+    /// page tables are much wider than the longest sequence needs.
+    pub fn max_length(self, tokens: usize) -> Self {
+        Self { max_length: tokens, ..self }
+    }
+
+    /// What the products of queries and keys are multiplied by.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Lets a query see only `window` tokens, of which its own is the last.
+    pub fn window(self, window: impl Into<Option<usize>>) -> Self {
+        Self { window: window.into(), ..self }
+    }
+
+    /// Turns each scaled product `x` into `cap * tanh(x / cap)`.
+    pub fn soft_cap(self, cap: impl Into<Option<f32>>) -> Self {
+        Self { soft_cap: cap.into(), ..self }
+    }
+
     /// Queues the attention. `out` has the queries' shape, and any float type.
     pub fn run(self, out: &Tensor) -> Result<()> {
         out.device().run(&Attend { args: self, out })
@@ -52,7 +114,7 @@ impl DecodeAttention<'_> {
 
     /// One past the last position that a query can have.
     fn length_limit(&self) -> usize {
-        self.longest.min(self.page_tables.shape()[1].saturating_mul(PAGE_TOKENS))
+        self.max_length.min(self.page_tables.shape()[1].saturating_mul(PAGE_TOKENS))
     }
 
     /// The most tokens that a query sees.
@@ -80,7 +142,7 @@ impl Op for Attend<'_> {
     }
 
     fn check(&self, check: Checker) -> Result<()> {
-        let DecodeAttention { queries, cache, page_tables, longest, scale, .. } = self.args;
+        let DecodeAttention { queries, cache, page_tables, max_length, scale, .. } = self.args;
         let ([tokens, heads, _], kv_heads) = (check.rank("queries", queries)?, cache.heads);
         check_heads(check, "queries", queries, [tokens, heads, cache.head])?;
         check_heads(check, "out", self.out, [tokens, heads, cache.head])?;
@@ -91,15 +153,19 @@ impl Op for Attend<'_> {
         );
         check.at_most("the number of heads", heads, MAX_HEADS)?;
         check.at_most("the number of queries", tokens, MAX_TOKENS)?;
-        check.at_most("most_queries", self.args.most_queries, MAX_QUERIES)?;
+        check.at_most("max_queries", self.args.max_queries, MAX_QUERIES)?;
         let [sequences, _] = check.rank("page_tables", page_tables)?;
-        check_indices(check, "query_starts", self.args.query_starts, sequences + 1)?;
+        match self.args.query_starts {
+            Some(starts) => check_indices(check, "query_starts", starts, sequences + 1)?,
+            None => ensure!(check, tokens == sequences, "{tokens} queries of {sequences} sequences need query_starts"),
+        }
+        ensure!(check, queries.is_empty() || self.args.max_queries > 0, "there are queries, but max_queries is 0");
         check_indices(check, "lengths", self.args.lengths, sequences)?;
         check.dtype("page_tables", page_tables, &[DType::U32])?;
         check.dense_rows("page_tables", page_tables)?;
         ensure!(check, queries.is_empty() || !page_tables.is_empty(), "there are queries, but page_tables is empty");
-        ensure!(check, queries.is_empty() || longest > 0, "longest must count the query's own token, but is 0");
-        check.at_most("longest", self.args.length_limit(), MAX_TOKENS)?;
+        ensure!(check, queries.is_empty() || max_length > 0, "max_length must count the query's own token, but is 0");
+        check.at_most("max_length", self.args.length_limit(), MAX_TOKENS)?;
         ensure!(check, scale.is_finite(), "scale must be finite, but is {scale}");
         ensure!(check, self.args.window != Some(0), "window must count the query's own token, but is 0");
         if let Some(cap) = self.args.soft_cap {

@@ -23,7 +23,7 @@ fn mma_source(queries: DType, types: [CacheType; 2]) -> Option<&'static str> {
 pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()> {
     let (cache, dtype, sequences) = (args.cache, args.queries.dtype(), args.lengths.len());
     let (tokens, heads) = (out.shape()[0], out.shape()[1]);
-    let (rows, head) = (args.most_queries * args.group(), cache.head.next_power_of_two().max(128));
+    let (rows, head) = (args.max_queries * args.group(), cache.head.next_power_of_two().max(128));
     let source = mma_source(dtype, cache.types()).filter(|_| out.dtype() == dtype);
     let kernel_name = |variant: &str| match source.filter(|_| variant == "mma") {
         Some(source) => format!("decode_attention_mma_{source}_{head}_x{}", if rows <= 16 { 16 } else { 8192 / head }),
@@ -37,7 +37,7 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
 
     // A block's keys start on a whole step, which under a window may lie before the first that it sees.
     let ([block_rows, step], [_, most_splits]) = (kernel.tile, combine.tile);
-    let steps = (args.span() + args.most_queries.max(1) + step - 2).min(args.length_limit()).div_ceil(step);
+    let steps = (args.span() + args.max_queries.max(1) + step - 2).min(args.length_limit()).div_ceil(step);
     // The keys are split until the device is full. On the MMA path a few steps take less time than the second launch.
     let (blocks_per_compute_unit, most_unsplit) = if variant == "mma" { (2, 4) } else { (8, 1) };
     let row_blocks = rows.div_ceil(block_rows);
@@ -57,11 +57,11 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
         out: heads_view(out),
         results,
         page_tables: args.page_tables.pointer(),
-        query_starts: args.query_starts.pointer(),
+        query_starts: Tensor::pointer_or_null(args.query_starts),
         lengths: args.lengths.pointer(),
         table_stride: args.page_tables.strides()[0] as i64,
         tokens: tokens as u32,
-        most_queries: args.most_queries as u32,
+        most_queries: args.max_queries as u32,
         longest: args.length_limit() as u32,
         row_blocks: row_blocks as i32,
         group: args.group() as i32,

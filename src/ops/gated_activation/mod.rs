@@ -7,12 +7,13 @@ use crate::params::decoder::{ActivationParams, Chunks, Heads};
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
-/// The function that the gates go through.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The function that the gates of a [`GatedActivation`] go through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Activation {
-    /// `x * sigmoid(x)`.
+    /// `x * sigmoid(x)`, as in SwiGLU.
     Silu,
-    /// GELU in its approximation by tanh.
+    /// GELU in its approximation by tanh, as in GeGLU.
     GeluTanh,
     /// `1 / (1 + exp(-x))`.
     Sigmoid,
@@ -35,29 +36,58 @@ impl Activation {
     }
 }
 
-/// `out = activation(gates) * ups`. All are `[rows, width]`, or all `[tokens, heads, size]`. `out` may be `ups`.
-pub fn gated_activation(kind: Activation, gates: &Tensor, ups: &Tensor, out: &Tensor) -> Result<()> {
-    out.device().run(&Forward { gate: Gate { kind, gates, ups }, out })
-}
-
-/// Sets the gradients of the gates and of the ups. Each may be the same view as what it is the gradient of.
-pub fn gated_activation_backward(
-    kind: Activation,
-    [gates, ups]: [&Tensor; 2],
-    out_gradient: &Tensor,
-    gradients: [&Tensor; 2],
-) -> Result<()> {
-    gates.device().run(&Backward { gate: Gate { kind, gates, ups }, out_gradient, gradients })
-}
-
-#[derive(Clone, Copy)]
-struct Gate<'a> {
+/// `activation(gates) * ups`, element by element: the inner step of a gated feed-forward.
+///
+/// All tensors have one float type and one shape, `[rows, width]` or `[tokens, heads, size]`, in
+/// [aligned rows](crate#aligned-rows). So the gates and the ups may be the two halves of one product's output.
+///
+/// ```
+/// # use lanefuse::{Activation, DType, Device, GatedActivation, Tensor};
+/// let device = Device::open("auto")?;
+/// let both = Tensor::from_slice(&device, &[1, 16], [[100f32; 8], [3.; 8]].as_flattened())?;
+/// let (gates, ups) = (both.narrow(1, 0, 8)?, both.narrow(1, 8, 8)?);
+/// let out = Tensor::empty(&device, DType::F32, &[1, 8])?;
+///
+/// GatedActivation::new(Activation::Silu, &gates, &ups).run(&out)?;
+/// assert!((out.to_vec::<f32>()?[0] - 300.0).abs() < 1e-3);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "nothing happens until `run` or `backward`"]
+pub struct GatedActivation<'a> {
     kind: Activation,
     gates: &'a Tensor,
     ups: &'a Tensor,
 }
 
-impl Gate<'_> {
+impl<'a> GatedActivation<'a> {
+    /// `gates` go through `activation`, and `ups` do not.
+    pub fn new(activation: Activation, gates: &'a Tensor, ups: &'a Tensor) -> Self {
+        Self { kind: activation, gates, ups }
+    }
+
+    /// Queues the op. `out` may be `ups` itself.
+    pub fn run(self, out: &Tensor) -> Result<()> {
+        out.device().run(&Forward { gate: self, out })
+    }
+
+    /// Overwrites `gradients` with those of the gates and of the ups. They may be the gates and the ups themselves.
+    ///
+    /// ```
+    /// # use lanefuse::{Activation, Device, GatedActivation, Tensor};
+    /// # let device = Device::open("auto")?;
+    /// let filled = |value: f32| Tensor::from_slice(&device, &[1, 8], &[value; 8]);
+    /// let (gates, ups, out_gradient) = (filled(0.)?, filled(3.)?, filled(1.)?);
+    ///
+    /// GatedActivation::new(Activation::Silu, &gates, &ups).backward(&out_gradient, [&gates, &ups])?;
+    /// // At zero, SiLU is zero and has a slope of a half.
+    /// assert!((gates.to_vec::<f32>()?[0] - 1.5).abs() < 1e-5 && ups.to_vec::<f32>()?[0] == 0.0);
+    /// # Ok::<(), lanefuse::Error>(())
+    /// ```
+    pub fn backward(self, out_gradient: &Tensor, gradients: [&Tensor; 2]) -> Result<()> {
+        self.gates.device().run(&Backward { gate: self, out_gradient, gradients })
+    }
+
     fn check(self, check: Checker, others: &[(&str, &Tensor)]) -> Result<()> {
         [("gates", self.gates), ("ups", self.ups)].iter().chain(others).try_for_each(|&(name, tensor)| {
             check.is(name, tensor, self.gates.dtype(), self.gates.shape())?;
@@ -91,7 +121,7 @@ impl Gate<'_> {
 }
 
 struct Forward<'a> {
-    gate: Gate<'a>,
+    gate: GatedActivation<'a>,
     out: &'a Tensor,
 }
 
@@ -99,7 +129,7 @@ impl Op for Forward<'_> {
     const NAME: &'static str = "gated_activation";
 
     fn operands(&self) -> Operands<'_> {
-        let Gate { gates, ups, .. } = self.gate;
+        let GatedActivation { gates, ups, .. } = self.gate;
         Operands::default().reads("gates", gates).reads_or_is("ups", ups, self.out).writes("out", self.out)
     }
 
@@ -118,7 +148,7 @@ impl Op for Forward<'_> {
 }
 
 struct Backward<'a> {
-    gate: Gate<'a>,
+    gate: GatedActivation<'a>,
     out_gradient: &'a Tensor,
     gradients: [&'a Tensor; 2],
 }
@@ -127,7 +157,7 @@ impl Op for Backward<'_> {
     const NAME: &'static str = "gated_activation_backward";
 
     fn operands(&self) -> Operands<'_> {
-        let (Gate { gates, ups, .. }, [of_gates, of_ups]) = (self.gate, self.gradients);
+        let (GatedActivation { gates, ups, .. }, [of_gates, of_ups]) = (self.gate, self.gradients);
         let inputs = Operands::default().reads_or_is("gates", gates, of_gates).reads_or_is("ups", ups, of_ups);
         inputs
             .reads("out_gradient", self.out_gradient)

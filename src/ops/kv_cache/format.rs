@@ -7,8 +7,10 @@ use crate::checker::Checker;
 use crate::params::kv_cache::{STORED_BF16, STORED_F16, STORED_F32, STORED_Q4_0, STORED_Q8_0};
 use crate::{DType, Error, Result};
 
-/// How a cache stores its keys, or its values. The names and the quantisation are llama.cpp's.
+/// How a [`KvCache`](crate::KvCache) stores its keys, or its values. The quantisation is llama.cpp's, and so are the names
+/// that it prints and parses, such as `q8_0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum CacheType {
     /// IEEE single precision.
     F32,
@@ -23,13 +25,12 @@ pub enum CacheType {
 }
 
 impl CacheType {
-    /// The type that holds keys and values of a float type without rounding.
+    /// The type that holds keys and values of a float type without rounding. For any other type it is `F32`.
     pub fn of(dtype: DType) -> Self {
         Self::ALL.into_iter().find(|format| format.float() == Some(dtype)).unwrap_or(Self::F32)
     }
 
-    /// Every type.
-    pub const ALL: [Self; 5] = [Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q4_0];
+    pub(crate) const ALL: [Self; 5] = [Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q4_0];
 
     fn name(self) -> &'static str {
         match self {

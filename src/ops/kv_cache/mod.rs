@@ -13,7 +13,7 @@ use crate::params::kv_cache::{self as params, CachePlane, CacheView, FloatHeads}
 use crate::runtime::Operands;
 use crate::{DType, Device, Result, Tensor};
 
-/// The slots of a page. Token `i` of a sequence lies in slot `pages[i / PAGE_TOKENS] * PAGE_TOKENS + i % PAGE_TOKENS`.
+/// The tokens in a page of a [`KvCache`]. Use it by name, since another release may have another number.
 pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 /// The elements that share a scale in the quantised types.
 pub(crate) const BLOCK: usize = params::QUANT_BLOCK as usize;
@@ -23,7 +23,26 @@ const PIECE: usize = params::PIECE_SIZE as usize;
 pub const MAX_TOKENS: usize = 1 << 29;
 const MAX_HEADS: usize = 4096;
 
-/// One layer's paged cache. Which pages belong to which sequence is the caller's business.
+/// One layer's keys and values in pages, for [`DecodeAttention`](crate::DecodeAttention).
+///
+/// The caller decides which pages belong to which sequence, and lists each sequence's in a *page table*. Token `i` then lies
+/// in the *slot* `table[i / PAGE_TOKENS] * PAGE_TOKENS + i % PAGE_TOKENS`. Sequences with a common prefix may share its pages.
+///
+/// ```
+/// # use lanefuse::{CacheType, Device, KvCache, PAGE_TOKENS, Tensor};
+/// let device = Device::open("auto")?;
+/// let cache = KvCache::new(&device, 4 * PAGE_TOKENS, 1, 16, CacheType::F16, CacheType::F16)?;
+/// let filled = |value: f32| Tensor::from_slice(&device, &[1, 1, 16], &[value; 16]);
+///
+/// // The first token of a sequence that has page 3.
+/// let slots = Tensor::from_slice(&device, &[1], &[3 * PAGE_TOKENS as u32])?;
+/// cache.write(&filled(1.)?, &filled(2.)?, &slots)?;
+///
+/// let (page_table, keys, values) = (Tensor::from_slice(&device, &[1], &[3u32])?, filled(0.)?, filled(0.)?);
+/// cache.read(&page_table, 0, &keys, &values)?;
+/// assert_eq!(values.to_vec::<f32>()?, [2.; 16]);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct KvCache {
     pub(super) keys: Plane,
@@ -42,21 +61,21 @@ pub(super) struct Plane {
 }
 
 impl KvCache {
-    /// A cache for `slots` tokens, rounded up to whole pages in memory, whose contents are unspecified until written.
-    /// `head` is a multiple of 16 up to 512, and of 32 with a quantised type.
+    /// A cache for `tokens` tokens of all sequences together, rounded up to whole pages. Its contents are unspecified until
+    /// they are written. `head_size` is a multiple of 16 up to 512, and of 32 with a quantised type.
     pub fn new(
         device: &Device,
-        slots: usize,
+        tokens: usize,
         kv_heads: usize,
-        head: usize,
+        head_size: usize,
         key_type: CacheType,
         value_type: CacheType,
     ) -> Result<Self> {
-        let check = Checker("kv_cache");
-        ensure!(check, slots > 0 && kv_heads > 0, "it needs a slot and a head, but has {slots} and {kv_heads}");
+        let (check, head) = (Checker("kv_cache"), head_size);
+        ensure!(check, tokens > 0 && kv_heads > 0, "it needs a token and a head, but has {tokens} and {kv_heads}");
         ensure!(check, head > 0 && head.is_multiple_of(16), "the head size must be a multiple of 16, but is {head}");
         check.at_most("the head size", head, params::MAX_HEAD as usize)?;
-        check.at_most("the number of slots", slots, MAX_TOKENS)?;
+        check.at_most("the number of tokens", tokens, MAX_TOKENS)?;
         check.at_most("the number of heads", kv_heads, MAX_HEADS)?;
         for format in [key_type, value_type] {
             ensure!(
@@ -65,7 +84,8 @@ impl KvCache {
                 "a {format} cache needs a head size that is a multiple of {BLOCK}, but it is {head}; use f16"
             );
         }
-        let tiles = slots.div_ceil(PAGE_TOKENS) * kv_heads;
+        let slots = tokens.next_multiple_of(PAGE_TOKENS);
+        let tiles = slots / PAGE_TOKENS * kv_heads;
         let plane = |format: CacheType| -> Result<Plane> {
             let tensor = |dtype, per_token: usize| Tensor::empty(device, dtype, &[tiles, PAGE_TOKENS * per_token]);
             let (data, scales) = match format.float() {
@@ -79,7 +99,7 @@ impl KvCache {
 
     /// The number of pages.
     pub fn pages(&self) -> usize {
-        self.slots.div_ceil(PAGE_TOKENS)
+        self.slots / PAGE_TOKENS
     }
 
     /// The memory that the cache takes.
@@ -89,21 +109,23 @@ impl KvCache {
 
     /// The memory of some neighbouring pages, as contiguous views. Copying these views to those of other pages copies
     /// the tokens.
-    pub fn page_memory(&self, first: usize, count: usize) -> Result<Vec<Tensor>> {
+    pub(crate) fn page_memory(&self, first: usize, count: usize) -> Result<Vec<Tensor>> {
         let tiles = |pages: usize| pages.saturating_mul(self.heads);
         self.tensors().map(|tensor| tensor.narrow(0, tiles(first), tiles(count))).collect()
     }
 
-    /// Stores `keys` and `values`, both `[tokens, kv_heads, head]` of any float type, in `slots`, `[tokens]` of u32.
+    /// Stores `keys` and `values`, both `[tokens, kv_heads, head_size]` of any float type, in `slots`, `[tokens]` of u32.
     /// A token whose slot lies past the end is skipped. A slot that is named twice gets unspecified contents.
     pub fn write(&self, keys: &Tensor, values: &Tensor, slots: &Tensor) -> Result<()> {
         self.device().run(&transfer::Write { cache: self, keys, values, slots })
     }
 
-    /// Fills `keys` and `values`, both `[tokens, kv_heads, head]` of any float type, with the tokens from `first_token`
-    /// on of the sequence whose page table is `pages`, `[n]` of u32. A page past the end counts as the last.
-    pub fn read(&self, pages: &Tensor, first_token: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
-        self.device().run(&transfer::Read { cache: self, pages, first_token, keys, values })
+    /// Fills `keys` and `values`, both `[tokens, kv_heads, head_size]` of any float type, with the tokens from `first_token`
+    /// on of the sequence whose page table is `page_table`, `[pages]` of u32. A page past the end counts as the last.
+    ///
+    /// For many queries, as in a prompt, [`Attention`](crate::Attention) on such a copy is faster than attending in place.
+    pub fn read(&self, page_table: &Tensor, first_token: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
+        self.device().run(&transfer::Read { cache: self, pages: page_table, first_token, keys, values })
     }
 
     /// The type of the keys, and the type of the values.

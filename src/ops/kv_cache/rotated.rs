@@ -2,7 +2,7 @@
 
 use super::{KvCache, check_heads, check_indices};
 use crate::checker::Checker;
-use crate::ops::rope::Rope;
+use crate::ops::rope::NormedRope;
 use crate::params::kv_cache::RopeAndWriteParams;
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
@@ -11,7 +11,7 @@ use crate::{Result, Tensor};
 #[derive(Clone, Copy)]
 pub struct Rotation<'a> {
     /// The rotation of the queries and the keys. Its `query_heads` is ignored.
-    pub rope: Rope<'a>,
+    pub rope: NormedRope<'a>,
     /// The weight of an RMSNorm of each head of the values, and what is added to it.
     pub value_norm: Option<(&'a Tensor, f32)>,
 }
@@ -19,13 +19,14 @@ pub struct Rotation<'a> {
 impl KvCache {
     /// Rotates the queries into `out`, which may be the same view, and [writes](Self::write) the rotated keys and the
     /// values. The bits are those of the separate ops.
+    #[doc(hidden)]
     pub fn write_rotated(&self, rotation: Rotation, inputs: [&Tensor; 3], slots: &Tensor, out: &Tensor) -> Result<()> {
         let (Rotation { rope, value_norm }, check) = (rotation, Checker(WriteRotated::NAME));
         check.rank::<2>("table", rope.table)?;
         let no_angles = rope.table.narrow(1, 0, 0)?;
         // Each part counts all of its heads as queries.
         let part = |name, heads: &Tensor, norm: Option<_>| -> Result<_> {
-            Ok(Rope {
+            Ok(NormedRope {
                 query_heads: check.rank::<3>(name, heads)?[1],
                 norms: norm.map(|weight| (weight, weight)),
                 ..rope
@@ -33,7 +34,7 @@ impl KvCache {
         };
         let ((query_norm, key_norm), (weight, offset)) = (rope.norms.unzip(), value_norm.unzip());
         let of_values =
-            Rope { table: &no_angles, norm_offset: offset.unwrap_or(0.0), ..part("values", inputs[2], weight)? };
+            NormedRope { table: &no_angles, norm_offset: offset.unwrap_or(0.0), ..part("values", inputs[2], weight)? };
         let parts = [part("queries", inputs[0], query_norm)?, part("keys", inputs[1], key_norm)?, of_values];
         let op = WriteRotated { cache: self, parts, inputs, slots, out };
         if self.device().gpu().is_some() { self.device().run(&op) } else { op.run_apart() }
@@ -42,7 +43,7 @@ impl KvCache {
 
 struct WriteRotated<'a> {
     cache: &'a KvCache,
-    parts: [Rope<'a>; 3],
+    parts: [NormedRope<'a>; 3],
     inputs: [&'a Tensor; 3],
     slots: &'a Tensor,
     out: &'a Tensor,

@@ -74,13 +74,13 @@ impl Op for Read<'_> {
     const NAME: &'static str = "kv_cache_read";
 
     fn operands(&self) -> Operands<'_> {
-        self.cache.as_input().reads("pages", self.pages).writes("keys", self.keys).writes("values", self.values)
+        self.cache.as_input().reads("page_table", self.pages).writes("keys", self.keys).writes("values", self.values)
     }
 
     fn check(&self, check: Checker) -> Result<()> {
         let (tokens, first) = (check_tokens(check, self.cache, self.keys, self.values)?, self.first_token);
-        let [pages] = check.rank("pages", self.pages)?;
-        check_indices(check, "pages", self.pages, pages)?;
+        let [pages] = check.rank("page_table", self.pages)?;
+        check_indices(check, "page_table", self.pages, pages)?;
         check.at_most("the first token", first, MAX_TOKENS)?;
         ensure!(
             check,

@@ -15,7 +15,7 @@ impl QuantMatrix {
     }
 
     /// `out[t] = self[indices[t]]`, with `u32` indices. An index past the end gives a row of zeros.
-    pub fn gather_rows(&self, indices: &Tensor, out: &Tensor) -> Result<()> {
+    pub(crate) fn gather_rows(&self, indices: &Tensor, out: &Tensor) -> Result<()> {
         out.device().run(&Dequantise { matrix: self, first_row: 0, indices: Some(indices), offsets: None, out })
     }
 
@@ -43,7 +43,7 @@ impl Op for Dequantise<'_> {
     const NAME: &'static str = "dequantise";
 
     fn operands(&self) -> Operands<'_> {
-        let inputs = Operands::default().reads("the matrix", &self.matrix.storage).reads("indices", self.indices);
+        let inputs = Operands::default().reads("the matrix", &self.matrix.storage).reads("ids", self.indices);
         inputs.reads("offsets", self.offsets).writes("out", self.out)
     }
 
@@ -53,7 +53,7 @@ impl Op for Dequantise<'_> {
         check.is("out", self.out, self.out.dtype(), &[count, self.matrix.columns])?;
         check.at_most("the number of elements in out", self.out.len(), 1 << 35)?;
         match self.indices {
-            Some(indices) => check.one_per_row("indices", indices, DType::U32, count),
+            Some(indices) => check.one_per_row("ids", indices, DType::U32, count),
             None => self.matrix.check_rows(check, self.first_row, count),
         }
     }

@@ -1,11 +1,11 @@
 //! A quantised matrix times a few rows, in integers, with the ops that decoding fuses into it.
 
 use super::cpu::{self, Loops, Planes};
-use super::product::QuantMatmul;
+use super::product::{Product, QuantMatmul};
 use super::{GROUP, QuantMatrix, float_rows};
 use crate::checker::{Checker, ensure};
-use crate::ops::gated_activation::{Activation, gated_activation};
-use crate::ops::rms_norm::RmsNorm;
+use crate::ops::gated_activation::{Activation, GatedActivation};
+use crate::ops::rms_norm::RmsNormLayer;
 use crate::params::quant::{
     self as params, FusedNorm, NormedRow, QuantInput, QuantMatvecParams, QuantProduct, QuantRowParams,
     QuantiseInputParams,
@@ -22,7 +22,7 @@ pub(super) const MAX_NORMED_ROW: usize = params::MAX_NORMED_ROW as usize;
 #[derive(Clone, Copy)]
 pub struct NormedInput<'a> {
     /// The norm of each row.
-    pub norm: RmsNorm<'a>,
+    pub norm: RmsNormLayer<'a>,
     /// `[rows, width]`
     pub input: &'a Tensor,
     /// A post norm that has not been computed yet. Whatever takes this value must first compute it into `input`.
@@ -33,7 +33,7 @@ pub struct NormedInput<'a> {
 #[derive(Clone, Copy)]
 #[allow(missing_docs, reason = "the formula says it")]
 pub struct PostNorm<'a> {
-    pub norm: RmsNorm<'a>,
+    pub norm: RmsNormLayer<'a>,
     pub x: &'a Tensor,
     pub residual: &'a Tensor,
     pub scale: f32,
@@ -42,7 +42,7 @@ pub struct PostNorm<'a> {
 impl PostNorm<'_> {
     /// Writes it to `out`.
     pub fn run(self, out: &Tensor) -> Result<()> {
-        self.norm.forward_onto(self.x, self.residual, self.scale, out)
+        self.norm.of(self.x).run_onto(self.residual, self.scale, out)
     }
 }
 
@@ -51,7 +51,7 @@ impl NormedInput<'_> {
     pub fn compute(self) -> Result<Tensor> {
         self.post_norm.map_or(Ok(()), |post_norm| post_norm.run(self.input))?;
         let normed = Tensor::empty(self.input.device(), self.input.dtype(), self.input.shape())?;
-        self.norm.forward(self.input, &normed)?;
+        self.norm.of(self.input).run(&normed)?;
         Ok(normed)
     }
 
@@ -61,7 +61,7 @@ impl NormedInput<'_> {
     }
 
     pub(super) fn params(self) -> NormedRow {
-        let of = |norm: RmsNorm| FusedNorm { weight: norm.weight.pointer(), offset: norm.offset, eps: norm.eps };
+        let of = |norm: RmsNormLayer| FusedNorm { weight: norm.weight.pointer(), offset: norm.offset, eps: norm.eps };
         let plain = NormedRow { norm: of(self.norm), post_norm: of(self.norm), ..NormedRow::of(self.input) };
         self.post_norm.map_or(plain, |PostNorm { norm, x, residual, scale }| NormedRow {
             x: x.pointer(),
@@ -90,30 +90,32 @@ impl NormedRow {
 }
 
 impl QuantMatrix {
-    /// The norms and then [`apply`](Self::apply). For one row on a GPU they are one launch, with the bits of the norms' own
+    /// The norms and then a [`QuantMatmul`]. For one row on a GPU they are one launch, with the bits of the norms' own
     /// kernel and the matvec.
+    #[doc(hidden)]
     pub fn apply_normed(&self, normed: NormedInput, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
         if !normed.can_fuse() {
-            return self.apply(&normed.compute()?, bias, None, out);
+            return QuantMatmul::new(&normed.compute()?, self).bias(bias).run(out);
         }
-        let product = QuantMatmul { matrix: self, input: normed.input, bias, addend: None, out, transposed: false };
+        let product = Product { matrix: self, input: normed.input, bias, addend: None, out, transposed: false };
         out.device().run(&Matvec { product, normed: Some(normed), gate: None })
     }
 
     /// The same without a bias, followed by a gated activation. The first half of each row's outputs are the gates, and
     /// the second half are the ups. `out` has the input's type.
+    #[doc(hidden)]
     pub fn apply_gated(&self, normed: NormedInput, gate: Activation, out: &Tensor) -> Result<()> {
         let (check, half, input) = (Checker(Matvec::NAME), self.rows / 2, normed.input);
         ensure!(check, self.rows.is_multiple_of(2), "gates and ups come in pairs, but there are {} rows", self.rows);
         let [rows, _] = check.rank("input", input)?;
         check.chunked_as("out", out, input.dtype(), [rows, half])?;
         if normed.can_fuse() {
-            let product = QuantMatmul { matrix: self, input, bias: None, addend: None, out, transposed: false };
+            let product = Product { matrix: self, input, bias: None, addend: None, out, transposed: false };
             return out.device().run(&Matvec { product, normed: Some(normed), gate: Some(gate) });
         }
         let both = Tensor::empty(input.device(), input.dtype(), &[rows, self.rows])?;
         self.apply_normed(normed, None, &both)?;
-        gated_activation(gate, &both.narrow(1, 0, half)?, &both.narrow(1, half, half)?, out)
+        GatedActivation::new(gate, &both.narrow(1, 0, half)?, &both.narrow(1, half, half)?).run(out)
     }
 }
 
@@ -140,13 +142,13 @@ pub(super) fn round_input(input: &Tensor, plan: &mut Plan) -> Result<QuantInput>
 
 /// It has norms or a gate only where they can be fused.
 pub(super) struct Matvec<'a> {
-    product: QuantMatmul<'a>,
+    product: Product<'a>,
     normed: Option<NormedInput<'a>>,
     gate: Option<Activation>,
 }
 
 impl<'a> Matvec<'a> {
-    pub fn plain(product: QuantMatmul<'a>) -> Self {
+    pub fn plain(product: Product<'a>) -> Self {
         Self { product, normed: None, gate: None }
     }
 
@@ -178,7 +180,7 @@ impl<'a> Matvec<'a> {
 }
 
 impl Op for Matvec<'_> {
-    const NAME: &'static str = QuantMatmul::NAME;
+    const NAME: &'static str = Product::NAME;
 
     fn operands(&self) -> Operands<'_> {
         let operands =
@@ -203,7 +205,7 @@ impl Op for Matvec<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        let QuantMatmul { matrix, input, bias, addend, out, .. } = self.product;
+        let Product { matrix, input, bias, addend, out, .. } = self.product;
         if out.is_empty() {
             return Ok(());
         }
@@ -226,7 +228,7 @@ impl Op for Matvec<'_> {
     }
 
     fn cpu(&self, host: &Host) -> Result<()> {
-        let QuantMatmul { matrix, input, bias, addend, out, .. } = self.product;
+        let Product { matrix, input, bias, addend, out, .. } = self.product;
         if out.is_empty() {
             return Ok(());
         }

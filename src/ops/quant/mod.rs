@@ -24,6 +24,7 @@ pub(crate) mod types;
 use rayon::prelude::*;
 
 pub use self::matvec::{NormedInput, PostNorm};
+pub use self::product::QuantMatmul;
 use self::types::GROUP;
 pub use self::types::QuantType;
 use crate::checker::{Checker, ensure};
@@ -42,9 +43,24 @@ pub(crate) const SLAB_BYTES: usize = 32 << 20;
 const STAGED_BYTES: usize = 16 << 20;
 const TASK_BLOCKS: usize = 4096;
 
-/// `[rows, columns]` weights, in at most 5% more memory than their blocks take in a file, and 2 KiB for a table.
+/// `[rows, columns]` weights that stay quantised on the device, for a [`QuantMatmul`], an [`Embedding`](crate::Embedding) or
+/// a [`LinearCrossEntropy`](crate::LinearCrossEntropy).
 ///
-/// A clone is another view of the same memory.
+/// They take at most 5% more memory than their blocks do in a file, and 2 KiB for a table. Any bytes are valid blocks. There
+/// are up to 4,194,304 rows and as many columns. A clone is another view of the same memory.
+///
+/// ```
+/// # use lanefuse::{DType, Device, QuantMatrix, QuantType, Tensor, f16};
+/// let device = Device::open("auto")?;
+/// // A block of Q4_0 is a scale and 32 nibbles, of which 8 stands for zero.
+/// let block = [&f16::from_f32(0.5).to_le_bytes()[..], &[0xbb; 16]].concat();
+/// let matrix = QuantMatrix::new(&device, QuantType::Q4_0, 1, 32, &block)?;
+///
+/// let weights = Tensor::empty(&device, DType::F32, &[1, 32])?;
+/// matrix.dequantise(0, &weights)?;
+/// assert_eq!(weights.to_vec::<f32>()?, [1.5; 32]);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct QuantMatrix {
     quant_type: QuantType,
@@ -141,7 +157,7 @@ impl QuantMatrix {
         self.columns
     }
 
-    /// What it takes on the device.
+    /// The memory that it takes on the device.
     pub fn bytes(&self) -> usize {
         self.storage.bytes()
     }
@@ -155,6 +171,10 @@ impl QuantMatrix {
     #[cfg(feature = "verify")]
     pub(crate) fn with_slab_bytes(self, slab_bytes: usize) -> Self {
         Self { slab_bytes, ..self }
+    }
+
+    pub(super) fn storage(&self) -> &Tensor {
+        &self.storage
     }
 
     fn groups_per_row(&self) -> usize {

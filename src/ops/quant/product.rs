@@ -3,7 +3,7 @@
 use super::matvec::Matvec;
 use super::tiled::Tiled;
 use super::{MAX_LENGTH, QuantMatrix};
-use crate::checker::Checker;
+use crate::checker::{Checker, ensure};
 use crate::dispatch::tunables::{QUANT_MATMUL, VECTOR};
 use crate::ops::matmul::output::Output;
 use crate::runtime::{Host, Op, Operands, Plan};
@@ -14,42 +14,86 @@ pub const VARIANTS: &[&str] = QUANT_MATMUL.variants;
 /// Kernels address the rounded input's words in 32 bits.
 const MAX_INPUT_ELEMENTS: usize = 1 << 33;
 
-impl QuantMatrix {
-    /// The most rows of input that the matvec takes.
-    pub const MAX_MATVEC_ROWS: usize = 16;
+/// The most rows of input that the matvec takes.
+pub const MAX_MATVEC_ROWS: usize = 16;
 
-    /// `out = input @ self' + bias + addend`, summed in f32.
-    ///
-    /// `input` is `[m, columns]` floats, and `bias` is `[rows]` of the same type. `out` is `[m, rows]` with dense rows, of
-    /// that type or f32. `addend` is like `out`, and may be `out` itself.
-    ///
-    /// The matvec and the tile path round the input to 8 bits, with a scale for every 32 values. The MMA path, and the CPU
-    /// beyond [`MAX_MATVEC_ROWS`](Self::MAX_MATVEC_ROWS), round the weights to the input's type.
-    pub fn apply(&self, input: &Tensor, bias: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        let product = QuantMatmul { matrix: self, input, bias, addend, out, transposed: false };
-        if out.device().gpu().is_some() || input.shape().first().is_none_or(|&rows| rows <= Self::MAX_MATVEC_ROWS) {
-            return out.device().run(&product);
-        }
-        product.check_ahead()?;
-        self.apply_in_slabs(product)
+/// A linear layer with quantised weights: `out = input @ matrix.T + bias + addend`, summed in f32.
+///
+/// `input` is `[m, columns]` of a float type. `out` is `[m, rows]`, of that type or f32, with stride 1 along its rows.
+///
+/// For speed, one operand is rounded: either the input to 8 bits with a scale for every 32 values, or the weights to the
+/// input's type. Which one depends on the device and on `m`. The same call always gives the same bits.
+///
+/// ```
+/// # use lanefuse::{DType, Device, QuantMatmul, QuantMatrix, QuantType, Tensor, f16};
+/// let device = Device::open("auto")?;
+/// // A block of Q8_0 is a scale and 32 signed bytes.
+/// let block = [&f16::from_f32(0.5).to_le_bytes()[..], &[4; 32]].concat();
+/// let matrix = QuantMatrix::new(&device, QuantType::Q8_0, 1, 32, &block)?;
+/// let input = Tensor::from_slice(&device, &[1, 32], &[1f32; 32])?;
+/// let out = Tensor::empty(&device, DType::F32, &[1, 1])?;
+///
+/// QuantMatmul::new(&input, &matrix).run(&out)?;
+/// assert!((out.to_vec::<f32>()?[0] - 64.0).abs() < 0.1);
+///
+/// // The backward pass, here with `out` as its own gradient.
+/// QuantMatmul::input_gradient(&out, &matrix).run(&input)?;
+/// assert!((input.to_vec::<f32>()?[0] - 128.0).abs() < 0.2);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "nothing happens until `run`"]
+pub struct QuantMatmul<'a> {
+    input: &'a Tensor,
+    matrix: &'a QuantMatrix,
+    bias: Option<&'a Tensor>,
+    addend: Option<&'a Tensor>,
+    transposed: bool,
+}
+
+impl<'a> QuantMatmul<'a> {
+    /// `input @ matrix.T`
+    pub fn new(input: &'a Tensor, matrix: &'a QuantMatrix) -> Self {
+        Self { input, matrix, bias: None, addend: None, transposed: false }
     }
 
-    /// `out = gradient @ self + addend`, summed in f32, with the weights rounded to the gradient's type.
-    ///
-    /// `gradient` is `[m, rows]` and `out` is `[m, columns]`; the rest is as for [`apply`](Self::apply).
-    pub fn apply_transposed(&self, gradient: &Tensor, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        let product = QuantMatmul { matrix: self, input: gradient, bias: None, addend, out, transposed: true };
-        // The kernels read at least one row of weights.
-        if out.device().gpu().is_some() && self.rows > 0 {
+    /// `out_gradient @ matrix`: the gradient of the layer's input, as for training adapters on a frozen model.
+    /// `out_gradient` is `[m, rows]`, and the result is `[m, columns]`. It always rounds the weights, and takes no bias.
+    pub fn input_gradient(out_gradient: &'a Tensor, matrix: &'a QuantMatrix) -> Self {
+        Self { transposed: true, ..Self::new(out_gradient, matrix) }
+    }
+
+    /// Adds a contiguous `[rows]` vector of the input's type to every row.
+    pub fn bias(self, bias: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { bias: bias.into(), ..self }
+    }
+
+    /// Adds a tensor that is like `out`. To accumulate, pass `out` itself.
+    pub fn addend(self, addend: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { addend: addend.into(), ..self }
+    }
+
+    /// Queues the product on `out`'s device.
+    pub fn run(self, out: &Tensor) -> Result<()> {
+        let Self { input, matrix, bias, addend, transposed } = self;
+        ensure!(Checker(Product::NAME), !transposed || bias.is_none(), "the input's gradient takes no bias");
+        let product = Product { matrix, input, bias, addend, out, transposed };
+        let on_gpu = out.device().gpu().is_some();
+        let is_one_op = match transposed {
+            false => on_gpu || input.shape().first().is_none_or(|&rows| rows <= MAX_MATVEC_ROWS),
+            // The kernels read at least one row of weights.
+            true => on_gpu && matrix.rows > 0,
+        };
+        if is_one_op {
             return out.device().run(&product);
         }
         product.check_ahead()?;
-        self.apply_transposed_in_slabs(gradient, addend, out)
+        if transposed { matrix.apply_transposed_in_slabs(input, addend, out) } else { matrix.apply_in_slabs(product) }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct QuantMatmul<'a> {
+pub(super) struct Product<'a> {
     pub matrix: &'a QuantMatrix,
     pub input: &'a Tensor,
     pub bias: Option<&'a Tensor>,
@@ -58,9 +102,9 @@ pub(super) struct QuantMatmul<'a> {
     pub transposed: bool,
 }
 
-impl<'a> QuantMatmul<'a> {
+impl<'a> Product<'a> {
     fn input_name(self) -> &'static str {
-        if self.transposed { "gradient" } else { "input" }
+        if self.transposed { "out_gradient" } else { "input" }
     }
 
     pub fn all_but_input(self) -> Operands<'a> {
@@ -107,7 +151,7 @@ pub(super) fn check_output(
     check.at_most("the number of elements that the rows of input have", shape[0] * input.shape()[1], MAX_INPUT_ELEMENTS)
 }
 
-impl Op for QuantMatmul<'_> {
+impl Op for Product<'_> {
     const NAME: &'static str = QUANT_MATMUL.op;
 
     fn operands(&self) -> Operands<'_> {

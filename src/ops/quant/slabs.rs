@@ -1,7 +1,7 @@
 //! The CPU's products with many rows: float matmuls on slabs of dequantised weights.
 
 use super::QuantMatrix;
-use super::product::QuantMatmul;
+use super::product::Product;
 use crate::ops::router::Assignment;
 use crate::{DType, Matmul, Result, Tensor};
 
@@ -9,7 +9,7 @@ use crate::{DType, Matmul, Result, Tensor};
 const TILE_ROWS: usize = 128;
 
 impl QuantMatrix {
-    pub(super) fn apply_in_slabs(&self, QuantMatmul { input, bias, addend, out, .. }: QuantMatmul) -> Result<()> {
+    pub(super) fn apply_in_slabs(&self, Product { input, bias, addend, out, .. }: Product) -> Result<()> {
         self.for_each_slab(input.dtype(), |first, slab| {
             let part = |tensor: &Tensor| tensor.narrow(tensor.shape().len() - 1, first, slab.shape()[0]);
             let (bias, addend) = (bias.map(part).transpose()?, addend.map(part).transpose()?);

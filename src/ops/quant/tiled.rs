@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::matvec::round_input;
-use super::product::{QuantMatmul, VARIANTS};
+use super::product::{MAX_MATVEC_ROWS, Product, VARIANTS};
 use super::{QuantMatrix, float_rows};
 use crate::dispatch::Key;
 use crate::dispatch::tunables::VECTOR;
@@ -53,9 +53,9 @@ impl Tiled<'_> {
             Some((assignment, _)) => (m.div_ceil(assignment.experts), ["grouped_nt", "grouped_nn"]),
         };
         let (dtype, layout) = (self.input.dtype(), layouts[usize::from(self.transposed)]);
-        let vector_fits = !self.transposed && rows <= QuantMatrix::MAX_MATVEC_ROWS;
+        let vector_fits = !self.transposed && rows <= MAX_MATVEC_ROWS;
         let variants = VARIANTS.iter().copied().filter(|&variant| vector_fits || variant != VECTOR);
-        let key = Key { op: QuantMatmul::NAME, dtype, layout, head: 0, lengths: [rows, n, k] };
+        let key = Key { op: Product::NAME, dtype, layout, head: 0, lengths: [rows, n, k] };
         plan.choose(&key, variants, |variant| self.kernel_name(variant))
     }
 
@@ -68,7 +68,7 @@ impl Tiled<'_> {
                 && input.shape()[0] * input.strides()[0] * input.dtype().size() <= u32::MAX as usize);
         if let Some(indices) = self.row_tokens.filter(|_| !can_gather) {
             let rows = plan.scratch(input.dtype(), &[m, k])?;
-            Gather { table: &input, indices, out: &rows }.plan(plan)?;
+            Gather { table: &input, ids: indices, out: &rows }.plan(plan)?;
             return Tiled { input: &rows, row_tokens: None, ..self.clone() }.plan(plan, variant);
         }
         let unused = QuantInput { codes: std::ptr::null_mut(), summaries: std::ptr::null_mut() };

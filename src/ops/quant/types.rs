@@ -12,6 +12,7 @@ pub(crate) const GROUP: usize = GROUP_SIZE as usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(non_camel_case_types, missing_docs, reason = "these are ggml's names")]
 #[repr(u32)]
+#[non_exhaustive]
 pub enum QuantType {
     Q4_0 = QUANT_Q4_0,
     Q4_1 = QUANT_Q4_1,
@@ -33,9 +34,13 @@ pub enum QuantType {
 use QuantType::*;
 
 impl QuantType {
-    /// Every type.
-    pub const ALL: [Self; 15] =
+    pub(crate) const ALL: [Self; 15] =
         [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, MXFP4];
+
+    /// Every type.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter()
+    }
 
     /// The type with this number in a GGUF file, if it is one of these.
     pub fn from_ggml_id(id: u32) -> Option<Self> {

@@ -1,13 +1,13 @@
 //! RMSNorm on the CPU. The functions of one row also serve the norms of heads.
 
-use super::{Backward, Forward, Norm, RmsNorm};
+use super::{Backward, Forward, RmsNorm, RmsNormLayer};
 use crate::Tensor;
 use crate::ops::column_sum;
 use crate::runtime::Host;
 use crate::runtime::host::dot;
 
 pub(super) fn forward(op: &Forward, host: &Host) {
-    let Norm { args: RmsNorm { weight, offset, eps }, x } = op.norm;
+    let RmsNorm { layer: RmsNormLayer { weight, offset, eps }, x } = op.norm;
     let (x, weight, addend) = (host.rows(x), factors(host, weight, offset), op.addend.map(|addend| host.rows(addend)));
     host.write_rows(op.out, |row, values| {
         x.read(row, values);
@@ -19,7 +19,7 @@ pub(super) fn forward(op: &Forward, host: &Host) {
 }
 
 pub(super) fn backward(op: &Backward, host: &Host) {
-    let Norm { args: RmsNorm { weight, offset, eps }, x } = op.norm;
+    let RmsNorm { layer: RmsNormLayer { weight, offset, eps }, x } = op.norm;
     let (x, weight, out_gradient) = (host.rows(x), factors(host, weight, offset), host.rows(op.out_gradient));
     if let Some(sums) = op.weight_gradient {
         column_sum::add_on_cpu(host, x.count, sums, |row, terms| {

@@ -1,6 +1,6 @@
 //! RoPE on the CPU. A row is one head of one token.
 
-use super::{Backward, Forward, Rope};
+use super::normed::{Backward, Forward, NormedRope};
 use crate::Tensor;
 use crate::ops::column_sum;
 use crate::ops::rms_norm::cpu::{factors, normalise, pull_back};
@@ -15,7 +15,7 @@ struct Prepared {
 }
 
 impl Prepared {
-    fn new(rope: Rope, heads: &Tensor, host: &Host) -> Self {
+    fn new(rope: NormedRope, heads: &Tensor, host: &Host) -> Self {
         let (table, positions) = (host.rows(rope.table), host.elements::<u32>(rope.positions));
         let angles = |&position: &u32| match table.count.checked_sub(1) {
             Some(last) => table.get(last.min(position as usize)),
@@ -58,7 +58,7 @@ pub(super) fn forward(op: &Forward, host: &Host) {
 
 pub(super) fn backward(op: &Backward, host: &Host) {
     let prepared = Prepared::new(op.rope, op.gradient, host);
-    let (x, gradient) = (op.x.map(|x| host.rows(x)), host.rows(op.gradient));
+    let (x, gradient) = (op.x.map(|x| host.rows(x)), host.rows(op.out_gradient));
     if let Some((x, (of_query_norm, of_key_norm))) = x.zip(op.norm_gradients) {
         let Prepared { heads, query_heads, .. } = prepared;
         for (sums, first, count) in [(of_query_norm, 0, query_heads), (of_key_norm, query_heads, heads - query_heads)] {

@@ -1,186 +1,98 @@
-//! Rotary position embedding, with the norms of heads that some models put before it.
+//! Rotary position embedding.
 
 mod cpu;
+mod normed;
 
-use std::ptr::null_mut;
+pub use normed::NormedRope;
+use normed::{Backward, MAX_HEAD_SIZE};
+use rayon::prelude::*;
 
-use super::column_sum;
-use crate::catalog::Kernel;
 use crate::checker::{Checker, ensure};
-use crate::params::decoder::{Heads, Matrix, RopeParams};
-use crate::runtime::rowwise::CHUNK;
-use crate::runtime::{Host, Op, Operands, Plan};
-use crate::{DType, Result, Tensor};
+use crate::dtype::as_bytes;
+use crate::{DType, Device, Result, Tensor};
 
-/// A lane holds two chunks of a head, and a head has at most the 32 lanes of a wave.
-const LANE_ELEMENTS: usize = 2 * CHUNK;
-const MAX_HEAD_SIZE: usize = 32 * LANE_ELEMENTS;
-/// Kernels number the lanes of all heads in 32 bits.
-const MAX_HEADS: usize = 1 << 26;
+const CHECK: Checker = Checker("rope");
 
-/// Rotates queries and keys, `[tokens, query heads + key heads, head size]`, by their positions.
+/// Rotary position embedding (RoPE): turns pairs of each head's elements by angles that grow with the token's position.
 ///
-/// As in transformers, elements `i` and `i + rotated / 2` of a head are rotated as a pair, and those from `rotated` on
-/// pass through. `rotated` and the head size are multiples of 16, up to 512.
+/// As in transformers, elements `i` and `i + rotated / 2` form a pair, and those from `rotated` on pass through. Heads are
+/// `[tokens, heads, size]` of a float type, in [aligned rows](crate#aligned-rows). `rotated` and `size` are multiples of
+/// 16, up to 512. Queries and keys that lie side by side can go through in one call.
+///
+/// ```
+/// # use lanefuse::{Device, Rope, Tensor};
+/// let device = Device::open("auto")?;
+/// let table = Rope::table(&device, 1024, 16, 10_000.0)?;
+/// let positions = Tensor::from_slice(&device, &[1], &[2u32])?;
+/// let heads = Tensor::from_slice(&device, &[1, 1, 16], [[1f32; 8], [0.; 8]].as_flattened())?;
+///
+/// let rope = Rope::new(&table, &positions);
+/// rope.run(&heads, &heads)?;
+/// // The first pair turns by one radian for each position.
+/// assert!((heads.to_vec::<f32>()?[8] - 2f32.sin()).abs() < 1e-5);
+/// // The backward pass turns it back.
+/// rope.backward(&heads, &heads)?;
+/// assert!(heads.to_vec::<f32>()?[8].abs() < 1e-5);
+/// # Ok::<(), lanefuse::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use = "nothing happens until `run` or `backward`"]
 pub struct Rope<'a> {
-    /// `[positions, rotated]` in f32. A row is `rotated / 2` cosines and then as many sines. With no columns, the op is
-    /// only the norms.
-    pub table: &'a Tensor,
-    /// `[tokens]` in `u32`. A position past the table is clamped to its last row.
-    pub positions: &'a Tensor,
-    /// How many of the heads are queries; they come first.
-    pub query_heads: usize,
-    /// The `[head size]` weights of an RMSNorm of each query and of each key, which comes before the rotation.
-    pub norms: Option<(&'a Tensor, &'a Tensor)>,
-    /// Is added to their weights.
-    pub norm_offset: f32,
-    /// The norms' epsilon.
-    pub eps: f32,
+    table: &'a Tensor,
+    positions: &'a Tensor,
 }
 
 impl<'a> Rope<'a> {
-    /// `out` may be the same view as `x`.
-    pub fn forward(&self, x: &Tensor, out: &Tensor) -> Result<()> {
-        out.device().run(&Forward { rope: *self, x, out })
+    /// `table` is `[positions, rotated]` of f32, as [`Rope::table`] makes it: each row is `rotated / 2` cosines, and then
+    /// as many sines. `positions` is `[tokens]` of u32, and contiguous. A position past the table counts as its last.
+    pub fn new(table: &'a Tensor, positions: &'a Tensor) -> Self {
+        Self { table, positions }
     }
 
-    /// Turns `gradient` from that of the output into that of `x`, and adds to the norms' gradients. Without norms, `x`
-    /// is ignored.
-    pub fn backward(&self, x: &Tensor, gradient: &Tensor, norm_gradients: Option<(&Tensor, &Tensor)>) -> Result<()> {
-        gradient.device().run(&Backward { rope: *self, x: self.norms.map(|_| x), gradient, norm_gradients })
+    /// The table for positions from 0 up to `positions`, in which pair `i` has the frequency `theta^(-2i / rotated)`. One
+    /// table serves all layers and steps.
+    pub fn table(device: &Device, positions: usize, rotated: usize, theta: f32) -> Result<Tensor> {
+        ensure!(CHECK, theta.is_normal() && theta > 0.0, "theta must be finite and positive, but is {theta}");
+        ensure!(CHECK, rotated.is_multiple_of(2), "the rotated elements come in pairs, but are {rotated}");
+        CHECK.at_most("the number of rotated elements", rotated, MAX_HEAD_SIZE)?;
+        let frequency = |pair: usize| theta.powf((2 * pair) as f32 / rotated as f32).recip();
+        Self::table_from_frequencies(device, positions, &Vec::from_iter((0..rotated / 2).map(frequency)))
     }
 
-    pub(super) fn adding_to(self, operands: Operands<'a>) -> Operands<'a> {
-        let (query_norm, key_norm) = self.norms.unzip();
-        let operands = operands.reads("table", self.table).reads("positions", self.positions);
-        operands.reads("the query norm", query_norm).reads("the key norm", key_norm)
+    /// The same for any other frequencies, such as Llama 3's: the angle that each pair turns by from one position to the
+    /// next. The angles are rounded to f32 before their sines are taken, as in transformers.
+    pub fn table_from_frequencies(device: &Device, positions: usize, frequencies: &[f32]) -> Result<Tensor> {
+        ensure!(CHECK, frequencies.iter().all(|frequency| frequency.is_finite()), "the frequencies must be finite");
+        let rotated = 2 * frequencies.len();
+        let table = Tensor::empty(device, DType::F32, &[positions, rotated])?;
+        if device.is_dry() || table.is_empty() {
+            return Ok(table);
+        }
+        let mut values = vec![0f32; table.len()];
+        values.par_chunks_mut(rotated).enumerate().for_each(|(position, row)| {
+            let (cosines, sines) = row.split_at_mut(frequencies.len());
+            for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
+                (*sine, *cosine) = (position as f32 * frequency).sin_cos();
+            }
+        });
+        table.write_bytes(as_bytes(&values))?;
+        Ok(table)
     }
 
-    pub(super) fn check(self, check: Checker, name: &str, written: &Tensor, x: Option<&Tensor>) -> Result<()> {
-        let (dtype, [tokens, heads, size]) = (written.dtype(), check.chunked(name, written)?);
-        check.chunked_as("x", x, dtype, [tokens, heads, size])?;
-        check.one_per_row("positions", self.positions, DType::U32, tokens)?;
-        check.dtype("table", self.table, &[DType::F32])?;
-        let [rows, rotated] = check.chunked("table", self.table)?;
-        ensure!(check, rows > 0, "table is empty: {:?}", self.table);
-        ensure!(
-            check,
-            size.is_multiple_of(LANE_ELEMENTS) && rotated.is_multiple_of(LANE_ELEMENTS),
-            "the head size ({size}) and the table's width ({rotated}) must be multiples of {LANE_ELEMENTS}"
-        );
-        ensure!(check, rotated <= size, "the table turns {rotated} elements, but a head has {size}");
-        ensure!(check, self.query_heads <= heads, "query_heads is {}, but {name} has {heads} heads", self.query_heads);
-        check.at_most("the head size", size, MAX_HEAD_SIZE)?;
-        check.at_most("the number of heads of all tokens", tokens * heads, MAX_HEADS)?;
-        let Some((query_norm, key_norm)) = self.norms else { return Ok(()) };
-        check.chunked_as("the query norm", query_norm, dtype, [size])?;
-        check.chunked_as("the key norm", key_norm, dtype, [size])?;
-        check.not_negative("eps", self.eps)
+    /// Queues the rotation of `x`. `out` is like `x`, and may be `x` itself.
+    pub fn run(self, x: &Tensor, out: &Tensor) -> Result<()> {
+        self.without_norms().forward(x, out)
     }
 
-    /// The kernel's arguments, and its blocks for queries and for keys.
-    pub(super) fn params(self, kernel: &Kernel, x: &Tensor, out: &Tensor) -> (RopeParams, [usize; 2]) {
-        let [tokens, heads, size] = [0, 1, 2].map(|axis| out.shape()[axis]);
-        let (key_heads, lanes) = (heads - self.query_heads, (size / LANE_ELEMENTS).next_power_of_two());
-        let blocks = [self.query_heads, key_heads].map(|heads| (tokens * heads * lanes).div_ceil(kernel.tile[0]));
-        let (query_norm, key_norm) = self.norms.unzip();
-        let params = RopeParams {
-            x: Heads::of(x),
-            out: Heads::of(out),
-            table: Matrix::of(self.table),
-            positions: self.positions.pointer(),
-            query_norm: Tensor::pointer_or_null(query_norm),
-            key_norm: Tensor::pointer_or_null(key_norm),
-            block_sums: null_mut(),
-            tokens: tokens as u32,
-            query_heads: self.query_heads as u32,
-            key_heads: key_heads as u32,
-            last_position: self.table.shape()[0] as u32 - 1,
-            head_size: size as i32,
-            rotated: self.table.shape()[1] as i32,
-            head_lanes_log2: lanes.ilog2() as i32,
-            query_blocks: blocks[0] as i32,
-            norm_offset: self.norm_offset,
-            eps: self.eps,
-        };
-        (params, blocks)
-    }
-}
-
-struct Forward<'a> {
-    rope: Rope<'a>,
-    x: &'a Tensor,
-    out: &'a Tensor,
-}
-
-impl Op for Forward<'_> {
-    const NAME: &'static str = "rope";
-
-    fn operands(&self) -> Operands<'_> {
-        self.rope.adding_to(Operands::default()).reads_or_is("x", self.x, self.out).writes("out", self.out)
+    /// Overwrites `x_gradient`, which is like `out_gradient` and may be `out_gradient` itself.
+    pub fn backward(self, out_gradient: &Tensor, x_gradient: &Tensor) -> Result<()> {
+        let rope = self.without_norms();
+        x_gradient.device().run(&Backward { rope, x: None, out_gradient, gradient: x_gradient, norm_gradients: None })
     }
 
-    fn check(&self, check: Checker) -> Result<()> {
-        self.rope.check(check, "out", self.out, Some(self.x))
-    }
-
-    fn plan(&self, plan: &mut Plan) -> Result<()> {
-        let kernel = plan.kernel_for(Self::NAME, self.out.dtype())?;
-        let (params, [query_blocks, key_blocks]) = self.rope.params(kernel, self.x, self.out);
-        plan.moves([self.x, self.out]);
-        plan.launch(kernel, [query_blocks + key_blocks, 1, 1], params)
-    }
-
-    fn cpu(&self, host: &Host) -> Result<()> {
-        cpu::forward(self, host);
-        Ok(())
-    }
-}
-
-struct Backward<'a> {
-    rope: Rope<'a>,
-    /// Present if the norms are.
-    x: Option<&'a Tensor>,
-    gradient: &'a Tensor,
-    norm_gradients: Option<(&'a Tensor, &'a Tensor)>,
-}
-
-impl Op for Backward<'_> {
-    const NAME: &'static str = "rope_backward";
-
-    fn operands(&self) -> Operands<'_> {
-        let (of_query_norm, of_key_norm) = self.norm_gradients.unzip();
-        let operands = self.rope.adding_to(Operands::default()).reads("x", self.x).writes("gradient", self.gradient);
-        operands.writes("the query norm's gradient", of_query_norm).writes("the key norm's gradient", of_key_norm)
-    }
-
-    fn check(&self, check: Checker) -> Result<()> {
-        self.rope.check(check, "gradient", self.gradient, self.x)?;
-        let Some((of_query_norm, of_key_norm)) = self.norm_gradients else { return Ok(()) };
-        ensure!(check, self.rope.norms.is_some(), "there are norm_gradients, but no norms");
-        let (dtype, size) = (self.gradient.dtype(), self.gradient.shape()[2]);
-        check.chunked_as("the query norm's gradient", of_query_norm, dtype, [size])?;
-        check.chunked_as("the key norm's gradient", of_key_norm, dtype, [size])
-    }
-
-    fn plan(&self, plan: &mut Plan) -> Result<()> {
-        let kernel = plan.kernel_for(Self::NAME, self.gradient.dtype())?;
-        let (params, [query_blocks, key_blocks]) =
-            self.rope.params(kernel, self.x.unwrap_or(self.gradient), self.gradient);
-        let blocks = query_blocks + key_blocks;
-        plan.moves([self.gradient; 2].into_iter().chain(self.x));
-        let Some((of_query_norm, of_key_norm)) = self.norm_gradients else {
-            return plan.launch(kernel, [blocks, 1, 1], params);
-        };
-        let sums = plan.scratch(DType::F32, &[blocks, of_query_norm.len()])?;
-        plan.launch(kernel, [blocks, 1, 1], RopeParams { block_sums: sums.pointer(), ..params })?;
-        column_sum::plan_sums(plan, &sums.narrow(0, 0, query_blocks)?, None, of_query_norm)?;
-        column_sum::plan_sums(plan, &sums.narrow(0, query_blocks, key_blocks)?, None, of_key_norm)
-    }
-
-    fn cpu(&self, host: &Host) -> Result<()> {
-        cpu::backward(self, host);
-        Ok(())
+    /// Only the norms tell queries from keys.
+    fn without_norms(self) -> NormedRope<'a> {
+        let Self { table, positions } = self;
+        NormedRope { table, positions, query_heads: 0, norms: None, norm_offset: 0.0, eps: 0.0 }
     }
 }

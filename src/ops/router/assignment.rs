@@ -1,6 +1,6 @@
 //! Tokens' choices in the order in which experts compute them.
 
-use crate::ops::embedding::gather_rows;
+use crate::ops::embedding::Embedding;
 use crate::runtime::Host;
 use crate::{DType, Device, Matmul, Result, Tensor};
 
@@ -73,7 +73,7 @@ impl Assignment {
 
     /// Copies each token's row of `input` to its rows of `out`.
     pub fn spread(&self, input: &Tensor, out: &Tensor) -> Result<()> {
-        gather_rows(input, &self.row_tokens, out)
+        Embedding::new(input, &self.row_tokens).run(out)
     }
 
     /// The product with a group of these rows for each expert, in either of the ways of [`Matmul::grouped`].

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use rayon::prelude::*;
 
-use super::Sampling;
+use super::Draw;
 use crate::Tensor;
 use crate::params::sample::SampleRow;
 use crate::runtime::Host;
@@ -19,16 +19,16 @@ struct Candidate {
     token: u32,
 }
 
-pub fn sample(host: &Host, logits: &Tensor, settings: &[Sampling], tokens: &Tensor) {
+pub fn sample(host: &Host, logits: &Tensor, draws: &[Draw], tokens: &Tensor) {
     let (logits, tokens) = (host.rows(logits), host.rows(tokens));
-    settings.par_iter().enumerate().for_each(|(row, settings)| {
+    draws.par_iter().enumerate().for_each(|(row, draw)| {
         let mut values = logits.get(row);
-        for penalty in settings.penalties(row, logits.width) {
+        for penalty in draw.penalties(row, logits.width) {
             let logit = &mut values[penalty.token as usize];
             *logit = (if *logit > 0.0 { *logit / penalty.repeat } else { *logit * penalty.repeat }) - penalty.subtract;
         }
         // SAFETY: `tokens` is contiguous with an element for each row, and each row goes to one task.
-        unsafe { tokens.start::<u32>(0).add(row).write(choose(&mut values, settings.row(logits.width))) };
+        unsafe { tokens.start::<u32>(0).add(row).write(choose(&mut values, draw.row(logits.width))) };
     });
 }
 

@@ -26,10 +26,13 @@ fn run(check: &mut Check, dtype: DType, ([rows, vocabulary], soft_cap): Problem)
     let (logits, targets) = (check.relaid(&logits, 3)?, check.indices(rows, vocabulary));
     let of_row = |(logits, &target)| reference::cross_entropy(logits, target as usize, soft_cap.map(f64::from));
     let (expected, gradients): (Vec<_>, Vec<_>) = values.chunks(vocabulary).zip(&targets).map(of_row).unzip();
-    let gradients: Vec<_> = gradients.iter().flatten().map(|gradient| gradient * f64::from(SCALE)).collect();
+    let scales = Vec::from_iter((0..rows).map(|row| SCALE * [1.0, -0.75, 1.25][row % 3]));
+    let scaled =
+        gradients.iter().zip(&scales).flat_map(|(row, &scale)| row.iter().map(move |of| of * f64::from(scale)));
+    let (gradients, scales) = (Vec::from_iter(scaled), Tensor::from_slice(check.device, &[rows], &scales)?);
 
     let targets = Tensor::from_slice(check.device, &[rows], &targets)?;
-    for (scale, left_behind, allowed) in [(None, &values, 0.0), (Some(SCALE), &gradients, tolerance(dtype))] {
+    for (scale, left_behind, allowed) in [(None, &values, 0.0), (Some(&scales), &gradients, tolerance(dtype))] {
         let losses = check.poisoned(DType::F32, &[rows])?;
         cross_entropy(&logits, &targets, soft_cap, scale, &losses)?;
         check.close("the losses", &losses, &expected, tolerance(DType::F32))?;

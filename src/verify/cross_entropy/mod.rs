@@ -1,2 +1,3 @@
 pub mod cases;
+pub mod linear_cases;
 pub mod reference;

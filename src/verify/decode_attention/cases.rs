@@ -109,18 +109,13 @@ impl Problem {
             (0..=lengths.len() as u32).map(|own| sequences.partition_point(|&other| other < own) as u32),
         );
         let upload = |values: &[u32]| Tensor::from_slice(check.device, &[values.len()], values);
-        let attention = DecodeAttention {
-            queries: &queries,
-            cache: &cache,
-            page_tables: &page_tables,
-            query_starts: &upload(&starts)?,
-            lengths: &upload(&Vec::from_iter(lengths.iter().map(|&length| length as u32)))?,
-            most_queries: self.sequences.iter().map(|&(_, queries)| queries).max().unwrap_or(0),
-            longest: lengths.iter().copied().max().unwrap_or(0),
-            scale,
-            window: self.window,
-            soft_cap: self.soft_cap,
-        };
+        let (starts, longest) = (upload(&starts)?, lengths.iter().copied().max().unwrap_or(0));
+        let lengths = upload(&Vec::from_iter(lengths.iter().map(|&length| length as u32)))?;
+        let mut attention = DecodeAttention::new(&queries, &cache, &page_tables, &lengths).max_length(longest);
+        attention = attention.scale(scale).window(self.window).soft_cap(self.soft_cap);
+        if let Some(max_queries @ 2..) = self.sequences.iter().map(|&(_, queries)| queries).max() {
+            attention = attention.query_starts(&starts, max_queries);
+        }
 
         let of_head = |(row, query): (usize, &[f64])| {
             let ([keys, values], length) =

@@ -2,7 +2,7 @@
 
 use crate::ops::convolution::Convolution;
 use crate::ops::delta_rule::{DeltaHeads, DeltaNetStep, DeltaRule};
-use crate::ops::gated_activation::{Activation, gated_activation};
+use crate::ops::gated_activation::{Activation, GatedActivation};
 use crate::ops::rms_norm::RmsNorm;
 use crate::ops::spans::{Span, Spans};
 use crate::random::Random;
@@ -72,8 +72,8 @@ impl Problem {
             (check.poisoned(dtype, x.shape())?, apart[2].reshape(&[tokens * heads.value_heads, heads.value_dim])?);
         Convolution { x: &x, weight: &filter, spans }.forward(Some(&apart[0]), &qkv)?;
         DeltaRule { qkv: &qkv, ..rule }.forward(Some(&apart[1]), &apart[2])?;
-        RmsNorm { weight: &norm_weight, offset: 0.0, eps: step.eps }.forward(&by_head, &by_head)?;
-        gated_activation(Activation::Silu, &z, &apart[2], &apart[2])?;
+        RmsNorm::new(&by_head, &norm_weight, step.eps).run(&by_head)?;
+        GatedActivation::new(Activation::Silu, &z, &apart[2]).run(&apart[2])?;
 
         let out = check.poisoned(dtype, &[tokens, width])?;
         step.run(&history, &memory, &out)?;

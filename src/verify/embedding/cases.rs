@@ -1,7 +1,7 @@
 //! Lookups with repeated indices, and with indices past the table.
 
 use super::reference;
-use crate::ops::embedding::{gather_rows, scatter_add_rows};
+use crate::ops::embedding::Embedding;
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite, tolerance};
 use crate::{DType, Result, Tensor};
@@ -18,7 +18,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
 fn gather(check: &mut Check, dtype: DType, [rows, width, count]: [usize; 3]) -> Result<()> {
     let (table, values) = check.normal_slice(dtype, &[rows, width], 1.0)?;
     let (indices, out) = (check.indices(count, rows), check.poisoned(dtype, &[count, width])?);
-    gather_rows(&table, &Tensor::from_slice(check.device, &[count], &indices)?, &out)?;
+    Embedding::new(&table, &Tensor::from_slice(check.device, &[count], &indices)?).run(&out)?;
     check.close("out", &out, &reference::gather_rows(&values, &indices, width), 0.0)
 }
 
@@ -28,7 +28,7 @@ fn scatter(check: &mut Check, dtype: DType, [table_rows, width, count]: [usize; 
     // Half of the rows share an index, so that its run covers whole segments.
     let mut indices = check.indices(count, table_rows);
     indices.iter_mut().step_by(2).for_each(|index| *index = table_rows as u32 / 2);
-    scatter_add_rows(&rows, &Tensor::from_slice(check.device, &[count], &indices)?, &table)?;
+    Embedding::new(&table, &Tensor::from_slice(check.device, &[count], &indices)?).backward(&rows, &table)?;
     reference::scatter_add_rows(&values, &indices, &mut expected, width);
     check.close("the table", &table, &expected, tolerance(dtype))
 }

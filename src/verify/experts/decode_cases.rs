@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use crate::ops::quant::experts::{ExpertLayer, GatedWeights};
 use crate::ops::quant::{NormedInput, QuantMatrix, QuantType};
-use crate::ops::rms_norm::RmsNorm;
+use crate::ops::rms_norm::RmsNormLayer;
 use crate::ops::router::Router;
 use crate::random::Random;
 use crate::verify::quant::cases::random_blocks;
@@ -130,7 +130,7 @@ impl Problem {
             (check.normal_slice(dtype, &[tokens, hidden], 3.0)?.0, check.normal(dtype, &[hidden], 0.2)?.0);
         let (router_weights, router_values) =
             check.normal(dtype, &[router.logits(), hidden], 4.0 / (hidden as f64).sqrt())?;
-        let norm = RmsNorm { weight: &weight, offset: 0.1, eps: 0.5 };
+        let norm = RmsNormLayer { weight: &weight, offset: 0.1, eps: 0.5 };
         let layer = ExpertLayer {
             norm,
             router,

@@ -2,7 +2,7 @@
 
 use super::reference::{slope, value};
 use crate::ops::gated_activation::Activation::{self, GeluTanh, Sigmoid, Silu};
-use crate::ops::gated_activation::{gated_activation, gated_activation_backward};
+use crate::ops::gated_activation::GatedActivation;
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite, tolerance};
 use crate::{DType, Result};
@@ -26,10 +26,10 @@ fn run(check: &mut Check, dtype: DType, (kind, shape): (Activation, [usize; 3]))
     let of_ups = each(&|i| gradients[i] * value(kind, gate_values[i]));
 
     let (out, other) = (check.poisoned(dtype, shape)?, check.poisoned(dtype, shape)?);
-    gated_activation(kind, &gates, &ups, &out)?;
+    GatedActivation::new(kind, &gates, &ups).run(&out)?;
     check.close("out", &out, &each(&|i| value(kind, gate_values[i]) * up_values[i]), tolerance(dtype))?;
     for written in [[&out, &other], [&gates, &ups]] {
-        gated_activation_backward(kind, [&gates, &ups], &out_gradient, written)?;
+        GatedActivation::new(kind, &gates, &ups).backward(&out_gradient, written)?;
         check.close("the gates' gradient", written[0], &of_gates, tolerance(dtype))?;
         check.close("the ups' gradient", written[1], &of_ups, tolerance(dtype))?;
     }

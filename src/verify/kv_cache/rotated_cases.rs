@@ -3,7 +3,7 @@
 use super::cases::Setup;
 use crate::ops::kv_cache::CacheType::{BF16, F16, F32, Q4_0, Q8_0};
 use crate::ops::kv_cache::{KvCache, PAGE_TOKENS, Rotation};
-use crate::ops::rope::Rope;
+use crate::ops::rope::NormedRope;
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite};
 use crate::{DType, Result, Tensor};
@@ -47,7 +47,7 @@ impl Problem {
         let (positions, pages) = (check.indices(tokens, 7), tokens.div_ceil(PAGE_TOKENS));
         let upload = |values: Vec<u32>| Tensor::from_slice(check.device, &[values.len()], &values);
         let (slots, page_table) = (upload((0..tokens as u32).rev().collect())?, upload((0..pages as u32).collect())?);
-        let rope = Rope {
+        let rope = NormedRope {
             table: &table,
             positions: &upload(positions)?,
             query_heads: QUERY_HEADS,
@@ -62,7 +62,7 @@ impl Problem {
         rope.forward(&all.narrow(1, 0, turning)?, &turned)?;
         if with_norms {
             let (table, norms) = (&table.narrow(1, 0, 0)?, Some((&norms[2], &norms[2])));
-            Rope { table, norms, norm_offset: 1.0, query_heads: 0, ..rope }.forward(&values, &normed)?;
+            NormedRope { table, norms, norm_offset: 1.0, query_heads: 0, ..rope }.forward(&values, &normed)?;
         }
         apart.write(&turned.narrow(1, QUERY_HEADS, kv_heads)?, &normed, &slots)?;
 

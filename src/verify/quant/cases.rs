@@ -7,11 +7,12 @@ use rayon::prelude::*;
 
 use super::reference;
 use crate::dispatch::tunables::VECTOR;
-use crate::ops::gated_activation::{Activation, gated_activation};
+use crate::ops::gated_activation::{Activation, GatedActivation};
 use crate::ops::quant::matvec::MAX_ROW_IN_LDS;
 use crate::ops::quant::product::VARIANTS;
+use crate::ops::quant::product::{MAX_MATVEC_ROWS, QuantMatmul};
 use crate::ops::quant::{NormedInput, PostNorm, QuantMatrix, QuantType, SLAB_BYTES};
-use crate::ops::rms_norm::RmsNorm;
+use crate::ops::rms_norm::RmsNormLayer;
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite, round_to, tolerance};
 use crate::{DType, KernelPath, Result, Tensor};
@@ -184,9 +185,9 @@ impl Problem {
         let mut draw = |shape: &[usize], deviation| check.normal(dtype, shape, deviation).map(|(tensor, _)| tensor);
         let (x, residual, bias) = (draw(&[m, columns], 3.0)?, draw(&[m, columns], 1.0)?, draw(&[rows], 1.0)?);
         let (weight, post_weight) = (draw(&[columns], 1.0)?, draw(&[columns], 1.0)?);
-        let (norm, bias) = (RmsNorm { weight: &weight, offset: 1.0, eps: 0.5 }, self.epilogue.then_some(&bias));
+        let (norm, bias) = (RmsNormLayer { weight: &weight, offset: 1.0, eps: 0.5 }, self.epilogue.then_some(&bias));
         let post_norm = PostNorm {
-            norm: RmsNorm { weight: &post_weight, offset: 0.5, eps: 2.0 },
+            norm: RmsNormLayer { weight: &post_weight, offset: 0.5, eps: 2.0 },
             x: &x,
             residual: &residual,
             scale: 0.7,
@@ -200,13 +201,13 @@ impl Problem {
         let (apart, out) = if let Work::Gated(gate) = self.work {
             let (both, half) = (new(dtype, rows)?, rows / 2);
             let (ups, out) = (both.narrow(1, half, half)?, new(dtype, half)?);
-            matrix.apply(&one.compute()?, None, None, &both)?;
-            gated_activation(gate, &both.narrow(1, 0, half)?, &ups, &ups)?;
+            QuantMatmul::new(&one.compute()?, matrix).run(&both)?;
+            GatedActivation::new(gate, &both.narrow(1, 0, half)?, &ups).run(&ups)?;
             matrix.apply_gated(other, gate, &out)?;
             (ups, out)
         } else {
             let (apart, out) = (new(DType::F32, rows)?, new(DType::F32, rows)?);
-            matrix.apply(&one.compute()?, bias, None, &apart)?;
+            QuantMatmul::new(&one.compute()?, matrix).bias(bias).run(&apart)?;
             matrix.apply_normed(other, bias, &out)?;
             (apart, out)
         };
@@ -257,13 +258,15 @@ impl Problem {
             sums
         };
         let input = check.relaid(&input, self.margin)?;
-        let rounding = |check: &Check| Rounding::of(check, dtype, transposed, m <= QuantMatrix::MAX_MATVEC_ROWS);
+        let rounding = |check: &Check| Rounding::of(check, dtype, transposed, m <= MAX_MATVEC_ROWS);
         each_rounding(check, variants, rounding, expected, |check, expected| {
             let out = check.relaid(&before, self.margin)?;
             let addend = self.epilogue.then_some(if self.margin == 0 { &out } else { &before });
             match transposed {
-                true => matrix.apply_transposed(&input, addend, &out)?,
-                false => matrix.apply(&input, self.epilogue.then_some(&bias), addend, &out)?,
+                true => QuantMatmul::input_gradient(&input, matrix).addend(addend).run(&out)?,
+                false => {
+                    QuantMatmul::new(&input, matrix).bias(self.epilogue.then_some(&bias)).addend(addend).run(&out)?
+                }
             }
             check.close("out", &out, expected, tolerance(out_dtype))
         })

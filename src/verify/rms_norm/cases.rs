@@ -24,12 +24,12 @@ fn run(check: &mut Check, dtype: DType, shape @ [_, width]: [usize; 2]) -> Resul
     let (x, x_values) = check.normal_slice(dtype, &shape, 2.0)?;
     let (weight, weights) = check.normal(dtype, &[width], 1.0)?;
     let weights = added(&weights, &vec![OFFSET.into(); width]);
-    let (norm, out) = (RmsNorm { weight: &weight, offset: OFFSET, eps: EPS }, check.poisoned(dtype, &shape)?);
-    norm.forward(&x, &out)?;
+    let (norm, out) = (RmsNorm::new(&x, &weight, EPS).weight_offset(OFFSET), check.poisoned(dtype, &shape)?);
+    norm.run(&out)?;
     let expected: Vec<_> = x_values.chunks(width).flat_map(|x| reference::forward(x, &weights, EPS.into())).collect();
     check.close("out", &out, &expected, tolerance(dtype))?;
     let (stream, addend) = check.normal_slice(dtype, &shape, 1.0)?;
-    norm.forward_onto(&x, &stream, SCALE, &stream)?;
+    norm.run_onto(&stream, SCALE, &stream)?;
     let expected = Vec::from_iter(added(&expected, &addend).iter().map(|sum| sum * f64::from(SCALE)));
     check.close("the stream", &stream, &expected, tolerance(dtype))?;
 
@@ -38,12 +38,12 @@ fn run(check: &mut Check, dtype: DType, shape @ [_, width]: [usize; 2]) -> Resul
     let (of_x, of_weight): (Vec<_>, Vec<_>) =
         rows.map(|(x, gradient)| reference::backward(x, &weights, EPS.into(), gradient)).unzip();
     let x_gradient = check.poisoned(dtype, &shape)?;
-    norm.backward(&x, &out_gradient, None, &x_gradient, None)?;
+    norm.backward(&out_gradient, &x_gradient, None)?;
     check.close("x's gradient", &x_gradient, &of_x.concat(), tolerance(dtype))?;
 
     let (stream, addend) = check.normal_slice(dtype, &shape, 1.0)?;
     let (weight_gradient, start) = check.normal(dtype, &[width], 1.0)?;
-    norm.backward(&x, &out_gradient, Some(&stream), &stream, Some(&weight_gradient))?;
+    norm.backward_adding(&out_gradient, &stream, Some(&weight_gradient))?;
     check.close("the stream's gradient", &stream, &added(&of_x.concat(), &addend), tolerance(dtype))?;
     check.close("the weight's gradient", &weight_gradient, &column_sum(&of_weight.concat(), &start), tolerance(dtype))
 }

@@ -1,7 +1,7 @@
 //! Whole and partial rotations, with and without norms, of heads that lie in a wider buffer.
 
 use super::reference::turn;
-use crate::ops::rope::Rope;
+use crate::ops::rope::{NormedRope, Rope};
 use crate::random::Random;
 use crate::verify::rms_norm::reference as norm;
 use crate::verify::{Case, Check, Suite, added, tolerance};
@@ -70,10 +70,19 @@ fn run(check: &mut Check, dtype: DType, problem: Problem) -> Result<()> {
 
     let (x, positions) = (x.unflatten(1, size)?, Tensor::from_slice(check.device, &[tokens], &positions)?);
     let norms = norms.then_some((&weights[0].0, &weights[1].0));
-    let rope = Rope { table: &table, positions: &positions, query_heads, norms, norm_offset: NORM_OFFSET, eps: EPS };
+    let rope =
+        NormedRope { table: &table, positions: &positions, query_heads, norms, norm_offset: NORM_OFFSET, eps: EPS };
     let out = check.poisoned(dtype, x.shape())?;
     rope.forward(&x, &out)?;
     check.close("out", &out, &expected, tolerance(dtype))?;
+    if norms.is_none() {
+        let rope = Rope::new(&table, &positions);
+        let (out, x_gradient) = (check.poisoned(dtype, x.shape())?, check.poisoned(dtype, x.shape())?);
+        rope.run(&x, &out)?;
+        check.close("out, with all heads alike", &out, &expected, tolerance(dtype))?;
+        rope.backward(&gradient, &x_gradient)?;
+        check.close("x's gradient, out of place", &x_gradient, &expected_gradient, tolerance(dtype))?;
+    }
     rope.backward(&x, &gradient, norms.map(|_| (&sums[0].0, &sums[1].0)))?;
     check.close("x's gradient", &gradient, &expected_gradient, tolerance(dtype))?;
     for (sums, expected) in &sums {

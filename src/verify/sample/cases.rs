@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::reference::{distribution, running_sums};
-use crate::ops::sample::{Sampling, sample};
+use crate::ops::sample::{Draw, Sample, Sampling};
 use crate::random::Random;
 use crate::verify::{Case, Check, Suite};
 use crate::{DType, Result};
@@ -30,11 +30,11 @@ pub fn cases(suite: Suite) -> Vec<Case> {
 }
 
 /// The first rows take each way through the kernel; the rest are random.
-fn settings(random: &mut Random, row: usize, vocabulary: usize) -> Sampling {
+fn random_draw(random: &mut Random, row: usize, vocabulary: usize) -> Draw {
     let uniform = random.range(0..1 << 24) as f32 / (1 << 24) as f32;
     let recent = (0..vocabulary.min(500)).map(|_| random.range(0..vocabulary + 2) as u32).collect();
-    let plain = Sampling { uniform, recent, ..Sampling::default() };
-    match row {
+    let plain = Sampling::default();
+    let settings = match row {
         0 => plain,
         1 => Sampling { temperature: 0.0, repeat_penalty: 1.3, ..plain },
         2 => Sampling { top_k: 0, min_p: 0.0, temperature: 1.5, ..plain },
@@ -47,26 +47,26 @@ fn settings(random: &mut Random, row: usize, vocabulary: usize) -> Sampling {
             top_p: random.pick(&[1.0, 0.99, 0.6, 0.0]),
             min_p: random.pick(&[0.0, 0.0, 0.001, 0.2]),
             temperature: random.pick(&[0.3, 1.0, 4.0]),
-            ..plain
         },
-    }
+    };
+    Draw { settings, uniform, recent }
 }
 
 fn draw(check: &mut Check, rows: usize, vocabulary: usize, rounding: DType) -> Result<()> {
     let (_, values) = check.normal(rounding, &[rows, vocabulary], 3.0)?;
     let logits = check.relaid(&check.tensor(DType::F32, &[rows, vocabulary], &values)?, 1)?;
-    let settings: Vec<_> = (0..rows).map(|row| settings(&mut check.random, row, vocabulary)).collect();
+    let draws: Vec<_> = (0..rows).map(|row| random_draw(&mut check.random, row, vocabulary)).collect();
     let tokens = check.poisoned(DType::U32, &[rows])?;
-    sample(&logits, &settings, &tokens)?;
+    Sample::new(&logits, &draws).run(&tokens)?;
 
     let found = tokens.to_vec::<u32>()?;
-    let expected_of = |((logits, settings), &found): ((&[f64], &Sampling), &u32)| {
-        let (distribution, uniform) = (distribution(logits, settings), f64::from(settings.uniform));
+    let expected_of = |((logits, draw), &found): ((&[f64], &Draw), &u32)| {
+        let (distribution, uniform) = (distribution(logits, draw), f64::from(draw.uniform));
         let place = |at: f64| running_sums(&distribution).position(|sum| sum > at).unwrap_or(distribution.len() - 1);
         let allowed = &distribution[place(uniform - TOLERANCE)..=place(uniform + TOLERANCE)];
         f64::from(allowed.iter().find(|&&(token, _)| token == found).unwrap_or(&allowed[0]).0)
     };
-    let expected: Vec<_> = values.par_chunks(vocabulary).zip(&settings).zip(&found).map(expected_of).collect();
+    let expected: Vec<_> = values.par_chunks(vocabulary).zip(&draws).zip(&found).map(expected_of).collect();
     let found = check.tensor(DType::F32, &[rows], &found.into_iter().map(f64::from).collect::<Vec<_>>())?;
     check.close("the tokens", &found, &expected, 0.0)
 }

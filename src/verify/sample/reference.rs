@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use crate::DType;
-use crate::ops::sample::Sampling;
+use crate::ops::sample::Draw;
 use crate::verify::round_to;
 
 /// The tokens that can be drawn, likeliest first, and their probabilities.
-pub fn distribution(logits: &[f64], settings: &Sampling) -> Vec<(u32, f64)> {
+pub fn distribution(logits: &[f64], Draw { settings, recent, .. }: &Draw) -> Vec<(u32, f64)> {
     let mut counts = HashMap::new();
-    settings.recent.iter().for_each(|&token| *counts.entry(token).or_insert(0.0) += 1.0);
+    recent.iter().for_each(|&token| *counts.entry(token).or_insert(0.0) += 1.0);
     // Penalties work on the logits in f32, whose rounding decides ties: 1.375 / 1.1 then equals 1.25.
     let single = |value| round_to(DType::F32, value);
     let penalised = |(token, &logit): (u32, &f64)| {

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse::DType;
-use lanefuse::internal::{Random, Sampling, has_true_clock};
+use lanefuse::internal::{Random, has_true_clock};
+use lanefuse::{DType, Sampling};
 use lanefuse_engine::Bytes;
 use lanefuse_engine::architecture::{FileType, ModelConfig};
 use lanefuse_engine::files::ModelFolder;
@@ -187,7 +187,7 @@ impl<'a> Sequence<'a> {
     fn new(model: &'a model::Model, positions: usize, depth: usize) -> Result<Self> {
         let mut sequence = Self {
             generator: Generator::new(model, positions)?,
-            sampler: Sampler::new(Sampling { temperature: 0.0, ..Sampling::default() }, 0, 0)?,
+            sampler: Sampler::new(Sampling::greedy(), 0, 0)?,
             random: Random::new(0),
             vocabulary: model.config().vocabulary as u64,
             tokens: Vec::new(),

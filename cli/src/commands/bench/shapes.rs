@@ -2,8 +2,8 @@
 
 use anyhow::ensure;
 use clap::{Args, ValueEnum};
-use lanefuse::internal::{AttentionShape, MatmulShape, QuantMatrix, QuantShape, QuantType, Workload};
-use lanefuse::{Adafactor, AdamW, DType};
+use lanefuse::internal::{AttentionShape, MAX_MATVEC_ROWS, MatmulShape, QuantShape, Workload};
+use lanefuse::{Adafactor, AdamW, DType, QuantType};
 
 use crate::values::{Float, count};
 
@@ -62,7 +62,7 @@ impl TryFrom<Matmul> for Workload {
 #[derive(Args)]
 pub struct Matvec {
     /// Rows of input
-    #[arg(long, default_value_t = 1, value_parser = count(QuantMatrix::MAX_MATVEC_ROWS as u64))]
+    #[arg(long, default_value_t = 1, value_parser = count(MAX_MATVEC_ROWS as u64))]
     m: usize,
     /// Rows of the matrix
     #[arg(long, default_value_t = 16384, value_parser = count(LONGEST))]
@@ -76,12 +76,12 @@ pub struct Matvec {
 }
 
 pub fn tensor_type(name: &str) -> Result<QuantType, String> {
-    let found = QuantType::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(name));
+    let found = QuantType::all().find(|kind| kind.to_string().eq_ignore_ascii_case(name));
     found.ok_or_else(|| format!("use one of {}", tensor_types()))
 }
 
 pub fn tensor_types() -> String {
-    QuantType::ALL.map(|kind| kind.to_string().to_lowercase()).join(", ")
+    Vec::from_iter(QuantType::all().map(|kind| kind.to_string().to_lowercase())).join(", ")
 }
 
 impl From<Matvec> for Workload {

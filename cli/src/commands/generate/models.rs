@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lanefuse::Device;
-use lanefuse::internal::CacheType;
+use lanefuse::{CacheType, Device};
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::files::{Adapter, ModelFolder};
 use lanefuse_engine::generate::{Draft, Scheduler, check_draft_tokens};

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lanefuse::internal::{BUILDS, Build, Decision, QuantType, TableRow, Workload};
-use lanefuse::{DType, Device, Error};
+use lanefuse::internal::{BUILDS, Build, Decision, TableRow, Workload};
+use lanefuse::{DType, Device, Error, QuantType};
 use lanefuse_engine::formats::atomic;
 use serde::Serialize;
 use serde_json::json;

@@ -1,7 +1,7 @@
 //! Gemma 3: five sliding layers to each global one, with a RoPE for each kind. Each sublayer has a norm before it and
 //! after it, and every norm multiplies by `1 + weight`.
 
-use lanefuse::internal::ops::Activation;
+use lanefuse::Activation;
 use serde_json::json;
 
 use super::{Family, WeightLayout};

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use lanefuse::internal::ops::Activation;
+use lanefuse::Activation;
 use serde_json::json;
 
 use super::{Family, WeightLayout};

@@ -7,8 +7,8 @@
 use std::array;
 
 use half::f16;
-use lanefuse::DType;
-use lanefuse::internal::{QuantType, Random};
+use lanefuse::internal::Random;
+use lanefuse::{DType, QuantType};
 
 use super::TensorType;
 use crate::formats::Floats;

@@ -1,7 +1,6 @@
 //! What a GGUF header is made of.
 
-use lanefuse::DType;
-use lanefuse::internal::QuantType;
+use lanefuse::{DType, QuantType};
 
 /// Keys and their values, in the file's order.
 pub(crate) type Metadata = Vec<(String, Value)>;

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use lanefuse::internal::{DecodeAttention, PAGE_TOKENS, Rotation};
-use lanefuse::{Attention, Device, Tensor};
+use lanefuse::internal::Rotation;
+use lanefuse::{Attention, DecodeAttention, Device, PAGE_TOKENS, Tensor};
 
 use super::{Cache, Run, Store};
 use crate::Result;
@@ -124,19 +124,13 @@ impl AttentionMetadata<'_> {
             let part = |tensor: &Tensor, range: &Range<usize>| tensor.narrow(0, range.start, range.len());
             let (queries, out) = (&part(queries, tokens)?, &part(out, tokens)?);
             if let Some((starts, most_queries)) = short {
-                let decode = DecodeAttention {
-                    queries,
-                    cache,
-                    page_tables: &part(&page_tables, runs)?,
-                    query_starts: &pass.indices(starts)?,
-                    lengths: &part(&lengths, runs)?,
-                    most_queries: *most_queries,
-                    longest: *length,
-                    scale,
-                    window,
-                    soft_cap: None,
-                };
-                decode.run(out)?;
+                let (page_tables, lengths) = (part(&page_tables, runs)?, part(&lengths, runs)?);
+                DecodeAttention::new(queries, cache, &page_tables, &lengths)
+                    .query_starts(&pass.indices(starts)?, *most_queries)
+                    .max_length(*length)
+                    .scale(scale)
+                    .window(window)
+                    .run(out)?;
             } else {
                 let seen = window.map_or(*length, |window| (window - 1 + tokens.len()).min(*length));
                 let buffer = || empty_like(queries, &[seen, kv_heads, head_dim]);

@@ -9,8 +9,8 @@ mod snapshot;
 
 use std::ops::Range;
 
-use lanefuse::internal::{CacheType, KvCache, PAGE_TOKENS, Span};
-use lanefuse::{DType, Tensor};
+use lanefuse::internal::Span;
+use lanefuse::{CacheType, DType, KvCache, PAGE_TOKENS, Tensor};
 pub use metadata::AttentionMetadata;
 pub use saved::Saved;
 pub use snapshot::{SavedState, Snapshotter, StateParts};

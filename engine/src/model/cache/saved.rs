@@ -1,6 +1,7 @@
 //! Copies of pages, bit for bit, on the device and in the host's memory.
 
 use lanefuse::Tensor;
+use lanefuse::internal::page_memory;
 
 use super::{Cache, Store};
 use crate::Result;
@@ -72,10 +73,10 @@ impl Cache {
         let mut all = Vec::new();
         for store in &self.layers {
             let Store::Paged(cache) = store else { continue };
-            let mut of_layer = vec![Vec::new(); cache.page_memory(0, 0)?.len()];
+            let mut of_layer = vec![Vec::new(); page_memory(cache, 0, 0)?.len()];
             // Neighbouring pages make one transfer.
             for neighbours in pages.chunk_by(|page, next| page + 1 == *next) {
-                let pieces = cache.page_memory(neighbours[0] as usize, neighbours.len())?;
+                let pieces = page_memory(cache, neighbours[0] as usize, neighbours.len())?;
                 of_layer.iter_mut().zip(pieces).for_each(|(of_tensor, piece)| of_tensor.push(piece));
             }
             all.extend(of_layer);

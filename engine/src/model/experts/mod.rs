@@ -2,9 +2,9 @@
 
 mod routed;
 
-use lanefuse::internal::ops::{Activation, RmsNorm};
+use lanefuse::internal::ops::RmsNormLayer;
 use lanefuse::internal::{ExpertLayer, Router, Routing};
-use lanefuse::{DType, Matmul, Tensor};
+use lanefuse::{Activation, DType, Matmul, Tensor};
 
 use self::routed::Routed;
 use super::builder::Builder;
@@ -48,7 +48,7 @@ impl Experts {
     }
 
     /// With the norm before it, if every expert is quantised, on the device, and has no adapter.
-    pub fn quantised<'a>(&'a self, norm: RmsNorm<'a>) -> Option<ExpertLayer<'a>> {
+    pub fn quantised<'a>(&'a self, norm: RmsNormLayer<'a>) -> Option<ExpertLayer<'a>> {
         let shared = if let Some(shared) = &self.shared { Some(shared.quantised()?) } else { None };
         Some(ExpertLayer {
             norm,

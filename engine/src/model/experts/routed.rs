@@ -1,8 +1,7 @@
 //! The routed experts, each `down(silu(gate(x)) * up(x))`, and the choice of the device that computes them.
 
-use lanefuse::internal::ops::{Activation, gated_activation, gated_activation_backward};
 use lanefuse::internal::{Assignment, ExpertInput, GatedWeights};
-use lanefuse::{Device, Tensor};
+use lanefuse::{Activation, Device, GatedActivation, Tensor};
 
 use crate::Result;
 use crate::architecture::ExpertsShape;
@@ -71,7 +70,7 @@ impl Routed {
             stack.apply(&assignment, ExpertInput::Tokens(&input), &out)?;
         }
         let ([gates, ups], gated) = (split_columns(&gates_and_ups)?, rows(self.width)?);
-        gated_activation(Activation::Silu, &gates, &ups, &gated)?;
+        GatedActivation::new(Activation::Silu, &gates, &ups).run(&gated)?;
         let output = rows(input.shape()[1])?;
         self.down.apply(&assignment, ExpertInput::Rows(&gated), &output)?;
         let inputs = self.down.is_trained().then_some([input, gated]);
@@ -87,7 +86,8 @@ impl Routed {
         let (in_place, gated_gradient) =
             (split_columns(&gates_and_ups)?, empty_like(&rows, &[assignment.rows(), self.width])?);
         self.down.apply_transposed(&assignment, &rows, None, &gated_gradient)?;
-        gated_activation_backward(Activation::Silu, in_place.each_ref(), &gated_gradient, in_place.each_ref())?;
+        GatedActivation::new(Activation::Silu, &in_place[0], &in_place[1])
+            .backward(&gated_gradient, in_place.each_ref())?;
 
         // `rows` has served, and holds first the inputs and then their gradients.
         let parts = self.with_columns(&gates_and_ups)?;

@@ -1,8 +1,8 @@
 //! A mixture of experts gives the same whether it is quantised or dense, and wherever its weights lie.
 
 use approx::abs_diff_eq;
-use lanefuse::internal::{QuantType, dry_twin};
-use lanefuse::{DType, Device, Tensor};
+use lanefuse::internal::dry_twin;
+use lanefuse::{DType, Device, QuantType, Tensor};
 use lanefuse_engine::architecture::{FeedForward, ModelConfig};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::files::LoraConfig;

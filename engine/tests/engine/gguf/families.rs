@@ -1,7 +1,7 @@
 //! What GGUF does its own way for Gemma 4, experts and delta nets.
 
-use lanefuse::DType;
-use lanefuse::internal::{QuantType, Random};
+use lanefuse::internal::Random;
+use lanefuse::{DType, QuantType};
 use lanefuse_engine::export::export_random;
 use lanefuse_engine::formats::Floats;
 
@@ -160,7 +160,7 @@ fn random_weights_come_in_every_type_that_is_read() {
     let sizes = json!({"hidden_size": 256, "moe_intermediate_size": 32});
     write_json(folder.path().join("config.json"), &with(with(config(), qwen35moe()), sizes));
     let (model, path) = (ModelFolder::open(folder.path()).unwrap(), folder.path().join("random.gguf"));
-    for kind in QuantType::ALL {
+    for kind in QuantType::all() {
         export_random(&model, &path, kind.to_string().parse().unwrap()).unwrap();
         let file = ModelFolder::open(&path).unwrap();
         assert_eq!(file.config().quantised, file.config().in_quant_type(kind).quantised);

@@ -1,7 +1,7 @@
 //! A quantised model against a dense one that holds the same values.
 
-use lanefuse::internal::{CacheType, QuantMatrix, QuantType, dry_twin};
-use lanefuse::{DType, Device, Tensor};
+use lanefuse::internal::dry_twin;
+use lanefuse::{CacheType, DType, Device, QuantMatrix, QuantType, Tensor};
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::data::Example;
 use lanefuse_engine::export::export_random;
@@ -126,7 +126,7 @@ fn an_adapter_learns_the_same_on_quantised_weights_and_loads_on_both() {
 #[test]
 fn random_weights_of_every_type_run_in_the_memory_that_a_dry_twin_counts() {
     let (_folder, [_, dense]) = twins(json!({}));
-    for kind in QuantType::ALL {
+    for kind in QuantType::all() {
         let (config, device) = (dense.config().in_quant_type(kind), Device::cpu());
         let twin = dry_twin(&device);
         let _planned = Model::new(&twin, blueprint(&config, Source::Blank)).unwrap();

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use crate::checker::{Checker, ensure};
 use crate::ops::quant::matvec::{MAX_NORMED_ROW, MAX_ROW_IN_LDS, rounded_rows};
 use crate::ops::quant::{GROUP, NormedInput, QuantMatrix, float_rows};
-use crate::ops::rms_norm::RmsNorm;
+use crate::ops::rms_norm::RmsNormLayer;
 use crate::ops::router::Router;
 use crate::params::quant::{
     ExpertDownParams, ExpertGateUpParams, GatedExperts, MAX_RANKED_EXPERTS, QuantWeights, RouterLogitsParams,
@@ -32,7 +32,7 @@ pub struct GatedWeights<'a> {
 #[derive(Clone, Copy)]
 pub struct ExpertLayer<'a> {
     /// The norm of the input.
-    pub norm: RmsNorm<'a>,
+    pub norm: RmsNormLayer<'a>,
     /// How tokens choose.
     pub router: Router,
     /// `[logits, hidden]`, of the input's type.

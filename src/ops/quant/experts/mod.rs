@@ -36,8 +36,9 @@ pub enum ExpertInput<'a> {
 impl QuantMatrix {
     /// `out[row] = input[row, or its token] @ expert'`, where the matrix holds the assignment's experts one below the other.
     ///
-    /// `out` has dense rows, and the input's float type or f32. A GPU rounds as in [`apply`](Self::apply), and the
+    /// `out` has dense rows, and the input's float type or f32. A GPU rounds as in a `QuantMatmul`, and the
     /// CPU always rounds the input.
+    #[doc(hidden)]
     pub fn apply_experts(&self, assignment: &Assignment, input: ExpertInput, out: &Tensor) -> Result<()> {
         let product = ExpertMatmul { assignment, input, addend: None, out, transposed: false };
         self.resident(assignment)?.apply(product)
@@ -46,6 +47,7 @@ impl QuantMatrix {
     /// `out[row] = gradient[row] @ expert + addend[row]`, with the weights rounded to the gradient's type.
     ///
     /// `addend` is like `out`, and may be `out` itself. The rest is as for [`apply_experts`](Self::apply_experts).
+    #[doc(hidden)]
     pub fn apply_experts_transposed(
         &self,
         assignment: &Assignment,

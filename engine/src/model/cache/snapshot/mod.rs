@@ -7,8 +7,8 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
-use lanefuse::internal::{Download, Downloader, PAGE_TOKENS};
-use lanefuse::{Device, Tensor};
+use lanefuse::internal::{Download, Downloader, page_memory};
+use lanefuse::{Device, PAGE_TOKENS, Tensor};
 
 use super::saved::size;
 use super::{Cache, Store};
@@ -76,7 +76,7 @@ impl StateParts {
             match store {
                 Store::Paged(_) => {}
                 Store::Sliding(cache) => {
-                    for tensor in cache.page_memory(0, cache.pages())? {
+                    for tensor in page_memory(cache, 0, cache.pages())? {
                         let shape = [cache.pages() / ring_pages, ring_pages, tensor.len() / cache.pages()];
                         rings.push(tensor.reshape(&shape)?);
                     }
