@@ -84,7 +84,7 @@ impl Model {
         let mut indices = Indices::default();
         let tokens_range = self.add_tokens(&tokens, &mut indices)?;
         let ranges = [indices.add(embedding_rows), indices.add(labelled), indices.add(targets)];
-        let mixing = Mixing::Packed(Sequences::new(self.device(), &lengths)?);
+        let mixing = Mixing::Packed(Sequences::new(self.device(), &lengths)?.into());
         let spans = Vec::from_iter(lengths.iter().copied().map(Span::whole));
         let pass = self.pass(self.device(), indices, &positions, &spans, mixing, options)?;
         let [embedding_rows, labelled, targets] = ranges.map(|range| pass.indices(&range));

@@ -55,7 +55,7 @@ impl From<Mode> for PassOptions {
 /// Which earlier tokens a token sees.
 pub enum Mixing<'a> {
     /// Whole sequences, one after another.
-    Packed(Sequences),
+    Packed(Box<Sequences>),
     /// The next tokens of sequences whose earlier ones are in a cache.
     Cached(Box<AttentionMetadata<'a>>),
 }
