@@ -58,7 +58,8 @@ impl Device {
     /// each call of a framework whose stream changes.
     ///
     /// The result shares this device's kernels and [path](Self::set_path). Otherwise it is a device of its own, with an
-    /// empty cache and no allocator, and its tensors do not mix with this one's.
+    /// empty cache and no allocator, and its tensors do not mix with this one's. It takes over this device's
+    /// [limit on memory](Self::set_memory_limit), but counts only its own memory against it.
     ///
     /// Dropping it waits for the stream only if it has cached memory or has uploaded from the host. So either keep one for
     /// each stream, or give it an [allocator](Self::with_allocator).
@@ -78,7 +79,7 @@ impl Device {
     /// The same processor or GPU, on the same stream, which takes all memory from `allocator` and caches none. That
     /// covers new tensors, and the scratch memory that operations need.
     ///
-    /// The result is a device of its own, and its tensors do not mix with this one's.
+    /// The result is a device of its own, as that of [`on_stream`](Self::on_stream) is.
     ///
     /// # Safety
     ///

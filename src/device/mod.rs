@@ -212,9 +212,10 @@ impl fmt::Debug for Device {
 
 /// Memory on a device, which goes back to its owner when it is dropped.
 pub(crate) struct Buffer {
+    /// First, so that a block goes back before its allocator and its stream can be dropped.
+    owner: Owner,
     device: Device,
     address: usize,
-    owner: Owner,
 }
 
 enum Owner {
