@@ -8,9 +8,9 @@ They need a PyTorch for that GPU, transformers and peft. Weights are random, of 
 Each binary gets a column, and the targets are for the first. On NVIDIA the default is the three that ci/build-pipelines
 makes: RDNA 4's pipeline, RDNA 3's, and NVIDIA's own.
 
-With `--device cpu` they are generation and lora, on SmolLM2-135M. llama-bench must be built for this processor: a
-generic build has no vector instructions, and is several times slower. llama-quantize is taken from beside it, or else
-from the PATH.
+With `--device cpu` they are generation, lora and quantising, on SmolLM2-135M. llama-bench must be built for this
+processor: a generic build has no vector instructions, and is several times slower. llama-quantize is taken from beside
+it, or else from the PATH.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The CPU, beside llama.cpp and peft."""
 
 import json
+import os
 import shutil
 import statistics
 import tempfile
@@ -80,4 +81,23 @@ def lora(programs: Programs) -> Iterator[Row]:
     yield by_tokens("CPU LoRA, f32", ours["tokens_per_second"], "peft", peer_lora(programs.threads), 1.0)
 
 
-PARTS: list[Part] = [generation, lora]
+def children_seconds() -> float:
+    """The user CPU time of the programs that have ended, which other work on the machine hardly changes."""
+    return os.times().children_user
+
+
+def quantising(programs: Programs) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "bf16.gguf")
+        export = [programs.binary, "export", "--model", MODEL, "--overwrite", "--output"]
+        programs.run(*export, source)
+        for file_type in ("q4_k_m", "q5_k_m", "q6_k", "iq4_nl"):
+            start = children_seconds()
+            programs.run(*export, source.with_stem("ours"), "--type", file_type)
+            middle = children_seconds()
+            quantise(programs, source, file_type)
+            ours, theirs = middle - start, children_seconds() - middle
+            yield Row(f"Quantising, {file_type}", f"{ours:.1f} s", f"llama-quantize: {theirs:.1f}", theirs / ours, 1.0)
+
+
+PARTS: list[Part] = [generation, lora, quantising]

@@ -74,8 +74,8 @@ class LlamaServer:
 
 
 @contextlib.contextmanager
-def llama_server(model: Path) -> Iterator[LlamaServer]:
-    """The llama-server that is installed beside this Python, serving `model`."""
+def llama_server(model: Path, **more: object) -> Iterator[LlamaServer]:
+    """The llama-server that is installed beside this Python, serving `model` with `more` options."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -88,6 +88,7 @@ def llama_server(model: Path) -> Iterator[LlamaServer]:
         "threads": 1,
         "cache-type-k": "f32",
         "cache-type-v": "f32",
+        **more,
     }
     line = [str(llama_program("server")), "--host", "127.0.0.1", "--flash-attn", "off"]
     line += [word for name, value in options.items() for word in (f"--{name}", str(value))]

@@ -48,10 +48,10 @@ def our_reply(model, *options, device="cpu", dtype="f32"):
     return [step["top_logprobs"] for step in reply["completion_probabilities"]]
 
 
-def llama_cpps_reply(file):
+def llama_cpps_reply(file, **options):
     # The server fails on a reply that is half a character. It reports the probabilities from before the grammar.
     steps = []
-    with llama_server(file) as server:
+    with llama_server(file, **options) as server:
         for _ in range(REPLY_TOKENS):
             reply = server.greedy(PROMPT + tokens(steps), 1, n_probs=20, grammar='root ::= "a"')
             steps.append(reply["completion_probabilities"][0]["top_logprobs"])
@@ -114,18 +114,40 @@ def test_an_export_gives_transformers_reply(shape, tiny_model, exported, assert_
     assert_is_reply_of(our_reply(exported(shape)), reference.load(tiny_model(shape, "f32")))
 
 
-@pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)
-def test_pefts_adapter_works_beside_a_model_and_merged(shape, tiny_model, exported, assert_is_reply_of, tmp_path):
-    folder, adapter, merged = tiny_model(shape, "f32"), tmp_path / "adapter", tmp_path / "merged.gguf"
+def with_random_adapter(folder, adapter, **options):
+    """The model with LoRA on every projection, which is saved into `adapter`."""
     base = reference.load(folder)
     targets = {name.rpartition(".")[2] for name, _ in base.get_decoder().named_modules() if "_proj" in name}
     torch.manual_seed(0)
-    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, target_modules=targets)).eval()
+    config = LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, target_modules=targets, **options)
+    model = get_peft_model(base, config).eval()
     model.save_pretrained(adapter)
+    return model
+
+
+@pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)
+def test_pefts_adapter_works_beside_a_model_and_merged(shape, tiny_model, exported, assert_is_reply_of, tmp_path):
+    folder, adapter, merged = tiny_model(shape, "f32"), tmp_path / "adapter", tmp_path / "merged.gguf"
+    model = with_random_adapter(folder, adapter)
     for original in folder, exported(shape):
         assert_is_reply_of(our_reply(original, "--adapter", adapter), model)
     lanefuse("export", model=folder, adapter=adapter, output=merged, type="f32")
     assert_is_reply_of(llama_cpps_reply(merged), model, LLAMA_CPP_TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", [*tiny.FAMILIES, *tiny.HYBRID_FAMILIES])
+def test_llama_cpp_gives_pefts_reply_with_an_adapter_alone(shape, tiny_model, exported, assert_is_reply_of, tmp_path):
+    folder, adapter = tiny_model(shape, "f32"), tmp_path / "adapter"
+    # Scales that a file's one alpha cannot express.
+    uneven = {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"o_proj": 3}}
+    model = with_random_adapter(folder, adapter, **(uneven if shape in ("llama", "qwen3", "qwen35") else {}))
+    files = tmp_path / "from_folder.gguf", tmp_path / "from_gguf.gguf"
+    for base, file in zip((folder, exported(shape)), files, strict=True):
+        lanefuse("export", model=base, adapter=adapter, adapter_only=True, output=file)
+    assert files[0].read_bytes() == files[1].read_bytes()
+    steps = llama_cpps_reply(exported(shape), lora=files[0])
+    assert_is_reply_of(steps, model, LLAMA_CPP_TOLERANCE)
+    assert errors(steps, logprobs(reference.load(folder), steps)).abs().max() > 0.1, "the adapter must matter"
 
 
 @pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)

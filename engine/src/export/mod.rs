@@ -1,5 +1,6 @@
-//! Writes a model as a GGUF file that llama.cpp runs.
+//! Writes a model, or an adapter alone, as a GGUF file that llama.cpp runs.
 
+mod adapter;
 mod progress;
 mod random;
 
@@ -8,6 +9,7 @@ use std::path::Path;
 use lanefuse::DType;
 use rayon::prelude::*;
 
+pub use self::adapter::export_adapter;
 use self::progress::Progress;
 use self::random::RandomWeights;
 use crate::architecture::{Description, FeedForward, FileType, ModelConfig, ROPE_DIVISORS, WeightId, WeightRole};
@@ -33,12 +35,7 @@ struct OutputTensor {
 /// Writes `model` to `output`, atomically, with the peft adapter in the folder `adapter` merged into it in f32.
 pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_type: FileType) -> Result<()> {
     refuse_gguf(model)?;
-    if let FileType::Uniform(kind) = file_type {
-        return Err(Error::Setting(format!(
-            "only random weights can be exported as {}; use f32, f16, bf16, q8_0 or q4_k_m, and llama-quantize for the rest",
-            kind.to_string().to_lowercase()
-        )));
-    }
+    let file_type = file_type.for_real_weights()?;
     let config = model.config();
     let adapter = adapter.map(|folder| Adapter::open_for(folder, model)).transpose()?;
     let tokenizer = model.adapted_tokenizer(adapter.as_ref())?;

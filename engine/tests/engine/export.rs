@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lanefuse::DType;
 use lanefuse_engine::Result;
-use lanefuse_engine::export::{export, export_random};
+use lanefuse_engine::export::{export, export_adapter, export_random};
 use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
 use lanefuse_engine::formats::{Floats, TensorSpec, write_model_weights, write_safetensors};
 use serde_json::{Value, json};
@@ -108,17 +108,66 @@ fn rows_of_q_and_k_are_interleaved_for_llama_only() {
     }
 }
 
-#[test]
-fn an_adapter_is_merged_and_brings_its_template() {
-    let folder = numbered_model(json!({}), 1.0);
+/// An adapter of rank 2 and alpha 6 on the first layer's keys, with a template. Row `r` of B is `[factor * r, 1]`.
+fn key_adapter(folder: &TempDir, factor: f32) -> PathBuf {
     let (adapter, module) = (folder.path().join("adapter"), "model.layers.0.self_attn.k_proj");
     LoraConfig::new(2, 6.0, 0.0, &[module]).unwrap().write(&adapter, "base").unwrap();
     fs::write(adapter.join("chat_template.jinja"), LLAMA).unwrap();
     let specs = Adapter::tensor_names(module).into_iter().zip([[2, 16], [8, 2]]);
     let specs = Vec::from_iter(specs.map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape: shape.into() }));
-    let matrices = [[[1.0; 16], [10.0; 16]].concat(), IN_ORDER.map(|row| [row, 1.0]).concat()];
+    let matrices = [[[1.0; 16], [10.0; 16]].concat(), IN_ORDER.map(|row| [factor * row, 1.0]).concat()];
     write_safetensors(&adapter.join(Adapter::WEIGHTS_FILE), &specs, |i| Ok(DType::F32.encode(&matrices[i]))).unwrap();
+    adapter
+}
 
+fn exported_alone(folder: &TempDir, adapter: &Path, file_type: &str) -> Result<Gguf> {
+    let output = folder.path().join("adapter.gguf");
+    export_adapter(&ModelFolder::open(folder.path())?, adapter, &output, file_type.parse()?)?;
+    Ok(Gguf::read(&output))
+}
+
+#[test]
+fn an_adapter_alone_has_the_row_order_of_its_base() {
+    let folder = numbered_model(json!({}), 1.0);
+    let adapter = key_adapter(&folder, 1.0);
+    let file = exported_alone(&folder, &adapter, "f32").unwrap();
+    let expected = json!({"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora",
+                          "adapter.lora.alpha": 6.0});
+    assert_eq!((&file.metadata, file.tensors.len()), (&expected, 2));
+    assert_eq!(file.first_column("blk.0.attn_k.weight.lora_a"), [1.0, 10.0]);
+    assert_eq!(file.first_column("blk.0.attn_k.weight.lora_b"), INTERLEAVED);
+    for (name, id) in [("f16", 1), ("bf16", 30)] {
+        assert!(exported_alone(&folder, &adapter, name).unwrap().tensors.values().all(|tensor| tensor.1 == id));
+    }
+}
+
+#[test]
+fn an_adapter_with_an_alpha_of_zero_still_adds_nothing() {
+    let folder = numbered_model(json!({}), 1.0);
+    let adapter = key_adapter(&folder, 1.0);
+    LoraConfig::new(2, 0.0, 0.0, &["layers.0.self_attn.k_proj"]).unwrap().write(&adapter, "base").unwrap();
+    let file = exported_alone(&folder, &adapter, "f32").unwrap();
+    assert_eq!(file.first_column("blk.0.attn_k.weight.lora_b"), [0.0; 8]);
+}
+
+#[test]
+fn an_adapter_that_cannot_be_stored_alone_is_refused() {
+    let folder = numbered_model(json!({}), 1.0);
+    assert_refused(exported_alone(&folder, &key_adapter(&folder, 1.0), "q8_0"), &["f32, f16 or bf16"]);
+    assert_refused(exported_alone(&folder, &key_adapter(&folder, 1e5), "f16"), &["k_proj.lora_B", "too much for f16"]);
+    assert_refused(exported_alone(&folder, &key_adapter(&folder, f32::NAN), "f32"), &["k_proj.lora_B", "NaN"]);
+
+    let adapter = folder.path().join("adapter");
+    LoraConfig::new(2, 6.0, 0.0, &["nothing"]).unwrap().write(&adapter, "base").unwrap();
+    write_safetensors(&adapter.join(Adapter::WEIGHTS_FILE), &[], |_| Ok(Vec::new())).unwrap();
+    assert_refused(exported_alone(&folder, &adapter, "f32"), &["adapts no projection"]);
+    assert!(!folder.path().join("adapter.gguf").exists());
+}
+
+#[test]
+fn an_adapter_is_merged_and_brings_its_template() {
+    let folder = numbered_model(json!({}), 1.0);
+    let adapter = key_adapter(&folder, 1.0);
     let file = exported(&folder, Some(&adapter), "f32").unwrap();
     assert_eq!(file.first_column("blk.0.attn_k.weight"), INTERLEAVED.map(|row| row + 3.0 * (row + 10.0)));
     assert_eq!(file.first_column("blk.1.attn_k.weight"), INTERLEAVED);
@@ -157,6 +206,23 @@ fn q4_k_m_mixes_types_and_falls_back() {
         assert_eq!(names.map(|name| file.tensors[&format!("{name}.weight")].1), expected);
         assert_eq!(file.tensors.get("output.weight").map(|tensor| tensor.1), (!tied).then_some(q6_k));
         assert_eq!(file.first_column("output_norm.weight"), vec![1.0; hidden]);
+    }
+}
+
+#[test]
+fn the_other_mixtures_have_their_types_and_numbers() {
+    let (q5_1, q8_0, q5_k, q6_k, iq4_nl) = (7, 8, 13, 14, 20);
+    let sizes = json!({"hidden_size": 256, "intermediate_size": 96, "tie_word_embeddings": false});
+    let folder = numbered_model(sizes, 0.01);
+    let names = ["output", "token_embd", "blk.0.attn_v", "blk.1.attn_v", "blk.0.ffn_down", "blk.1.ffn_down"];
+    for (name, number, expected) in [
+        ("q5_k_m", 17, [q6_k, q5_k, q5_k, q6_k, q5_1, q8_0]),
+        ("q6_k", 18, [q6_k, q6_k, q6_k, q6_k, q8_0, q8_0]),
+        ("iq4_nl", 25, [q6_k, iq4_nl, iq4_nl, iq4_nl, iq4_nl, iq4_nl]),
+    ] {
+        let file = exported(&folder, None, name).unwrap();
+        assert_eq!(file.metadata["general.file_type"], number);
+        assert_eq!(names.map(|name| file.tensors[&format!("{name}.weight")].1), expected, "{name}");
     }
 }
 

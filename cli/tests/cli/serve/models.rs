@@ -81,4 +81,14 @@ fn an_adapter_is_exported_with_the_base_that_it_names_and_runs_on_the_file_that_
     );
     run("train --model a.gguf --data rows --lora-r 2 --max-steps 1 --output-dir again");
     assert!(run("generate --model again --prompt a -n 1").contains("its base is loaded: a.gguf"));
+
+    // Alone, it is the same whether its base is a folder or a GGUF file.
+    run("export --model again --adapter-only --output c.gguf");
+    export(&folder, "--model . --adapter again --adapter-only --type f32 --output d.gguf");
+    let read = |name| std::fs::read(folder.path().join(name)).unwrap();
+    assert!(read("c.gguf") == read("d.gguf"));
+    std::fs::write(folder.path().join("out/chat_template.jinja"), "{{ messages[0].content }}").unwrap();
+    let log = export(&folder, "--model out --adapter-only --output c.gguf");
+    assert!(log.contains("warning") && log.contains("--chat-template-file out"), "{log}");
+    refused(&mut command(folder.path(), "", "export --model . --adapter-only --output e.gguf"), &["needs an adapter"]);
 }
