@@ -22,7 +22,7 @@ PROMPT = torch.randint(3, 296, (70,), generator=torch.Generator().manual_seed(0)
 REPLY_TOKENS = 12
 # Of a logprob. llama.cpp takes GELU from a table in f16.
 F32_TOLERANCE, LLAMA_CPP_TOLERANCE = 2e-4, 5e-3
-EXPORTABLE = [*tiny.HYBRID_FAMILIES, "gemma3_plain", "gemma4_plain"]
+EXPORTABLE = [*tiny.HYBRID_FAMILIES, "gemma3_plain", "gemma4_plain", "qwen2_yarn"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def assert_is_reply_of(record_property):
     return check
 
 
-@pytest.mark.parametrize("shape", [*EXPORTABLE, "qwen3moe_mixed"])
+@pytest.mark.parametrize("shape", [*EXPORTABLE, "qwen3moe_mixed", "qwen3_window", "qwen3moe_window"])
 def test_a_folder_gives_transformers_reply(shape, tiny_model, assert_is_reply_of):
     folder = tiny_model(shape, "f32")
     assert_is_reply_of(our_reply(folder), reference.load(folder))
@@ -112,6 +112,27 @@ def test_llama_cpp_gives_transformers_reply_from_an_export(shape, tiny_model, ex
 @pytest.mark.parametrize("shape", EXPORTABLE)
 def test_an_export_gives_transformers_reply(shape, tiny_model, exported, assert_is_reply_of):
     assert_is_reply_of(our_reply(exported(shape)), reference.load(tiny_model(shape, "f32")))
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ("llama", {"rope-scaling": "yarn", "rope-scale": 4, "yarn-orig-ctx": 128, "yarn-beta-fast": 8}),
+        ("gemma3", {"rope-freq-scale": 0.5, "rope-freq-base": 300}),
+        ("qwen2_yarn", {"yarn-ext-factor": 0.5, "yarn-beta-slow": 2}),
+        ("qwen2_yarn", {"rope-scaling": "none", "yarn-attn-factor": 0.9}),
+    ],
+)
+def test_rope_flags_mean_what_llama_servers_do(shape, flags, tiny_model, exported):
+    def first_logprobs(steps):
+        return [entry["logprob"] for entry in steps[0]]
+
+    words, theirs = [f"--{name}={value}" for name, value in flags.items()], llama_cpps_reply(exported(shape), **flags)
+    ours = our_reply(exported(shape), *words)
+    assert tokens(ours) == tokens(theirs)
+    assert first_logprobs(ours) == pytest.approx(first_logprobs(theirs), abs=LLAMA_CPP_TOLERANCE)
+    unchanged = logprobs(reference.load(tiny_model(shape, "f32")), ours)
+    assert errors(ours, unchanged).abs().max() > 0.05, "the flags must matter"
 
 
 def with_random_adapter(folder, adapter, **options):

@@ -88,6 +88,7 @@ CASES = [
 ]
 HYBRID_CASES = [
     *(Case(shape, "f32", "adamw", method) for shape in tiny.HYBRID_FAMILIES for method in ("full", "lora")),
+    Case("qwen3_window", "f32", "adamw", "full"),
     Case("qwen3moe_mixed", "f32", "adamw", "lora"),
     Case("qwen35moe", "f32", "adafactor", "full"),
 ]

@@ -32,6 +32,9 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+PLAIN = {"hidden_size": 64, "heads": (2, 1), "head_dim": 32}
 GEMMA3 = {
     "hidden_size": 64,
     "heads": (4, 2),
@@ -67,6 +70,12 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 128, "heads": (2, 1), "tie_word_embeddings": False, "rope_parameters": LLAMA3_ROPE},
     "qwen2": {"hidden_size": 448, "heads": (7, 1), "tie_word_embeddings": False},
     "qwen3": {"hidden_size": 96, "heads": (4, 2), "tie_word_embeddings": True, "head_dim": 128},
+    "qwen2_yarn": PLAIN | {"model_type": "qwen2", "rope_parameters": YARN | {"attention_factor": 1.3}},
+    # With a window in its second layer, and settings of YaRN that llama.cpp would not read.
+    "qwen3_window": PLAIN
+    | WINDOW
+    | {"model_type": "qwen3", "max_window_layers": 1, "rope_parameters": YARN | {"beta_fast": 8, "truncate": False}},
+    "qwen3moe_window": EXPERTS | WINDOW | {"model_type": "qwen3_moe"},
     "gemma3": GEMMA3
     | {
         "model_type": "gemma3",

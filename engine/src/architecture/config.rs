@@ -6,7 +6,7 @@ use std::path::Path;
 use lanefuse::QuantType;
 
 use super::config_json::ConfigJson;
-use super::{AttentionShape, Family, FeedForward, Mixer, WeightId, WeightRole};
+use super::{AttentionShape, Family, FeedForward, Mixer, WeightId, WeightRole, Yarn};
 use crate::formats::json;
 use crate::{Error, Result};
 
@@ -109,5 +109,16 @@ impl ModelConfig {
     /// The shape of each layer that has attention.
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionShape> {
         self.mixers.iter().filter_map(Mixer::attention)
+    }
+
+    /// The first attention without a window, or else the first of all. GGUF's plain keys describe this one.
+    pub(super) fn main_attention(&self) -> Option<&AttentionShape> {
+        self.attentions().find(|shape| shape.window.is_none()).or(self.attentions().next())
+    }
+
+    /// With the context that its YaRN reaches. Those who add YaRN to a config seldom raise the length beside it.
+    pub(super) fn with_stretched_context(self) -> Self {
+        let stretched = self.main_attention().and_then(|shape| shape.rope.yarn()).map_or(0, Yarn::positions);
+        Self { max_positions: stretched.clamp(self.max_positions, limit::POSITIONS), ..self }
     }
 }

@@ -60,7 +60,7 @@ impl ConfigJson {
         if self.get::<f32>("attention_dropout")?.is_some_and(|rate| rate != 0.0) {
             return Err("`attention_dropout` is not supported; set it to 0".into());
         }
-        (self.family.from_json)(self)
+        (self.family.from_json)(self).map(ModelConfig::with_stretched_context)
     }
 
     /// The `config.json` of the text model alone.
@@ -163,9 +163,38 @@ impl ConfigJson {
             && !self.is_null("sliding_window")
             && self.get("max_window_layers")?.unwrap_or(28) < self.layers()?
         {
-            return Err("`use_sliding_window` is on, but only full attention is supported".into());
+            return Err("`use_sliding_window` is on, but in transformers this family has no window; turn it off".into());
         }
         self.attention()?.fully_rotated()
+    }
+
+    /// `sliding_window`, unless it is null.
+    pub(super) fn window(&self) -> Result<Option<usize>> {
+        self.get("sliding_window")?.map(|window| within("sliding_window", Some(window), limit::POSITIONS)).transpose()
+    }
+
+    /// The window of a family that has the switch `use_sliding_window`.
+    pub(super) fn switched_window(&self) -> Result<Option<usize>> {
+        match self.flag("use_sliding_window")? {
+            true => self.with_defaults(json!({"sliding_window": 4096})).window(),
+            false => Ok(None),
+        }
+    }
+
+    /// As [`uniform_decoder`](Self::uniform_decoder), with the switched window in the layers that `layer_types` names, or
+    /// else in those from `max_window_layers` on.
+    pub(super) fn partly_sliding_decoder(&self, attention: AttentionShape, dense: DenseShape) -> Result<ModelConfig> {
+        let (kinds, window) = (self.layer_types(&[FULL_ATTENTION, SLIDING_ATTENTION])?, self.switched_window()?);
+        if window.is_none() && kinds.iter().flatten().any(|kind| kind == SLIDING_ATTENTION) {
+            return Err(format!(
+                "`layer_types` has {SLIDING_ATTENTION:?}, which needs `use_sliding_window` and a `sliding_window`"
+            ));
+        }
+        let first: usize = self.get("max_window_layers")?.unwrap_or(28);
+        self.decoder(|layer| {
+            let slides = kinds.as_ref().map_or(layer >= first, |kinds| kinds[layer] == SLIDING_ATTENTION);
+            Ok((AttentionShape { window: window.filter(|_| slides), ..attention.clone() }.into(), dense.into()))
+        })
     }
 
     /// A dense feed-forward with SiLU.

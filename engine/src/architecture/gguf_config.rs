@@ -7,7 +7,7 @@ use lanefuse::Activation;
 use super::config::{limit, within};
 use super::{
     AttentionShape, DenseShape, ExpertsShape, Family, FeedForward, Mixer, ModelConfig, Rope, RopeScaling, WeightId,
-    WeightRole,
+    WeightRole, Yarn,
 };
 use crate::formats::gguf::header::{Item, Settings};
 use crate::formats::weights::Entry;
@@ -32,7 +32,11 @@ impl<'a> GgufConfig<'a> {
 
     pub(crate) fn config(&self) -> Result<ModelConfig> {
         self.check_namespaces()?;
-        self.only("rope.scaling.attn_factor", &[1.0])?;
+        for name in ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"] {
+            if self.number(name)?.is_some_and(|value| value != 1.0) {
+                tracing::warn!("`{}` is ignored, as it is in llama.cpp", self.key(name));
+            }
+        }
         self.only("rope.scaling.alpha", &[0.0])?;
         self.only("expert_group_count", &[0.0, 1.0])?;
         self.only("embedding_length_out", &[self.hidden()? as f32, 0.0])?;
@@ -115,7 +119,8 @@ impl<'a> GgufConfig<'a> {
             return Err(format!("its heads have or turn {odd} elements, but RoPE needs an even size"));
         }
         let theta = self.positive(&format!("rope.freq_base{suffix}"), Some(10_000.0))?;
-        let rope = Rope { width, theta, scaling: self.rope_scaling()?, divisors: None };
+        let attention_factor = self.positive("rope.scaling.attn_factor", Some(1.0))?;
+        let rope = Rope { width, theta, scaling: self.rope_scaling()?, divisors: None, attention_factor };
         Ok(AttentionShape {
             qkv_bias: self.has(WeightRole::Query.in_layer(layer).bias()),
             output_bias: self.has(WeightRole::AttentionOutput.in_layer(layer).bias()),
@@ -226,7 +231,29 @@ impl<'a> GgufConfig<'a> {
         match (self.settings.get(&self.key("rope.scaling.type"))?.unwrap_or("linear"), factor) {
             ("none", _) | ("linear", None) => Ok(RopeScaling::None),
             ("linear", Some(name)) => Ok(RopeScaling::Linear { factor: self.positive(name, None)? }),
-            (other, _) => Err(format!("RoPE scaling of type {other:?} is not supported, only none and linear")),
+            ("yarn", name) => self.yarn(name.map_or(Ok(1.0), |name| self.positive(name, None))?).map(RopeScaling::Yarn),
+            (other, _) => Err(format!("RoPE scaling of type {other:?} is not supported, only none, linear and yarn")),
         }
+    }
+
+    fn yarn(&self, factor: f32) -> Result<Yarn> {
+        let usual = Yarn::new(factor, self.original_positions()?);
+        let multiplier = "rope.scaling.yarn_log_multiplier";
+        Ok(Yarn {
+            beta_fast: self.positive("rope.scaling.yarn_beta_fast", Some(usual.beta_fast))?,
+            beta_slow: self.positive("rope.scaling.yarn_beta_slow", Some(usual.beta_slow))?,
+            truncate: self.settings.get(&self.key("rope.scaling.yarn_truncate"))?.unwrap_or(usual.truncate),
+            mscale_all_dim: match self.number(multiplier)? {
+                None | Some(0.0) => usual.mscale_all_dim,
+                Some(_) => self.positive(multiplier, None)?,
+            },
+            ..usual
+        })
+    }
+
+    /// The length of the context before RoPE was stretched.
+    pub(crate) fn original_positions(&self) -> Result<usize> {
+        let positions = self.size("context_length", None, limit::POSITIONS)?;
+        self.size("rope.scaling.original_context_length", Some(positions), limit::POSITIONS)
     }
 }

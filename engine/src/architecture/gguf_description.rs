@@ -1,6 +1,6 @@
 //! A decoder's shape, as a GGUF file's metadata.
 
-use super::{AttentionShape, FeedForward, ModelConfig, RopeScaling};
+use super::{AttentionShape, FeedForward, ModelConfig, RopeScaling, Yarn};
 use crate::formats::gguf::{Metadata, Value};
 
 /// Settings are named without the architecture before them.
@@ -8,14 +8,51 @@ pub(crate) struct Description {
     settings: Metadata,
     /// What each rotary frequency of the layers without a window is divided by, which a file keeps in a tensor.
     pub(crate) rope_divisors: Option<Vec<f32>>,
+    /// The sliding window that llama.cpp would ignore. The file's context ends there, where it makes no difference yet.
+    pub(crate) ignored_window: Option<usize>,
 }
 
 impl Description {
     /// As the model's family has it, or what about the model llama.cpp could not load.
     pub(crate) fn new(config: &ModelConfig) -> Result<Self, String> {
         let family = config.family.name;
-        (config.family.to_gguf)(config)
-            .map_err(|what| format!("it cannot be exported, because {family} in GGUF has no {what}"))
+        let refuse = |what| format!("it cannot be exported, because {family} in GGUF has no {what}");
+        let mut description = (config.family.to_gguf)(config).map_err(refuse)?;
+        description.rope_scaling(config).map_err(refuse)?;
+        if !description.has("attention.sliding_window") {
+            let windows = config.attentions().filter_map(|shape| shape.window);
+            description.ignored_window = windows.min().filter(|&window| window < config.max_positions);
+        }
+        description.size("context_length", description.ignored_window.unwrap_or(config.max_positions));
+        Ok(description)
+    }
+
+    fn rope_scaling(&mut self, config: &ModelConfig) -> Result<(), &'static str> {
+        let (None, Some(AttentionShape { rope, .. })) = (&self.rope_divisors, config.main_attention()) else {
+            return Ok(());
+        };
+        let (kind, factor) = match rope.scaling {
+            RopeScaling::Linear { factor } => ("linear", factor),
+            RopeScaling::Yarn(yarn) => {
+                let usual = Yarn::new(yarn.factor, yarn.original_positions);
+                if !yarn.truncate {
+                    return Err("YaRN without `truncate`");
+                }
+                // llama.cpp reads the betas only in some families, which have written them by now.
+                if (yarn.beta_fast, yarn.beta_slow) != (usual.beta_fast, usual.beta_slow)
+                    && !self.has("rope.scaling.yarn_beta_fast")
+                {
+                    return Err("`beta_fast` or `beta_slow` of its own");
+                }
+                self.size("rope.scaling.original_context_length", yarn.original_positions);
+                self.set("rope.scaling.attn_factor", Value::F32(rope.magnitude() / usual.magnitude()));
+                ("yarn", yarn.factor)
+            }
+            _ => return Ok(()),
+        };
+        self.set("rope.scaling.type", Value::String(kind.into()));
+        self.set("rope.scaling.factor", Value::F32(factor));
+        Ok(())
     }
 
     /// The whole keys and their values.
@@ -23,29 +60,22 @@ impl Description {
         let family = config.family.name;
         let mut metadata = vec![("general.architecture".into(), Value::String(family.into()))];
         metadata.extend(self.settings.iter().map(|(name, value)| (format!("{family}.{name}"), value.clone())));
-        if let (None, Some(RopeScaling::Linear { factor })) =
-            (&self.rope_divisors, global(config).map(|shape| shape.rope.scaling))
-        {
-            metadata.push((format!("{family}.rope.scaling.type"), Value::String("linear".into())));
-            metadata.push((format!("{family}.rope.scaling.factor"), Value::F32(factor)));
-        }
         metadata
     }
 
     /// What all families describe alike.
     pub(super) fn of(config: &ModelConfig) -> Self {
-        let mut description = Self { settings: Vec::new(), rope_divisors: None };
+        let mut description = Self { settings: Vec::new(), rope_divisors: None, ignored_window: None };
         description.size("block_count", config.layers());
-        description.size("context_length", config.max_positions);
         description.size("embedding_length", config.hidden);
         description.size("vocab_size", config.vocabulary);
         description.set("attention.layer_norm_rms_epsilon", Value::F32(config.norm_eps));
         description.sizes("attention.head_count", config.attentions().map(|shape| shape.heads));
         description.sizes("attention.head_count_kv", config.attentions().map(|shape| shape.kv_heads));
-        if let Some(global) = global(config) {
-            description.heads(global, "");
-            if !matches!(global.rope.scaling, RopeScaling::None | RopeScaling::Linear { .. }) {
-                description.rope_divisors = Some(global.rope.overall_divisors());
+        if let Some(main) = config.main_attention() {
+            description.heads(main, "");
+            if matches!(main.rope.scaling, RopeScaling::Llama3 { .. } | RopeScaling::Proportional { .. }) {
+                description.rope_divisors = Some(main.rope.overall_divisors());
             }
         }
         match config.feed_forwards[0] {
@@ -79,6 +109,10 @@ impl Description {
         self.set(&format!("rope.freq_base{suffix}"), Value::F32(shape.rope.theta));
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.settings.iter().any(|(own, _)| own == name)
+    }
+
     pub(super) fn set(&mut self, name: &str, value: Value) {
         self.settings.push((name.into(), value));
     }
@@ -95,9 +129,4 @@ impl Description {
             _ => self.set(name, Value::Array(sizes)),
         }
     }
-}
-
-/// The first attention without a window.
-fn global(config: &ModelConfig) -> Option<&AttentionShape> {
-    config.attentions().find(|shape| shape.window.is_none())
 }

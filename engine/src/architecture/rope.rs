@@ -2,7 +2,8 @@
 
 use std::f32::consts::TAU;
 
-use super::config::limit;
+use super::Yarn;
+use super::config::{limit, within};
 use super::config_json::ConfigJson;
 use crate::formats::json::{Object, optional, required};
 
@@ -15,16 +16,27 @@ pub struct Rope {
     pub theta: f32,
     /// How they are stretched.
     pub scaling: RopeScaling,
-    /// What each is divided by after that, which is how GGUF gives all but linear scaling.
+    /// What each is divided by after that, which is how GGUF gives `llama3` and `proportional` scaling.
     pub divisors: Option<Vec<f32>>,
+    /// What the turned elements are multiplied by, besides YaRN's own factor.
+    pub attention_factor: f32,
 }
 
 impl Rope {
     /// The angle that each of the `width / 2` pairs turns by from one position to the next.
     pub fn frequencies(&self) -> Vec<f32> {
         let divisors = self.divisors.iter().flatten().chain(std::iter::repeat(&1.0));
-        let scaled = self.unscaled_frequencies().enumerate().map(|(pair, unscaled)| self.scaling.apply(pair, unscaled));
+        let scaled = self.unscaled_frequencies().enumerate().map(|(pair, unscaled)| self.scale(pair, unscaled));
         scaled.zip(divisors).map(|(frequency, divisor)| frequency / divisor).collect()
+    }
+
+    /// What the turned elements of queries and keys are multiplied by.
+    pub fn magnitude(&self) -> f32 {
+        self.attention_factor * self.yarn().map_or(1.0, Yarn::magnitude)
+    }
+
+    pub(super) fn yarn(&self) -> Option<&Yarn> {
+        if let RopeScaling::Yarn(yarn) = &self.scaling { Some(yarn) } else { None }
     }
 
     /// What turns each unscaled frequency into its own. As in llama.cpp's files, a huge one stops a pair.
@@ -34,6 +46,26 @@ impl Rope {
 
     fn unscaled_frequencies(&self) -> impl Iterator<Item = f32> {
         (0..self.width).step_by(2).map(|i| 1.0 / self.theta.powf(i as f32 / self.width as f32))
+    }
+
+    fn scale(&self, pair: usize, frequency: f32) -> f32 {
+        match self.scaling {
+            RopeScaling::None => frequency,
+            RopeScaling::Yarn(yarn) => yarn.apply(pair, frequency, self.width, self.theta),
+            RopeScaling::Linear { factor } => frequency / factor,
+            RopeScaling::Proportional { pairs, factor } if pair < pairs => frequency / factor,
+            RopeScaling::Proportional { .. } => 0.0,
+            RopeScaling::Llama3 {
+                factor,
+                low_frequency_factor: low,
+                high_frequency_factor: high,
+                original_positions,
+            } => {
+                let turns = original_positions / (TAU / frequency);
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                (1.0 - kept) * frequency / factor + kept * frequency
+            }
+        }
     }
 }
 
@@ -66,22 +98,8 @@ pub enum RopeScaling {
         /// What their frequencies are divided by.
         factor: f32,
     },
-}
-
-impl RopeScaling {
-    fn apply(self, pair: usize, frequency: f32) -> f32 {
-        match self {
-            Self::None => frequency,
-            Self::Linear { factor } => frequency / factor,
-            Self::Proportional { pairs, factor } if pair < pairs => frequency / factor,
-            Self::Proportional { .. } => 0.0,
-            Self::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, original_positions } => {
-                let turns = original_positions / (TAU / frequency);
-                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                (1.0 - kept) * frequency / factor + kept * frequency
-            }
-        }
-    }
+    /// As `Llama3`, with another blend and larger queries and keys.
+    Yarn(Yarn),
 }
 
 /// The RoPE of heads of `head_dim`, from `rope_theta` with `rope_scaling`, or from `rope_parameters`.
@@ -89,10 +107,6 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
     let older = config.get::<Object>("rope_scaling")?.filter(|rope| !rope.is_empty());
     let rope = older.or(config.get("rope_parameters")?).unwrap_or_default();
     let either = |key| Ok::<Option<f32>, String>(optional(&rope, key)?.or(config.get(key)?));
-    let positive = |key: &str, value: f32| match value > 0.0 && value.is_finite() {
-        true => Ok(value),
-        false => Err(format!("`{key}` is {value}, but must be a positive number")),
-    };
     let factor = |key| positive(key, required(&rope, key)?);
 
     if rope.values().any(|value| value.is_object()) {
@@ -104,6 +118,7 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
         return Err(format!("`partial_rotary_factor` is {part}, which is no even part of a head of {head_dim}"));
     }
     let kind: Option<String> = optional(&rope, "rope_type")?.or(optional(&rope, "type")?);
+    let mut attention_factor = 1.0;
     let scaling = match kind.as_deref() {
         None | Some("default") => RopeScaling::None,
         Some("linear") => RopeScaling::Linear { factor: factor("factor")? },
@@ -125,8 +140,15 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
                 original_positions: positive(key, either(key)?.unwrap_or(max_positions as f32))?,
             }
         }
+        Some("yarn") => {
+            let mut yarn = parse_yarn(config, &rope)?;
+            if let Some(given) = optional(&rope, "attention_factor")? {
+                (attention_factor, yarn.mscale, yarn.mscale_all_dim) = (positive("attention_factor", given)?, 0.0, 0.0);
+            }
+            RopeScaling::Yarn(yarn)
+        }
         Some(other) => {
-            let known = "default, linear, llama3 and proportional";
+            let known = "default, linear, llama3, proportional and yarn";
             return Err(format!("RoPE scaling of type {other:?} is not supported, only {known}"));
         }
     };
@@ -135,5 +157,44 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
         theta: positive("rope_theta", either("rope_theta")?.unwrap_or(10_000.0))?,
         scaling,
         divisors: None,
+        attention_factor,
     })
+}
+
+fn parse_yarn(config: &ConfigJson, rope: &Object) -> Result<Yarn, String> {
+    // Other programs read these.
+    for key in ["attn_factor", "extrapolation_factor"] {
+        if optional::<f32>(rope, key)?.is_some_and(|value| value != 1.0) {
+            tracing::warn!("YaRN's `{key}` is ignored, as it is in transformers");
+        }
+    }
+    let (factor, original_positions) = stretch(config, rope)?;
+    // To transformers, a zero is the same as no value.
+    let given =
+        |key| optional::<f32>(rope, key)?.filter(|&value| value != 0.0).map(|value| positive(key, value)).transpose();
+    let usual = Yarn::new(factor, original_positions);
+    let (mscale, mscale_all_dim) =
+        given("mscale")?.zip(given("mscale_all_dim")?).unwrap_or((usual.mscale, usual.mscale_all_dim));
+    let (beta_fast, beta_slow) =
+        (given("beta_fast")?.unwrap_or(usual.beta_fast), given("beta_slow")?.unwrap_or(usual.beta_slow));
+    if beta_fast < beta_slow {
+        return Err(format!("`beta_fast` ({beta_fast}) must not be below `beta_slow` ({beta_slow})"));
+    }
+    let truncate = optional(rope, "truncate")?.unwrap_or(usual.truncate);
+    Ok(Yarn { beta_fast, beta_slow, truncate, mscale, mscale_all_dim, ..usual })
+}
+
+/// How many times longer the context has been made, and its original length.
+fn stretch(config: &ConfigJson, rope: &Object) -> Result<(f32, usize), String> {
+    let (key, positions) =
+        ("original_max_position_embeddings", config.size("max_position_embeddings", limit::POSITIONS)?);
+    let original = within(key, config.get(key)?.or(optional(rope, key)?).or(Some(positions)), limit::POSITIONS)?;
+    Ok((positive("factor", optional(rope, "factor")?.unwrap_or(positions as f32 / original as f32))?, original))
+}
+
+fn positive(key: &str, value: f32) -> Result<f32, String> {
+    match value > 0.0 && value.is_finite() {
+        true => Ok(value),
+        false => Err(format!("`{key}` is {value}, but must be a positive number")),
+    }
 }

@@ -107,6 +107,11 @@ fn write(
     mut fill: impl FnMut(&OutputTensor, &mut Sink) -> Result<()>,
 ) -> Result<()> {
     let description = Description::new(model.config()).map_err(|problem| model.error(problem))?;
+    if let Some(window) = description.ignored_window {
+        tracing::warn!(
+            "llama.cpp ignores this family's sliding window, so the file's context is cut to its {window} tokens"
+        );
+    }
     let metadata = [description.metadata(model.config()), other_metadata].concat();
     let mut tensors = Vec::from_iter(outputs.iter().map(|out| out.info.clone()));
     let (divisors, kind) = (description.rope_divisors.unwrap_or_default(), TensorType::Float(DType::F32));

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use super::gguf::GgufModel;
 use super::{Adapter, SamplingDefaults};
-use crate::architecture::{ConfigJson, ModelConfig, WeightRole};
+use crate::architecture::{ConfigJson, ModelConfig, RopeOverrides, WeightRole};
 use crate::formats::json::{self, Object};
 use crate::formats::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
 use crate::formats::{CONFIG, Weights};
@@ -101,6 +101,11 @@ impl ModelFolder {
             }));
         };
         Ok(Self { config: ModelConfig::read(&config)?, name, source })
+    }
+
+    /// The same model with its RoPE changed, for running it. Its files stay as they are.
+    pub fn with_rope(mut self, overrides: &RopeOverrides) -> Result<Self> {
+        self.config.override_rope(overrides).map(|()| self)
     }
 
     /// The path or the id that it was opened by.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use lanefuse::internal::ops::scale;
 use lanefuse::internal::{MappedExperts, UploadRing, dry_twin, is_dry};
 use lanefuse::{Device, QuantMatrix, QuantType, Tensor};
 
@@ -71,6 +72,9 @@ impl<'a> Builder<'a> {
         }
         let table =
             lanefuse::Rope::table_from_frequencies(&self.stage.device, self.blueprint.positions, &rope.frequencies())?;
+        if rope.magnitude() != 1.0 {
+            scale(&table, rope.magnitude(), None, &table)?;
+        }
         self.rotations.push((rope.clone(), table.clone()));
         Ok(table)
     }

@@ -57,6 +57,21 @@ fn rope_frequencies_in_both_spellings() {
 }
 
 #[test]
+fn a_window_that_is_switched_on_covers_the_layers_that_transformers_gives_it() {
+    let experts = json!({"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 1});
+    for (changes, expected) in [
+        (json!({"model_type": "qwen2", "max_window_layers": 1}), [None, Some(4096)]),
+        (json!({"model_type": "qwen2", "max_window_layers": 0, "sliding_window": null}), [None, None]),
+        (json!({"model_type": "qwen3"}), [None, None]),
+        (json!({"model_type": "qwen3", "layer_types": ["sliding_attention", "full_attention"]}), [Some(4096), None]),
+        (with(experts, json!({"sliding_window": 8, "max_window_layers": 1})), [Some(8), Some(8)]),
+    ] {
+        let config = read(with(changes.clone(), json!({"use_sliding_window": true}))).unwrap();
+        assert_eq!(Vec::from_iter(config.attentions().map(|shape| shape.window)), expected, "{changes}");
+    }
+}
+
+#[test]
 fn what_is_unsupported_or_absurd_is_refused_by_name() {
     let cases = [
         (json!({"model_type": "mamba"}), "mamba"),
@@ -65,7 +80,11 @@ fn what_is_unsupported_or_absurd_is_refused_by_name() {
         (json!({"use_sliding_window": true, "max_window_layers": 1}), "use_sliding_window"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
         (json!({"attention_dropout": 0.1}), "attention_dropout"),
-        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "yarn"),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), "dynamic"),
+        (json!({"rope_scaling": {"type": "yarn", "factor": 0}}), "factor"),
+        (json!({"rope_scaling": {"type": "yarn", "factor": 4, "beta_slow": 40}}), "beta_slow"),
+        (json!({"model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"]}), "use_sliding_window"),
+        (json!({"model_type": "qwen2", "use_sliding_window": true, "sliding_window": 0}), "sliding_window"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         (json!({"hidden_size": null}), "`hidden_size` is missing"),

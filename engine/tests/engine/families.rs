@@ -106,7 +106,6 @@ fn what_is_not_built_is_refused_by_name() {
         (gemma4(), "rope_parameters", json!({"rope_theta": 1e4})),
         (gemma4(), "final_logit_softcapping", json!(0)),
         (gemma4(), "layer_types", json!(["full_attention"])),
-        (qwen3moe(), "use_sliding_window", json!(true)),
         (qwen3moe(), "num_experts_per_tok", json!(4)),
         (qwen3moe(), "decoder_sparse_step", json!(0)),
         (qwen35(), "layer_types", json!(["linear_attention", "sliding_attention"])),

@@ -20,6 +20,7 @@ mod promised_api;
 mod random_requests;
 mod real_templates;
 mod replies;
+mod rope;
 mod scheduler;
 mod states;
 mod templates;

@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod models;
+mod rope;
 pub mod split;
 
 use anyhow::{Result, ensure};

@@ -14,6 +14,7 @@ use lanefuse_engine::hub::HubOptions;
 use lanefuse_engine::loader::{CacheBudget, Models, ServingOptions};
 use lanefuse_engine::text::Tokenizer;
 
+use super::rope::RopeFlags;
 use super::split::{GpuLayers, SplitFlags};
 use crate::global::Global;
 use crate::size;
@@ -57,6 +58,8 @@ pub struct ModelFlags {
     threads: i64,
     #[command(flatten)]
     split: SplitFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
     /// Plan for this much of the device's memory, such as 12GiB, and never take more
     #[arg(long, value_parser = size::parse)]
     pub memory: Option<usize>,
@@ -97,6 +100,7 @@ impl ModelFlags {
         }
         HubOptions { offline: self.offline, token: self.hf_token.clone() }.install();
         let (model, adapter) = Adapter::resolve(&self.model_name()?, self.adapter.as_deref(), true)?;
+        let open = |path: &Path| open(path)?.with_rope(&self.rope.overrides());
         let folder = open(&model)?;
         let adapter = adapter.map(|path| Adapter::open_for(&path, &folder)).transpose()?;
         let draft = self.model_draft.as_deref().map(open).transpose()?;

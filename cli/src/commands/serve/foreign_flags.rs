@@ -34,7 +34,6 @@ const NO_TOOLS: &str = "the server runs no tools of its own";
 const TEXT_ONLY: &str = "models take text only";
 const GENERATES: &str = "models only generate text";
 const ONE_MODEL: &str = "the server has the one model that --model names";
-const OWN_ROPE: &str = "RoPE is as the model's file has it";
 const NO_SAMPLER: &str = "there is no such sampler";
 const ORDER: &str = "the samplers have llama.cpp's default order";
 const PER_REQUEST: &str = "a request can set this, but the server has no default for it";
@@ -75,9 +74,6 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("ple shard", Value, Refused("a split model's parts are found by their names")),
     ("cache-list", Nothing, Refused("downloads are in the cache of transformers")),
     ("override-kv", Value, Refused("a model's settings are as its file has them")),
-    ("rope-scaling rope-freq-base rope-scale rope-freq-scale", Value, Refused(OWN_ROPE)),
-    ("yarn-orig-ctx", Value, RefusedUnless(&["0"], OWN_ROPE)),
-    ("yarn-ext-factor yarn-attn-factor yarn-beta-slow yarn-beta-fast", Value, RefusedUnless(&["-1"], OWN_ROPE)),
     ("lora lora-scaled", Value, Refused("--adapter takes a peft adapter's folder")),
     ("lora-init-without-apply", Nothing, Refused("an adapter always applies")),
     ("control-vector control-vector-scaled", Value, Refused("there are no control vectors")),

@@ -30,6 +30,16 @@ fn its_command_lines_start_the_server() {
 }
 
 #[test]
+fn rope_flags_lengthen_the_context_and_say_what_has_no_effect() {
+    let folder = model(CHATML);
+    let flags = "-c 0 --rope-scaling yarn --rope-scale 2 --rope-freq-scale 0.25 --yarn-orig-ctx 3000 --yarn-attn-factor 2 \
+                 --yarn-beta-fast -1 --rope-freq-base 0";
+    let log = Server::new(&folder, flags).log.clone();
+    assert!(log.contains("up to 12000 tokens") && log.contains("--yarn-attn-factor has no effect"), "{log}");
+    refused(&mut command(folder.path(), "", "serve --port 0 -m . --rope-scale -2"), &["--rope-scale is -2"]);
+}
+
+#[test]
 fn its_variables_stand_for_flags_that_the_command_line_lacks() {
     let folder = model(CHATML);
     let mut command = command(folder.path(), "", "serve --alias given");

@@ -107,6 +107,9 @@ fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
     if config.attentions().any(|shape| shape.scale != scale_in_gguf(config.layers(), config.hidden, shape)) {
         return Err("`query_pre_attn_scalar` of its own");
     }
+    if config.attentions().any(|shape| shape.rope.yarn().is_some()) {
+        return Err("YaRN");
+    }
     let mut description = Description::without_divisors_or_output_bias(config)?;
     if let Some(AttentionShape { window: Some(window), rope, .. }) = config.attentions().next() {
         if rope.scaling != RopeScaling::None {

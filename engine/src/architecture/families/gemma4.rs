@@ -148,6 +148,9 @@ fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
     if global.output_bias {
         return Err("`attention_bias`");
     }
+    if global.rope.yarn().is_some() {
+        return Err("YaRN");
+    }
     if sliding.rope.scaling != RopeScaling::None {
         return Err("RoPE scaling in sliding layers");
     }

@@ -17,7 +17,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
-    json.uniform_decoder(AttentionShape { qkv_bias: true, ..json.full_attention()? }, json.dense()?)
+    json.partly_sliding_decoder(AttentionShape { qkv_bias: true, ..json.attention()?.fully_rotated()? }, json.dense()?)
 }
 
 fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {

@@ -10,7 +10,7 @@ pub(super) const FAMILY: Family = Family {
     name: "qwen3",
     model_types: &[("qwen3", "Qwen3ForCausalLM")],
     defaults: || json!({"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32_768}),
-    from_json: |json| json.uniform_decoder(attention_from_json(json)?, json.dense()?),
+    from_json: |json| json.partly_sliding_decoder(attention_from_json(json)?, json.dense()?),
     from_gguf,
     to_gguf: Description::without_divisors_or_output_bias,
     weights: WeightLayout::USUAL,
@@ -18,7 +18,7 @@ pub(super) const FAMILY: Family = Family {
 
 pub(super) fn attention_from_json(json: &ConfigJson) -> Result<AttentionShape, String> {
     let bias = json.flag("attention_bias")?;
-    Ok(AttentionShape { qkv_bias: bias, output_bias: bias, qk_norm: true, ..json.full_attention()? })
+    Ok(AttentionShape { qkv_bias: bias, output_bias: bias, qk_norm: true, ..json.attention()?.fully_rotated()? })
 }
 
 pub(super) fn attention_from_gguf(gguf: &GgufConfig, layer: usize) -> Result<AttentionShape, String> {

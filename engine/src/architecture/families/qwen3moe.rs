@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{Family, WeightLayout, qwen3};
 use crate::architecture::config::limit;
 use crate::architecture::config_json::ConfigJson;
-use crate::architecture::{Description, ExpertsShape, FeedForward, GgufConfig, ModelConfig};
+use crate::architecture::{AttentionShape, Description, ExpertsShape, FeedForward, GgufConfig, ModelConfig};
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3moe",
@@ -26,10 +26,7 @@ pub(super) const FAMILY: Family = Family {
 
 fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
     // Unlike Qwen2's and Qwen3's, this switch acts on every layer.
-    if json.flag("use_sliding_window")? && !json.is_null("sliding_window") {
-        return Err("`use_sliding_window` is on, but only full attention is supported".into());
-    }
-    let attention = qwen3::attention_from_json(json)?;
+    let attention = AttentionShape { window: json.switched_window()?, ..qwen3::attention_from_json(json)? };
     let experts = ExpertsShape { normalise: json.flag("norm_topk_prob")?, ..json.experts()? };
     let dense_layers: Vec<usize> = json.get("mlp_only_layers")?.unwrap_or_default();
     let step = json.size("decoder_sparse_step", limit::LAYERS)?;

@@ -92,7 +92,7 @@ impl Gguf {
         [out, self.data.clone()].concat()
     }
 
-    fn open(&self) -> Result<ModelFolder> {
+    pub fn open(&self) -> Result<ModelFolder> {
         open_bytes(&self.bytes())
     }
 }
@@ -178,7 +178,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("prism.hadamard.version", json!(1), "prism.hadamard.version"),
         ("llama.rope.scaling.alpha", json!(1000), "llama.rope.scaling.alpha"),
         ("llama.expert_count", json!(8), "llama.expert_count"),
-        ("llama.rope.scaling.type", json!("yarn"), "\"yarn\""),
+        ("llama.rope.scaling.type", json!("dynamic"), "\"dynamic\""),
         ("llama.rope.dimension_count", json!(2), "llama.rope.dimension_count"),
         ("llama.attention.causal", json!(false), "causal"),
         ("llama.attention.head_count_kv", json!([2, 4, 4]), "3 values"),
