@@ -6,7 +6,15 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    Trainer,
+    TrainingArguments,
+)
 
 from tiny import END, START, Conversation
 
@@ -15,7 +23,12 @@ IGNORED = -100
 
 def load(model: Path | str, adapter: Path | None = None, dtype: Any = torch.float32) -> Any:
     """Fails if the folder lacks a weight or has one too many, of which transformers would only warn."""
-    loaded, problems = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, output_loading_info=True)
+    kind = (
+        AutoModelForImageTextToText
+        if AutoConfig.from_pretrained(model).model_type == "mistral3"
+        else AutoModelForCausalLM
+    )
+    loaded, problems = kind.from_pretrained(model, dtype=dtype, output_loading_info=True)
     if any(problems.values()):
         raise ValueError(f"{model}: {problems}")
     return PeftModel.from_pretrained(loaded, adapter, is_trainable=True).eval() if adapter else loaded

@@ -1,4 +1,4 @@
-"""Gemma, mixtures of experts and delta nets, against transformers, peft and llama.cpp. Needs no network.
+"""Each family against transformers, peft and llama.cpp. Only the long tests need a network.
 
 test_training.py holds their training to the Trainer's.
 """
@@ -12,6 +12,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+import converter
 import reference
 import tiny
 from programs import lanefuse, llama_program, llama_server
@@ -22,7 +23,7 @@ PROMPT = torch.randint(3, 296, (70,), generator=torch.Generator().manual_seed(0)
 REPLY_TOKENS = 12
 # Of a logprob. llama.cpp takes GELU from a table in f16.
 F32_TOLERANCE, LLAMA_CPP_TOLERANCE = 2e-4, 5e-3
-EXPORTABLE = [*tiny.HYBRID_FAMILIES, "gemma3_plain", "gemma4_plain", "qwen2_yarn"]
+EXPORTABLE = [*tiny.HYBRID_FAMILIES, "gemma3_plain", "gemma4_plain", "qwen2_yarn", *tiny.VARIANTS]
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +87,13 @@ def assert_is_reply_of(record_property):
     return check
 
 
-@pytest.mark.parametrize("shape", [*EXPORTABLE, "qwen3moe_mixed", "qwen3_window", "qwen3moe_window"])
+@pytest.mark.parametrize("shape", [*EXPORTABLE, "qwen3moe_mixed", "qwen3_window", "qwen3moe_window", "mistral_window"])
 def test_a_folder_gives_transformers_reply(shape, tiny_model, assert_is_reply_of):
     folder = tiny_model(shape, "f32")
     assert_is_reply_of(our_reply(folder), reference.load(folder))
 
 
-@pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)
+@pytest.mark.parametrize("shape", [*tiny.HYBRID_FAMILIES, *tiny.LONG_VARIANTS])
 def test_a_simulated_radeon_is_as_accurate_as_transformers_in_bf16(shape, tiny_model, record_property):
     folder = tiny_model(shape, "bf16")
     steps, model = our_reply(folder, device="sim:gfx1031", dtype="bf16"), reference.load(folder)
@@ -112,6 +113,49 @@ def test_llama_cpp_gives_transformers_reply_from_an_export(shape, tiny_model, ex
 @pytest.mark.parametrize("shape", EXPORTABLE)
 def test_an_export_gives_transformers_reply(shape, tiny_model, exported, assert_is_reply_of):
     assert_is_reply_of(our_reply(exported(shape)), reference.load(tiny_model(shape, "f32")))
+
+
+@pytest.mark.parametrize("shape", tiny.LONG_VARIANTS)
+def test_a_file_from_llama_cpps_converter_gives_transformers_reply(shape, tiny_model, assert_is_reply_of, tmp_path):
+    folder = tiny_model(shape, "f32")
+    assert_is_reply_of(our_reply(converter.convert(folder, tmp_path / "model.gguf")), reference.load(folder))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("mistralai-Ministral-3-14B-Reasoning-2512", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}'),
+        ("unsloth-mistral-Devstral-Small-2507", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}'),
+        ("Mistral-Small-3.2-24B-Instruct-2506", '[TOOL_CALLS]weather[CALL_ID]000000001[ARGS]{"city": "Oslo"}'),
+        (
+            "mistralai-Mistral-Nemo-Instruct-2407",
+            '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}, "id": "000000001"}]',
+        ),
+    ],
+)
+def test_a_call_goes_to_the_client_and_back_into_a_real_template(name, written, tiny_model):
+    template = converter.source() / f"models/templates/{name}.jinja"
+    parameters = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"], "additionalProperties": False}
+    request = {
+        "messages": [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Rain?"}],
+        "tools": [{"type": "function", "function": {"name": "weather", "description": "", "parameters": parameters}}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "reasoning_effort": "none",
+        "temperature": 0,
+    }
+    # The scale makes room for a long system prompt.
+    model = tiny_model("mistral", "f32")
+    with serve("--model", model, "--device", "cpu", "--chat-template-file", template, "--rope-scale", 2) as server:
+        status, reply = server.call("/v1/chat/completions", request)
+        assert status == 200, reply
+        message = reply["choices"][0]["message"]
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Dry"}
+        request["messages"] += [message, result]
+        status, rendered = server.call("/apply-template", request)
+    assert status == 200, rendered
+    assert "Dry" in rendered["prompt"].partition(written + tiny.END)[2], rendered
 
 
 @pytest.mark.parametrize(
@@ -146,7 +190,7 @@ def with_random_adapter(folder, adapter, **options):
     return model
 
 
-@pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)
+@pytest.mark.parametrize("shape", [*tiny.HYBRID_FAMILIES, *tiny.LONG_VARIANTS])
 def test_pefts_adapter_works_beside_a_model_and_merged(shape, tiny_model, exported, assert_is_reply_of, tmp_path):
     folder, adapter, merged = tiny_model(shape, "f32"), tmp_path / "adapter", tmp_path / "merged.gguf"
     model = with_random_adapter(folder, adapter)
@@ -156,7 +200,7 @@ def test_pefts_adapter_works_beside_a_model_and_merged(shape, tiny_model, export
     assert_is_reply_of(llama_cpps_reply(merged), model, LLAMA_CPP_TOLERANCE)
 
 
-@pytest.mark.parametrize("shape", [*tiny.FAMILIES, *tiny.HYBRID_FAMILIES])
+@pytest.mark.parametrize("shape", [*tiny.FAMILIES, *tiny.HYBRID_FAMILIES, *tiny.LONG_VARIANTS])
 def test_llama_cpp_gives_pefts_reply_with_an_adapter_alone(shape, tiny_model, exported, assert_is_reply_of, tmp_path):
     folder, adapter = tiny_model(shape, "f32"), tmp_path / "adapter"
     # Scales that a file's one alpha cannot express.
@@ -171,7 +215,7 @@ def test_llama_cpp_gives_pefts_reply_with_an_adapter_alone(shape, tiny_model, ex
     assert errors(steps, logprobs(reference.load(folder), steps)).abs().max() > 0.1, "the adapter must matter"
 
 
-@pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)
+@pytest.mark.parametrize("shape", [*tiny.HYBRID_FAMILIES, *tiny.LONG_VARIANTS])
 def test_the_merged_text_model_is_what_peft_makes_of_our_adapter(shape, tiny_model, tmp_path):
     folder, output = tiny_model(shape, "f32"), tmp_path / "output"
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.SHORT)

@@ -3,6 +3,7 @@
 import functools
 import json
 import subprocess
+import unicodedata
 
 import gguf
 import numpy as np
@@ -120,14 +121,15 @@ def write_vocabulary(path, tokens, describe):
     writer.close()
 
 
-def assert_same_ids(file):
-    for text in ["".join(AWKWARD + QUESTIONS), "Why".join(reversed(AWKWARD))]:
+def assert_same_ids(file, with_marks=True):
+    for whole in ["".join(AWKWARD + QUESTIONS), "Why".join(reversed(AWKWARD))]:
+        text = "".join(character for character in whole if with_marks or unicodedata.category(character)[0] != "M")
         file.with_suffix(".txt").write_bytes(text.encode())
         theirs = llama_tool("tokenize", "--model", file, "--file", file.with_suffix(".txt"), "--ids", "--no-escape")
         assert our_ids(file, text) == json.loads(theirs)
 
 
-@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe"])
+@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "tekken"])
 def test_each_splitting_rule_gives_llama_cpps_ids(rule, tmp_path):
     # Trained without any splitting, so that merges cross every boundary that a rule could draw.
     tokenizer = Tokenizer(models.BPE())
@@ -147,7 +149,8 @@ def test_each_splitting_rule_gives_llama_cpps_ids(rule, tmp_path):
         writer.add_bos_token_id(0)
 
     write_vocabulary(tmp_path / "model.gguf", tokens, describe)
-    assert_same_ids(tmp_path / "model.gguf")
+    # In the rules that look at case, b9222 ends a word at a combining mark. The tokenizers and later builds do not.
+    assert_same_ids(tmp_path / "model.gguf", with_marks=rule != "tekken")
 
 
 @pytest.mark.parametrize("prefix", [True, False])

@@ -44,7 +44,9 @@ class Case(NamedTuple):
     @property
     def is_brief(self):
         """For the models that take long on a simulator or an emulator."""
-        return self.shape == "smallest" or (self.shape in tiny.HYBRID_FAMILIES and self.saved_as == "bf16")
+        return self.shape == "smallest" or (
+            self.shape in tiny.HYBRID_FAMILIES + tiny.VARIANTS and self.saved_as == "bf16"
+        )
 
     @property
     def rows(self):
@@ -89,6 +91,8 @@ CASES = [
 HYBRID_CASES = [
     *(Case(shape, "f32", "adamw", method) for shape in tiny.HYBRID_FAMILIES for method in ("full", "lora")),
     Case("qwen3_window", "f32", "adamw", "full"),
+    Case("mistral_window", "f32", "adamw", "lora"),
+    Case("ministral3", "f32", "adamw", "full"),
     Case("qwen3moe_mixed", "f32", "adamw", "lora"),
     Case("qwen35moe", "f32", "adafactor", "full"),
 ]
@@ -168,7 +172,7 @@ def test_f32(case, checkpointing, tiny_model, peer, assert_follows, tmp_path, re
     assert {name: error for name, error in errors.items() if not error <= F32_TOLERANCE} == {}
 
 
-@pytest.mark.parametrize("shape", ["gemma4", "qwen35moe"])
+@pytest.mark.parametrize("shape", ["gemma4", "qwen35moe", *tiny.LONG_VARIANTS])
 def test_lora_on_an_export(shape, tiny_model, peer, assert_follows, tmp_path):
     case, file = Case(shape, "f32", "adamw", "lora"), tmp_path / "model.gguf"
     lanefuse("export", model=tiny_model(shape, "f32"), output=file, type="f32")
@@ -177,7 +181,7 @@ def test_lora_on_an_export(shape, tiny_model, peer, assert_follows, tmp_path):
     assert weights(output).keys() == peer(case).final_weights.keys()
 
 
-@pytest.mark.parametrize("shape", tiny.HYBRID_FAMILIES)
+@pytest.mark.parametrize("shape", [*tiny.HYBRID_FAMILIES, *tiny.LONG_VARIANTS])
 def test_bf16_with_large_heads_experts_or_delta_nets(shape, tiny_model, peer, assert_follows, tmp_path):
     case = Case(shape, "bf16", "adamw", "full")
     output = case.train(tiny_model(shape, "bf16"), tmp_path, PREFIX, device=DEVICES[0], path=PATH, dtype="bf16")

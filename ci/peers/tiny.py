@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
@@ -76,6 +77,20 @@ SHAPES: dict[str, dict[str, Any]] = {
     | WINDOW
     | {"model_type": "qwen3", "max_window_layers": 1, "rope_parameters": YARN | {"beta_fast": 8, "truncate": False}},
     "qwen3moe_window": EXPERTS | WINDOW | {"model_type": "qwen3_moe"},
+    "mistral": PLAIN | {"sliding_window": None},
+    "mistral_window": PLAIN | {"model_type": "mistral", "sliding_window": 9},
+    "ministral3": PLAIN
+    | {
+        "model_type": "mistral3",
+        "text_type": "ministral3",
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1},
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        # The queries grow at every sixteenth position.
+        "rope_parameters": YARN
+        | {"factor": 32.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.25}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
     "gemma3": GEMMA3
     | {
         "model_type": "gemma3",
@@ -124,6 +139,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 FAMILIES = ["llama", "qwen2", "qwen3"]
 # Those with windows, experts or delta nets.
 HYBRID_FAMILIES = ["gemma3", "gemma4", "qwen3moe", "qwen35", "qwen35moe"]
+# Those that differ from one of the above in a few settings or in the layout of their weights.
+VARIANTS = ["mistral", "ministral3"]
+LONG_VARIANTS = [pytest.param(shape, marks=pytest.mark.long) for shape in VARIANTS]
 
 
 def conversation(*texts: str, system: str | None = None) -> Conversation:
@@ -178,6 +196,8 @@ def build_model(folder: Path, shape: str, dtype: str) -> Path:
     settings["num_attention_heads"], settings["num_key_value_heads"] = settings.pop("heads")
     settings |= {"vocab_size": 301, "max_position_embeddings": 512}
     settings |= {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    if text_type := settings.pop("text_type", None):
+        settings["model_type"] = text_type
     if vision:
         config = AutoConfig.for_model(model_type, text_config=settings, vision_config=vision)
         model = AutoModelForImageTextToText.from_config(config)
@@ -196,9 +216,9 @@ def mean_and_spread(shape: str, name: str, sizes: Sequence[int]) -> tuple[float,
     """transformers' own start would hide faults: its attention is nearly uniform, its biases 0 and its norms 1."""
     if len(sizes) > 1:
         return 0.0, sizes[-1] ** -0.5
-    if name.endswith("model.norm.weight") and shape in ("gemma3", "gemma4", "qwen35"):
+    if name.endswith("model.norm.weight") and shape in ("gemma3", "gemma4", "qwen35", "ministral3"):
         # Signs at random, or a tied head would only repeat the last token.
-        return (0.0 if shape == "gemma4" else -1.0), 1.0
+        return (-1.0 if shape in ("gemma3", "qwen35") else 0.0), 1.0
     if name.endswith("q_norm.weight") and shape.startswith("gemma4"):
         # Gemma does not scale its scores, so with norms of 1 a query would see one key alone.
         return sizes[0] ** -0.5, 0.2 * sizes[0] ** -0.5

@@ -31,7 +31,8 @@ impl ConfigJson {
     /// Of a multimodal model's file, it takes the text model's part.
     pub(crate) fn new(mut file: Object) -> Result<Self> {
         let named: String = required(&file, "model_type")?;
-        let (family, model_type, class) = Family::of_model_type(&named)?;
+        let inner = file.get(TEXT_CONFIG).and_then(|text| text["model_type"].as_str());
+        let (family, model_type, class) = Family::of_model_type(&named, inner)?;
         let multimodal = named != model_type;
         let classes: Vec<String> = optional(&file, "architectures")?.unwrap_or_default();
         let generates = |class: &str| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");
@@ -143,6 +144,12 @@ impl ConfigJson {
             few if many.is_multiple_of(few) => Ok((few, many)),
             few => Err(format!("`{sharing}` ({many}) is no multiple of `{shared}` ({few})")),
         }
+    }
+
+    /// `rope_parameters`, or the older `rope_scaling`.
+    pub(super) fn rope_parameters(&self) -> Result<Object> {
+        let older = self.get::<Object>("rope_scaling")?.filter(|rope| !rope.is_empty());
+        Ok(older.or(self.get("rope_parameters")?).unwrap_or_default())
     }
 
     /// The heads and their RoPE, without any option.

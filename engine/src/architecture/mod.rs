@@ -23,7 +23,7 @@ pub(crate) use gguf_description::Description;
 pub(crate) use gguf_layout::ROPE_DIVISORS;
 pub use rope::{Rope, RopeScaling};
 pub use rope_overrides::{RopeOverrides, RopeScalingKind};
-pub use shapes::{AttentionShape, DeltaNetShape, DenseShape, ExpertsShape, FeedForward, Mixer};
+pub use shapes::{AttentionShape, DeltaNetShape, DenseShape, ExpertsShape, FeedForward, Mixer, QueryScale};
 pub use weight_id::{WeightId, WeightRole};
 pub use weights::Projection;
 pub use yarn::Yarn;

@@ -104,8 +104,7 @@ pub enum RopeScaling {
 
 /// The RoPE of heads of `head_dim`, from `rope_theta` with `rope_scaling`, or from `rope_parameters`.
 pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String> {
-    let older = config.get::<Object>("rope_scaling")?.filter(|rope| !rope.is_empty());
-    let rope = older.or(config.get("rope_parameters")?).unwrap_or_default();
+    let rope = config.rope_parameters()?;
     let either = |key| Ok::<Option<f32>, String>(optional(&rope, key)?.or(config.get(key)?));
     let factor = |key| positive(key, required(&rope, key)?);
 

@@ -40,6 +40,24 @@ pub struct AttentionShape {
     pub keys_are_values: bool,
     /// Whether `q_proj` gives each head a query and then a gate, whose sigmoid multiplies the head's output.
     pub output_gate: bool,
+    /// How queries grow with their position, if they do. It cannot go with `qk_norm` or `output_gate`.
+    pub query_scale: Option<QueryScale>,
+}
+
+/// Queries are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp in a long context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryScale {
+    /// How fast they grow.
+    pub beta: f32,
+    /// The positions from one step to the next.
+    pub period: usize,
+}
+
+impl QueryScale {
+    /// What the query at `position` is multiplied by.
+    pub fn at(&self, position: usize) -> f32 {
+        1.0 + self.beta * ((position / self.period) as f32).ln_1p()
+    }
 }
 
 /// A gated delta net.
@@ -113,6 +131,7 @@ impl AttentionShape {
             value_norm: false,
             keys_are_values: false,
             output_gate: false,
+            query_scale: None,
         }
     }
 

@@ -173,7 +173,8 @@ fn other_metadata(
     metadata.extend(match tokenizer {
         None => vocabulary::none(),
         Some(tokenizer) => vocabulary::metadata(tokenizer, model.config().vocabulary)?.ok_or_else(|| {
-            let known = "only SentencePiece BPE, Gemma's, and the rules of GPT-2, SmolLM, Qwen and Llama 3 are known";
+            let known =
+                "only SentencePiece BPE, Gemma's, and the rules of GPT-2, SmolLM, Qwen, Llama 3 and Mistral are known";
             model.error(format!("its tokenizer cannot be exported: {known}. Use llama.cpp's converter"))
         })?,
     });

@@ -7,6 +7,7 @@ use lanefuse::{Activation, Attention, DType, GatedActivation, Sequences, Tensor}
 use super::builder::Builder;
 use super::linear::{self, Linear};
 use super::pass::{Mixing, Pass};
+use super::query_scale::QueryScales;
 use super::tensors::empty_like;
 use super::weight::Weight;
 use crate::Result;
@@ -18,6 +19,7 @@ pub struct SelfAttention {
     shape: AttentionShape,
     qkv: Linear,
     rotations: Tensor,
+    query_scales: Option<QueryScales>,
     /// Of each query head and each key head, before RoPE.
     norms: Option<[Weight; 2]>,
     /// The weight of the values' norm, which has only its offset of 1.
@@ -64,6 +66,7 @@ impl SelfAttention {
             norm_offset: config.norm_offset,
             eps: config.norm_eps,
             rotations: builder.rotations(&shape.rope)?,
+            query_scales: shape.query_scale.map_or(Ok(None), |scale| builder.query_scales(scale))?,
             qkv: Linear::new(builder, layer, &[Query, Key, Value])?,
             output: Linear::new(builder, layer, &[AttentionOutput])?,
         })
@@ -72,6 +75,7 @@ impl SelfAttention {
     pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
         let (projected, qkv) = self.qkv.forward_normed(input, pass)?;
         let (tokens, AttentionShape { heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
+        self.scale_queries(&projected, pass)?;
         let projected = projected.unflatten(1, *head_dim)?;
         let Parts { queries, gates, keys, values } = self.parts(&projected)?;
         let mixed = empty_like(&queries, queries.shape())?;
@@ -156,7 +160,14 @@ impl SelfAttention {
             let of_keys = gradient.narrow(1, all_heads * head_dim - width, width)?;
             scale(&of.values.reshape(&[tokens, width])?, 1.0, Some(&of_keys), &of_keys)?;
         }
+        self.scale_queries(&gradient, pass)?;
         self.qkv.backward(qkv, &gradient)
+    }
+
+    /// In the product's output, or in its gradient. It makes no difference that this comes before RoPE.
+    fn scale_queries(&self, projected: &Tensor, pass: &Pass) -> Result<()> {
+        let width = self.shape.heads * self.shape.head_dim;
+        self.query_scales.as_ref().map_or(Ok(()), |scales| scales.apply(projected, width, &pass.positions))
     }
 
     fn packed<'a>(&self, [queries, keys, values]: [&'a Tensor; 3], sequences: &'a Sequences) -> Attention<'a> {

@@ -11,10 +11,11 @@ use super::blueprint::{Blueprint, Source};
 use super::gradients::GradientBuffers;
 use super::lora::{Adapter, Adapters};
 use super::matrix::Matrix;
+use super::query_scale::QueryScales;
 use super::stack::Stack;
 use super::weight::{Group, NamedWeight, Weight};
 use crate::Result;
-use crate::architecture::{ModelConfig, Projection, Rope, WeightId};
+use crate::architecture::{ModelConfig, Projection, QueryScale, Rope, WeightId};
 use crate::formats::Floats;
 
 /// A range of layers on one device, with the lists of their weights.
@@ -35,6 +36,7 @@ pub struct Builder<'a> {
     blueprint: Blueprint<'a>,
     host_expert_layers: usize,
     rotations: Vec<(Rope, Tensor)>,
+    query_scales: Option<(QueryScale, Option<QueryScales>)>,
     /// The CPU that computes offloaded experts, and the ring through which quantised ones reach the GPU. All layers
     /// share them.
     host: Option<Device>,
@@ -53,7 +55,16 @@ impl<'a> Builder<'a> {
             blueprint.lora.map(|lora| Adapters::new(&device, lora, &blueprint, layers.clone())).transpose()?;
         let (weights, constants, gradients, rotations) = Default::default();
         let stage = Stage { device, layers, weights, constants, adapters, gradients };
-        Ok(Self { config: blueprint.config, stage, blueprint, host_expert_layers, rotations, host: None, ring: None })
+        Ok(Self {
+            config: blueprint.config,
+            stage,
+            blueprint,
+            host_expert_layers,
+            rotations,
+            query_scales: None,
+            host: None,
+            ring: None,
+        })
     }
 
     /// Must come before the first weight of `group`.
@@ -77,6 +88,14 @@ impl<'a> Builder<'a> {
         }
         self.rotations.push((rope.clone(), table.clone()));
         Ok(table)
+    }
+
+    /// The table of `scale`, unless it changes nothing. Neighbouring layers with the same scale share one.
+    pub fn query_scales(&mut self, scale: QueryScale) -> Result<Option<QueryScales>> {
+        if self.query_scales.as_ref().is_none_or(|(known, _)| *known != scale) {
+            self.query_scales = Some((scale, QueryScales::new(&self.stage.device, scale, self.blueprint.positions)?));
+        }
+        Ok(self.query_scales.as_ref().and_then(|(_, scales)| scales.clone()))
     }
 
     /// A weight of one number, which is never trained. It is 1 unless it comes from a file.

@@ -20,6 +20,7 @@ mod lora;
 mod matrix;
 mod norm;
 mod pass;
+mod query_scale;
 mod save;
 mod source;
 mod stack;

@@ -1,7 +1,7 @@
 //! A reply's shape as a grammar.
 
 use super::rules::{Rules, literal};
-use super::{CallFormat, Calls, Shape, complexity, elements, gemma, json};
+use super::{CallFormat, Calls, Shape, complexity, elements, gemma, json, mistral};
 use crate::text::{Thinking, ThoughtFormat};
 use crate::{Error, Result};
 
@@ -58,6 +58,8 @@ impl Calls {
             CallFormat::Tagged | CallFormat::Bare => json::rule,
             CallFormat::Elements => elements::rule,
             CallFormat::Gemma => gemma::rule,
+            CallFormat::Mistral => mistral::named_rule,
+            CallFormat::MistralList => mistral::listed_rule,
         };
         let unmarked = self.format.unmarked_opening();
         let (mut heads, mut calls) = (Vec::new(), Vec::new());
@@ -77,13 +79,21 @@ impl Calls {
             return Ok([rules.rule(&format!("{opening}? {call}"))?, named]);
         }
         rules.add(&format!("TEXT: ANY & ~(({thoughts}) ANY)"))?;
-        let space = if self.format == CallFormat::Gemma { "" } else { "SPACE?" };
-        let closed = rules.rule(&format!("{space} {call} {space} {closing}"))?;
         let loosely_closed = format!("{named} SPACE? {closing}?");
-        let mut next = format!("{opening} {closed}");
-        next.extend(unmarked.map(|unmarked| format!(" | {} {loosely_closed}", literal(unmarked))));
-        let others = if self.parallel { format!("(SPACE? ({next}))*") } else { String::new() };
-        let rest = rules.rule(&format!("{closed} {others}"))?;
+        let mut others = String::new();
+        let rest = match self.format {
+            CallFormat::Mistral => mistral::named_calls(&named, self.parallel),
+            CallFormat::MistralList => mistral::listed_calls(&named, self.parallel),
+            _ => {
+                let space = if self.format == CallFormat::Gemma { "" } else { "SPACE?" };
+                let closed = rules.rule(&format!("{space} {call} {space} {closing}"))?;
+                let mut next = format!("{opening} {closed}");
+                next.extend(unmarked.map(|unmarked| format!(" | {} {loosely_closed}", literal(unmarked))));
+                others.extend(self.parallel.then(|| format!("(SPACE? ({next}))*")));
+                format!("{closed} {others}")
+            }
+        };
+        let rest = rules.rule(&rest)?;
 
         let first = if has_text { rules.shortest(&format!("TEXT {opening}"))? } else { opening };
         let mut answers = vec![format!("{first} {rest}")];

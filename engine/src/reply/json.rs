@@ -7,9 +7,14 @@ use crate::Result;
 
 /// The rule for the arguments, and for the brace that closes the call's own object.
 pub(super) fn rule(rules: &mut Rules, parameters: &Value) -> Result<String> {
+    Ok(format!(r#"{} "}}""#, object_rule(rules, parameters)?))
+}
+
+/// The rule for the arguments alone.
+pub(super) fn object_rule(rules: &mut Rules, parameters: &Value) -> Result<String> {
     let mut parameters = parameters.clone();
     parameters["type"] = "object".into();
-    Ok(format!(r#"{} "}}""#, rules.json(&parameters, true)?))
+    rules.json(&parameters, true)
 }
 
 /// Passes an object on as it is, and finds its end.

@@ -2,7 +2,7 @@
 //!
 //! A [`Shape`] says what a reply may hold. From it come both the grammar that the model is kept to and the [`Parser`]
 //! that takes the reply apart, so a call always has the one spelling that the parser knows. Each way of writing a
-//! call's arguments has a file with both its rules and its reader: `json`, `elements` and `gemma`.
+//! call's arguments has a file with both its rules and its reader: `json`, `elements`, `gemma` and `mistral`.
 
 mod complexity;
 mod elements;
@@ -10,6 +10,7 @@ mod gemma;
 mod grammar;
 mod json;
 mod loosen;
+mod mistral;
 mod parser;
 mod rules;
 mod schema;
@@ -22,7 +23,7 @@ use crate::text::{ChatTemplate, Message, Role, Thinking, ToolCall};
 use crate::{Error, Result, Setting};
 
 /// The tokens that divide a reply. They reach its text even where a tokenizer calls them special.
-pub(crate) const MARKS: [&str; 10] = [
+pub(crate) const MARKS: [&str; 15] = [
     "<think>",
     "</think>",
     "<tool_call>",
@@ -33,6 +34,11 @@ pub(crate) const MARKS: [&str; 10] = [
     "<|tool_call>",
     "<tool_call|>",
     gemma::QUOTE,
+    "[THINK]",
+    "[/THINK]",
+    mistral::OPENING,
+    "[CALL_ID]",
+    "[ARGS]",
 ];
 
 /// What a reply may hold.
@@ -80,6 +86,10 @@ pub enum CallFormat {
     Elements,
     /// Gemma 4: `<|tool_call>call:name{key:<|"|>text<|"|>}<tool_call|>`.
     Gemma,
+    /// Mistral Small 3.2, Ministral 3 and Devstral: `[TOOL_CALLS]name[ARGS]{...}`.
+    Mistral,
+    /// Earlier Mistrals: `[TOOL_CALLS][{"name": ..., "arguments": ...}, ...]`.
+    MistralList,
 }
 
 impl CallFormat {
@@ -92,10 +102,11 @@ impl CallFormat {
         let is_written = |format: &Self| {
             text.contains(format.head("probe").trim_end()) && (*format == Self::Bare || text.contains(format.opening()))
         };
-        [Self::Tagged, Self::Bare, Self::Elements, Self::Gemma].into_iter().find(is_written).ok_or_else(|| {
+        let all = [Self::Tagged, Self::Bare, Self::Elements, Self::Gemma, Self::Mistral, Self::MistralList];
+        all.into_iter().find(is_written).ok_or_else(|| {
             Error::Template(format!(
                 "the model's chat template writes tool calls in none of the supported formats, which are those of \
-                 Qwen, Hermes, Llama 3 and Gemma 4. Leave out the tools, or pass another template with {}",
+                 Qwen, Hermes, Llama 3, Gemma 4 and Mistral. Leave out the tools, or pass another template with {}",
                 Setting("chat_template_file")
             ))
         })
@@ -107,6 +118,7 @@ impl CallFormat {
             Self::Tagged | Self::Elements => "<tool_call>",
             Self::Bare => "<|python_tag|>",
             Self::Gemma => "<|tool_call>",
+            Self::Mistral | Self::MistralList => mistral::OPENING,
         }
     }
 
@@ -123,10 +135,11 @@ impl CallFormat {
     /// A call's text from the mark up to its arguments. No tool's is the start of another's.
     fn head(self, name: &str) -> String {
         match self {
-            Self::Tagged => format!(r#"{{"name": {}, "arguments": "#, json!(name)),
+            Self::Tagged | Self::MistralList => format!(r#"{{"name": {}, "arguments": "#, json!(name)),
             Self::Bare => format!(r#"{{"name": {}, "parameters": "#, json!(name)),
             Self::Elements => format!("<function={name}>\n"),
             Self::Gemma => format!("call:{name}{{"),
+            Self::Mistral => format!("{name}["),
         }
     }
 
@@ -134,7 +147,8 @@ impl CallFormat {
     fn closing(self) -> &'static str {
         match self {
             Self::Tagged | Self::Elements => "</tool_call>",
-            Self::Bare => "}",
+            Self::Bare | Self::MistralList => "}",
+            Self::Mistral => "",
             Self::Gemma => "<tool_call|>",
         }
     }

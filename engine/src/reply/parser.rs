@@ -1,6 +1,6 @@
 //! Takes a reply apart as it arrives. The parts, joined, do not depend on where the pieces were split.
 
-use super::{CallFormat, Shape, Tool, elements, gemma, json};
+use super::{CallFormat, Shape, Tool, elements, gemma, json, mistral};
 use crate::text::{Thinking, ThoughtFormat, before_partial};
 
 /// A piece of a reply.
@@ -49,14 +49,16 @@ enum Reader {
     Json(json::Reader),
     Elements(elements::Reader),
     Gemma(gemma::Reader),
+    Mistral(mistral::Reader),
 }
 
 impl Reader {
     fn new(format: CallFormat, tool: &Tool) -> Self {
         match format {
-            CallFormat::Tagged | CallFormat::Bare => Self::Json(json::Reader::default()),
+            CallFormat::Tagged | CallFormat::Bare | CallFormat::MistralList => Self::Json(json::Reader::default()),
             CallFormat::Elements => Self::Elements(elements::Reader::new(&tool.parameters)),
             CallFormat::Gemma => Self::Gemma(gemma::Reader::default()),
+            CallFormat::Mistral => Self::Mistral(mistral::Reader::default()),
         }
     }
 
@@ -65,6 +67,7 @@ impl Reader {
             Self::Json(reader) => reader.read(text, json),
             Self::Elements(reader) => reader.read(text, json),
             Self::Gemma(reader) => reader.read(text, json),
+            Self::Mistral(reader) => reader.read(text, json),
         }
     }
 }
@@ -167,6 +170,12 @@ impl Parser {
                 self.skip(self.held.len() - after.unwrap_or(rest).len());
                 Some(State::Answer)
             }
+            State::Tail(format @ CallFormat::MistralList) => {
+                let rest = self.held.split_once(format.closing())?.1.trim_start();
+                let has_more = rest.chars().next()? == ',';
+                self.skip(self.held.len() - rest.strip_prefix([',', ']']).unwrap_or(rest).len());
+                Some(if has_more { State::Head(format) } else { State::Answer })
+            }
             State::Tail(format) => {
                 self.skip(self.held.find(format.closing())? + format.closing().len());
                 Some(State::Answer)
@@ -193,7 +202,10 @@ impl Parser {
 
     fn read_head(&mut self, format: CallFormat, parts: &mut Vec<Part>) -> Option<State> {
         let (mark, start) = (format.opening(), self.held.trim_start());
-        let call = start.strip_prefix(mark).unwrap_or(start).trim_start();
+        let call = match start.strip_prefix(mark).map(str::trim_start) {
+            Some(list) if format == CallFormat::MistralList => list.strip_prefix('[').unwrap_or(list),
+            call => call.unwrap_or(start),
+        };
         let before = self.held.len() - call.len();
         if let Some((head, tool)) = self.tools.iter().find(|(head, _)| call.starts_with(head)) {
             parts.push(Part::Call(tool.name.clone()));

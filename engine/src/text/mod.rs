@@ -1,5 +1,6 @@
 //! From conversations to token ids, and back to text.
 
+mod call_ids;
 mod history;
 mod long_text;
 mod message;

@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 use fancy_regex::Regex;
 use minijinja::{Environment, ErrorKind, Value};
 
+use super::call_ids::with_numbered_calls;
 use super::{Conversation, Message, python};
 use crate::{Error, Result, cancel};
 
@@ -129,7 +130,16 @@ impl ChatTemplate {
         Ok(text)
     }
 
+    /// A conversation that is rejected is tried again with the ids that Mistral's templates want for its calls.
     fn run(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
+        let rendered = self.run_as_given(conversation, add_generation_prompt);
+        match matches!(rendered, Err(Error::Template(_))).then(|| with_numbered_calls(conversation)).flatten() {
+            Some(numbered) => self.run_as_given(&numbered, add_generation_prompt),
+            None => rendered,
+        }
+    }
+
+    fn run_as_given(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
         let messages = Vec::from_iter(conversation.messages.iter().map(Message::to_json));
         let tools = Some(&conversation.tools).filter(|tools| !tools.is_empty());
         let steps = step_limit(&messages, &conversation.tools);

@@ -10,10 +10,12 @@ pub enum ThoughtFormat {
     Tags,
     /// Gemma 4: `<|channel>thought...<channel|>`.
     Channel,
+    /// Mistral: `[THINK]...[/THINK]`.
+    Brackets,
 }
 
 impl ThoughtFormat {
-    pub(crate) const ALL: [Self; 2] = [Self::Tags, Self::Channel];
+    pub(crate) const ALL: [Self; 3] = [Self::Tags, Self::Channel, Self::Brackets];
 
     /// The one that `template` knows, if any.
     pub(crate) fn of(template: &ChatTemplate) -> Option<Self> {
@@ -24,6 +26,7 @@ impl ThoughtFormat {
         match self {
             Self::Tags => "<think>",
             Self::Channel => "<|channel>thought",
+            Self::Brackets => "[THINK]",
         }
     }
 
@@ -31,14 +34,33 @@ impl ThoughtFormat {
         match self {
             Self::Tags => "</think>",
             Self::Channel => "<channel|>",
+            Self::Brackets => "[/THINK]",
         }
+    }
+
+    /// What templates put between the thoughts and each of their marks.
+    fn padding(self) -> &'static str {
+        match self {
+            Self::Tags | Self::Channel => "\n",
+            Self::Brackets => "",
+        }
+    }
+
+    /// All that comes before the thoughts.
+    pub(crate) fn start(self) -> String {
+        [self.opening(), self.padding()].concat()
+    }
+
+    /// All that comes between the thoughts and the answer.
+    pub(crate) fn end(self) -> String {
+        [self.padding(), self.closing(), self.gap()].concat()
     }
 
     /// What templates put between the closing mark and the answer.
     pub(crate) fn gap(self) -> &'static str {
         match self {
             Self::Tags => "\n\n",
-            Self::Channel => "",
+            Self::Channel | Self::Brackets => "",
         }
     }
 }
@@ -70,7 +92,7 @@ impl Thinking {
     /// Closes a think block that `prompt` has opened, and returns what holds after that.
     pub fn skip(self, prompt: &mut String) -> Self {
         let Self::Open(format) = self else { return self };
-        *prompt += &format!("\n{}{}", format.closing(), format.gap());
+        *prompt += &format.end();
         Self::No
     }
 
@@ -88,13 +110,13 @@ impl Thinking {
         let (thought, answer) = begun.thought_and_answer(format);
         if is_open || thought.is_some() {
             if !is_open {
-                *prompt += &format!("{}\n", format.opening());
+                *prompt += &format.start();
             }
             *prompt += thought.unwrap_or_default();
             if answer.is_empty() && !begun.content.contains(format.closing()) {
                 return Self::Open(format);
             }
-            *prompt += &format!("\n{}{}", format.closing(), format.gap());
+            *prompt += &format.end();
         } else if answer.is_empty() {
             return self;
         }

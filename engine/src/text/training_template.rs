@@ -73,10 +73,7 @@ pub(crate) fn reads_inline_thoughts(template: &ChatTemplate, format: ThoughtForm
 fn exchange(template: &ChatTemplate, inline: Option<ThoughtFormat>) -> Option<String> {
     let [question, answer, thought, _] = PROBES;
     let reply = match inline {
-        Some(format) => {
-            let block = [format.opening(), "\n", thought, "\n", format.closing(), format.gap()].concat();
-            Message::new(Role::Assistant, block + answer)
-        }
+        Some(format) => Message::new(Role::Assistant, [&format.start(), thought, &format.end(), answer].concat()),
         None => Message { reasoning_content: Some(thought.into()), ..Message::new(Role::Assistant, answer) },
     };
     template.render(&Conversation::from(vec![Message::new(Role::User, question), reply])).ok()
@@ -103,8 +100,7 @@ fn keeping_thoughts(template: &ChatTemplate, format: ThoughtFormat, is_opened: b
 {{%- set messages = kept.messages %}}
 "#
     );
-    let after = replace(start, &format!("{}\n", format.opening()))
-        + &replace(end, &format!("\n{}{}", format.closing(), format.gap()));
+    let after = replace(start, &format.start()) + &replace(end, &format.end());
     wrap(template, "This model was fine-tuned with its thoughts, which its own template leaves out.", &before, &after)
 }
 

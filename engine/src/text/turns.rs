@@ -14,6 +14,9 @@ use crate::{Error, Result};
 /// The texts of a probe's turns: user, assistant, user, assistant. No template has them, and none alters them.
 pub(super) const PROBES: [&str; 4] = ["Qzxjone", "Qzxjtwo", "Qzxjthree", "Qzxjfour"];
 
+/// The id of a probe's call.
+const PROBE_ID: &str = "call00001";
+
 /// What a template writes around the assistant's turns.
 pub(crate) struct TurnMarks {
     /// What opens a reply: after the user, and then after a tool's result if that differs.
@@ -28,6 +31,8 @@ pub(crate) struct TurnMarks {
     separator: Option<String>,
     /// Whether no known end comes between a tool call and its result, which would then be taken for part of the reply.
     calls_run_on: bool,
+    /// What comes between the end of a call and its result, up to any id.
+    result_opening: Option<String>,
 }
 
 impl TurnMarks {
@@ -78,8 +83,13 @@ impl TurnMarks {
             ends,
             separator,
             calls_run_on: false,
+            result_opening: None,
         };
         marks.calls_run_on = marks.replies(&tool_use).into_iter().any(|reply| tool_use[reply].contains(PROBES[2]));
+        marks.result_opening = marks.replies(&tool_use).first().and_then(|call| {
+            let (opening, _) = tool_use[call.end..].split_once(PROBES[2])?;
+            opening.split(PROBE_ID).next().filter(|opening| !opening.trim().is_empty()).map(String::from)
+        });
         Ok(marks)
     }
 
@@ -144,12 +154,13 @@ impl TurnMarks {
         replies
     }
 
-    /// Where tools' results are written inside the assistant's turn, the mark that ends one is a header only if more
-    /// follows than the next result, which opens with the token that ended the calls.
+    /// Where a reply follows a tool's result directly, the mark that ends the result is a header only if something else
+    /// follows than the next result. In Gemma 4, that opens with the token that ended the calls.
     fn leads_to_no_reply(&self, text: &str, header: &Range<usize>) -> bool {
         let rest = &text[header.end..];
         let opens_result = |end: &String| Some(end.as_str()) != self.end_of_turn() && rest.starts_with(end);
-        text[header.clone()] != *self.header() && (rest.is_empty() || self.ends.iter().any(opens_result))
+        let is_result = self.ends.iter().chain(&self.result_opening).any(opens_result);
+        text[header.clone()] != *self.header() && (rest.is_empty() || is_result)
     }
 
     fn blank_quoted_marks(&self, conversation: &Conversation) -> Conversation {
@@ -191,7 +202,7 @@ fn after_probe(text: &str, turn: usize) -> Option<&str> {
 
 /// If the template takes tools: the text of a probe that uses one, and what leads from the result to the next reply.
 fn probe_tool_use(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<(String, String)> {
-    let (id, name) = (Some("call00001".to_string()), "probe".to_string());
+    let (id, name) = (Some(PROBE_ID.to_string()), "probe".to_string());
     let tool_calls = vec![ToolCall { id: id.clone(), name: name.clone(), arguments: json!({}) }];
     let mut conversation = Conversation::from(vec![
         Message::new(Role::User, PROBES[0]),
@@ -201,7 +212,9 @@ fn probe_tool_use(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<(Str
     let prompt = template.render_prompt(&conversation).ok()?;
     conversation.messages.push(Message::new(Role::Assistant, PROBES[3]));
     let whole = template.render(&conversation).ok()?;
-    let lead = common_prefix(after_probe(&prompt, 2)?, after_probe(&whole, 2)?, tokenizer).into();
+    let lead = common_prefix(after_probe(&prompt, 2)?, after_probe(&whole, 2)?, tokenizer);
+    // Some templates write the call's id after the result.
+    let lead = lead.rsplit(PROBE_ID).next()?.into();
     Some((whole, lead))
 }
 

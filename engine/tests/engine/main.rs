@@ -14,6 +14,7 @@ mod generation;
 mod gguf;
 mod labels;
 mod layouts;
+mod mistral;
 mod objectives;
 mod promised_api;
 #[allow(dead_code, reason = "the command's tests use the rest")]

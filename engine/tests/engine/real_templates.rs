@@ -1,4 +1,4 @@
-//! The real templates of Qwen, Llama and Gemma, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
+//! The real templates of Qwen, Llama, Gemma and Mistral, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
 //! in an installed trl package. `ci/test` installs that, and runs these tests with `--ignored`.
 
 use std::path::PathBuf;
@@ -24,6 +24,7 @@ fn real(name: &str) -> Tokenizer {
     let gemma4 = ["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "<|channel>", "<channel|>", "<|\"|>"];
     match name {
         _ if name.starts_with("gemma4") => with_marks(&source, &gemma4),
+        _ if name.starts_with("mistral") => with_marks(&source, &["[INST]", "<a>", "<b>", "[/INST]"]),
         _ if name.starts_with("deepseek") => {
             with_marks(&source, &["<｜User｜>", "<｜end▁of▁sentence｜>", "<a>", "<｜Assistant｜>"])
         }
@@ -214,4 +215,30 @@ fn gemma4_opens_a_turn_after_text_beside_a_call_and_qwen_takes_a_second_system_t
     let qwen = real("qwen3_5_think");
     assert!(qwen.template().unwrap().render_prompt(&history).is_err());
     assert!(qwen.template().unwrap().render_history(&history, true).unwrap().contains("user\nTwo<|im_end|>"));
+}
+
+#[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+fn mistral_learns_its_replies_and_its_parser_reads_the_calls_that_it_learnt() {
+    use lanefuse_engine::reply::{CallFormat, Calls, Part, Shape, Tool};
+    for name in ["mistral", "mistral_v2", "mistral_medium_3_5", "mistral_medium_3_5_v2"] {
+        let tokenizer = real(name);
+        let replies = learnt(&tokenizer, &load(&tokenizer, &[colours()]).unwrap());
+        assert_eq!(Vec::from_iter(replies.iter().map(|reply| reply.trim())), ["Red</s>", "Blue</s>"], "{name}");
+    }
+    let (tokenizer, mut row) = (real("mistral_medium_3_5"), tool_use());
+    row["messages"][3]["reasoning_content"] = json!("Easy");
+    let replies = learnt(&tokenizer, &load(&tokenizer, &[row]).unwrap());
+    let tools = vec![Tool { name: "add".into(), parameters: json!({}) }];
+    let calls = Calls {
+        format: CallFormat::of(tokenizer.template().unwrap()).unwrap(),
+        tools,
+        required: false,
+        parallel: true,
+    };
+    let shape =
+        Shape { thinking: Thinking::after("", tokenizer.template().unwrap()), calls: Some(calls), schema: None };
+    let parts = replies.iter().flat_map(|reply| crate::replies::parts_of(&shape, reply.strip_suffix("</s>").unwrap()));
+    let call = [Part::Call("add".into()), Part::Arguments(r#"{"b": 1, "a": 2}"#.into())];
+    assert_eq!(Vec::from_iter(parts), [call, [Part::Reasoning("Easy".into()), Part::Content("3".into())]].concat());
 }

@@ -4,6 +4,8 @@
 mod gemma3;
 mod gemma4;
 mod llama;
+mod ministral3;
+mod mistral;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -16,6 +18,8 @@ use super::{ConfigJson, Description, GgufConfig, ModelConfig, WeightRole};
 
 const ALL: &[&Family] = &[
     &llama::FAMILY,
+    &mistral::FAMILY,
+    &ministral3::FAMILY,
     &qwen2::FAMILY,
     &qwen3::FAMILY,
     &qwen3moe::FAMILY,
@@ -27,7 +31,7 @@ const ALL: &[&Family] = &[
 
 /// A supported architecture.
 pub struct Family {
-    /// Its architecture in GGUF.
+    /// Its architecture in GGUF. Where families share one, a file is read as the first of them.
     pub name: &'static str,
     /// Each `model_type` of a text model, with its class in transformers. A multimodal model's lacks the `_text`.
     pub(super) model_types: &'static [(&'static str, &'static str)],
@@ -64,13 +68,18 @@ impl Family {
         found.ok_or_else(|| unknown(name, ALL.iter().map(|family| family.name)))
     }
 
-    /// The family, and the `model_type` and the class of its text model.
-    pub(super) fn of_model_type(name: &str) -> Result<(&'static Self, &'static str, &'static str), String> {
+    /// The family, and the `model_type` and the class of its text model. `inner` is the `model_type` in `text_config`.
+    pub(super) fn of_model_type(
+        name: &str,
+        inner: Option<&str>,
+    ) -> Result<(&'static Self, &'static str, &'static str), String> {
+        let (container, usual_inner) = mistral::MULTIMODAL;
+        let name = if name == container { inner.unwrap_or(usual_inner) } else { name };
         let types =
             ALL.iter().flat_map(|&family| family.model_types.iter().map(move |&(kind, class)| (family, kind, class)));
         let multimodal = |model_type: &'static str| model_type.trim_end_matches("_text");
         let found = types.clone().find(|&(_, model_type, _)| name == model_type || name == multimodal(model_type));
-        found.ok_or_else(|| unknown(name, types.map(|(_, model_type, _)| multimodal(model_type))))
+        found.ok_or_else(|| unknown(name, types.map(|(_, model_type, _)| multimodal(model_type)).chain([container])))
     }
 }
 
@@ -87,5 +96,7 @@ impl fmt::Debug for Family {
 }
 
 fn unknown(name: &str, known: impl Iterator<Item = &'static str>) -> String {
-    format!("the architecture {name:?} is not supported; use a model of one of: {}", Vec::from_iter(known).join(", "))
+    let mut known = Vec::from_iter(known);
+    known.dedup();
+    format!("the architecture {name:?} is not supported; use a model of one of: {}", known.join(", "))
 }

@@ -7,18 +7,10 @@ use serde_json::{Value as Json, json};
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 
-use super::vocabulary::{SPLITTING_RULES, TokenKind};
+use super::splitting::SplittingRule;
+use super::vocabulary::TokenKind;
 use crate::formats::gguf::header::{Item, Settings};
 use crate::text::{TemplateSources, Tokenizer};
-
-/// Other names of the splitting rules.
-const ALIASES: [(&str, &str); 5] = [
-    ("llama3", "llama-bpe"),
-    ("llama-v3", "llama-bpe"),
-    ("falcon3", "llama-bpe"),
-    ("deepseek-r1-qwen", "qwen2"),
-    ("megrez", "qwen2"),
-];
 
 /// The settings that name a token which ends generation.
 const END_SETTINGS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
@@ -154,12 +146,8 @@ fn per_token<'a, T: Item<'a> + Clone>(settings: &Settings<'a>, key: &str, tokens
 }
 
 fn byte_level(settings: &Settings, ids: Vocab) -> Result<Scheme> {
-    let given = settings.get("tokenizer.ggml.pre")?.unwrap_or("default");
-    let name = ALIASES.iter().find(|(alias, _)| *alias == given).map_or(given, |(_, name)| name);
-    let Some((_, steps)) = SPLITTING_RULES.iter().find(|(known, _)| *known == name) else {
-        let known = SPLITTING_RULES.map(|(name, _)| name).join(", ");
-        return Err(format!("its rule for splitting text, {given:?} in `tokenizer.ggml.pre`, is not one of: {known}"));
-    };
+    let &SplittingRule { steps, ignores_merges, opens_with_bos, .. } =
+        SplittingRule::named(settings.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
     let splits = steps.iter().filter_map(|&step| match step {
         "words" => None,
         "digits" => Some(json!({"type": "Digits", "individual_digits": true})),
@@ -169,12 +157,10 @@ fn byte_level(settings: &Settings, ids: Vocab) -> Result<Scheme> {
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": words});
     let splits = Vec::from_iter(splits.chain([bytes.clone()]));
     let merges = listed_merges(settings, &ids)?;
-    // Llama 3 takes a word that is a token as it is, even if no merges lead to it.
-    let is_llama = name == "llama-bpe";
     Ok(Scheme {
         stages: json!({"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}, "decoder": bytes}),
-        model: BPE::builder().vocab_and_merges(ids, merges).ignore_merges(is_llama),
-        defaults: (is_llama, None, None),
+        model: BPE::builder().vocab_and_merges(ids, merges).ignore_merges(ignores_merges),
+        defaults: (opens_with_bos, None, None),
     })
 }
 

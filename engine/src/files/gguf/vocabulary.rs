@@ -2,34 +2,11 @@
 
 use serde_json::Value as Json;
 
+use super::splitting::SplittingRule;
 use crate::Result;
 use crate::formats::gguf::{Metadata, Value};
 use crate::reply::MARKS;
 use crate::text::Tokenizer;
-
-/// llama.cpp has its splitting rules built in. These are the ones that `tokenizer.ggml.pre` can name, by their steps.
-pub(super) const SPLITTING_RULES: [(&str, &[&str]); 5] = [
-    ("gpt-2", &["words"]),
-    ("smollm", &["digits", "words"]),
-    (
-        "qwen2",
-        &[
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-    ),
-    (
-        "qwen35",
-        &[
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-    ),
-    (
-        "llama-bpe",
-        &[
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-    ),
-];
 
 /// The discriminants are llama.cpp's.
 #[derive(Clone, Copy)]
@@ -78,8 +55,8 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
             ("add_space_prefix", Value::Bool(prefixed)),
         ]
     } else {
-        let Some(rule) = splitting_rule(&definition["pre_tokenizer"]) else { return Ok(None) };
-        vec![("model", text("gpt2")), ("pre", text(rule)), ("merges", listed)]
+        let Some(rule) = SplittingRule::of_steps(steps(&definition["pre_tokenizer"])) else { return Ok(None) };
+        vec![("model", text("gpt2")), ("pre", text(rule.names[0])), ("merges", listed)]
     };
 
     let (texts, kinds) =
@@ -136,21 +113,6 @@ fn tokens(definition: &Json, rows: usize) -> impl Iterator<Item = (String, Token
         }
     }
     tokens.into_iter()
-}
-
-fn splitting_rule(pre_tokenizer: &Json) -> Option<&'static str> {
-    let (bytes, splits) = steps(pre_tokenizer).split_last()?;
-    if bytes["type"] != "ByteLevel" || bytes["add_prefix_space"] == true {
-        return None;
-    }
-    let splits = splits.iter().map(|step| match step["type"].as_str()? {
-        "Digits" if step["individual_digits"] == true => Some("digits"),
-        "Split" if step["behavior"] == "Isolated" => step["pattern"]["Regex"].as_str(),
-        _ => None,
-    });
-    let mut found = splits.collect::<Option<Vec<_>>>()?;
-    found.extend((bytes["use_regex"] == true).then_some("words"));
-    SPLITTING_RULES.iter().find(|(_, steps)| *steps == found).map(|&(name, _)| name)
 }
 
 /// The steps of a normaliser or a pre-tokenizer, which may be a sequence or a single one.

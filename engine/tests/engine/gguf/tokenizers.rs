@@ -94,7 +94,7 @@ fn gemma4_joins_by_rank_within_lines_and_ends_at_its_own_tokens() {
 #[test]
 fn an_unknown_or_damaged_tokenizer_is_refused() {
     for (changes, part) in [
-        (json!({"pre": "tekken"}), "\"tekken\""),
+        (json!({"pre": "viking"}), "\"viking\""),
         (json!({"pre": null}), "tokenizer.ggml.pre"),
         (json!({"model": "t5"}), "\"t5\""),
         (json!({"model": "none"}), "no tokenizer"),

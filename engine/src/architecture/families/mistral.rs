@@ -1,0 +1,35 @@
+//! Mistral, and the first Ministral and Devstral: a Llama without biases, and with a sliding window in some releases.
+//!
+//! llama.cpp has no architecture for it, so its GGUF files are Llama's.
+
+use serde_json::json;
+
+use super::{Family, llama};
+use crate::architecture::config_json::{ConfigJson, FULL_ATTENTION, SLIDING_ATTENTION};
+use crate::architecture::{AttentionShape, ModelConfig};
+
+pub(super) const FAMILY: Family = Family {
+    model_types: &[("mistral", "MistralForCausalLM"), ("ministral", "MinistralForCausalLM")],
+    defaults: || {
+        json!({
+            "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+            "sliding_window": 4096,
+        })
+    },
+    from_json,
+    ..llama::FAMILY
+};
+
+/// The `model_type` of Mistral's multimodal models, and that of their text model unless `text_config` names another.
+pub(super) const MULTIMODAL: (&str, &str) = ("mistral3", "mistral");
+
+fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
+    let (kinds, window) = (json.layer_types(&[SLIDING_ATTENTION, FULL_ATTENTION])?, json.window()?);
+    let (attention, dense) = (json.attention()?.fully_rotated()?, json.dense()?);
+    let config = json.decoder(|layer| {
+        let window = window.filter(|_| kinds.as_ref().is_none_or(|kinds| kinds[layer] == SLIDING_ATTENTION));
+        Ok((AttentionShape { window, ..attention.clone() }.into(), dense.into()))
+    })?;
+    Ok(ModelConfig { nested: json.is_multimodal(), ..config })
+}
