@@ -42,6 +42,7 @@ def main() -> None:
     model = import_module("conversion.base").TextModel
     model.get_vocab_base_pre = lambda *_: "qwen2"
     model._set_vocab_sentencepiece = model._set_vocab_gpt2
+    import_module("conversion.phi").Phi3MiniModel.set_vocab = model._set_vocab_gpt2
     sys.argv = ["convert", folder, "--outfile", file, "--outtype", "f32"]
     runpy.run_path(str(source() / "convert_hf_to_gguf.py"), run_name="__main__")
 

@@ -87,7 +87,9 @@ def assert_is_reply_of(record_property):
     return check
 
 
-@pytest.mark.parametrize("shape", [*EXPORTABLE, "qwen3moe_mixed", "qwen3_window", "qwen3moe_window", "mistral_window"])
+@pytest.mark.parametrize(
+    "shape", [*EXPORTABLE, "qwen3moe_mixed", "qwen3_window", "qwen3moe_window", "mistral_window", "phi4_mini_short"]
+)
 def test_a_folder_gives_transformers_reply(shape, tiny_model, assert_is_reply_of):
     folder = tiny_model(shape, "f32")
     assert_is_reply_of(our_reply(folder), reference.load(folder))

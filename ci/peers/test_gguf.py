@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import subprocess
 import unicodedata
 
@@ -129,7 +130,7 @@ def assert_same_ids(file, with_marks=True):
         assert our_ids(file, text) == json.loads(theirs)
 
 
-@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "tekken"])
+@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "tekken", "dbrx", "gpt-4o"])
 def test_each_splitting_rule_gives_llama_cpps_ids(rule, tmp_path):
     # Trained without any splitting, so that merges cross every boundary that a rule could draw.
     tokenizer = Tokenizer(models.BPE())
@@ -150,11 +151,11 @@ def test_each_splitting_rule_gives_llama_cpps_ids(rule, tmp_path):
 
     write_vocabulary(tmp_path / "model.gguf", tokens, describe)
     # In the rules that look at case, b9222 ends a word at a combining mark. The tokenizers and later builds do not.
-    assert_same_ids(tmp_path / "model.gguf", with_marks=rule != "tekken")
+    assert_same_ids(tmp_path / "model.gguf", with_marks=rule not in ("tekken", "gpt-4o"))
 
 
-@pytest.mark.parametrize("prefix", [True, False])
-def test_sentence_piece_gives_llama_cpps_ids(prefix, tmp_path):
+@pytest.mark.parametrize(("prefix", "name"), [(True, "Llama"), (False, "Llama"), (True, "Phi-3 mini")])
+def test_sentence_piece_gives_llama_cpps_ids(prefix, name, tmp_path):
     tokenizer = Tokenizer(models.BPE())
     trainer = trainers.BpeTrainer(vocab_size=500, max_token_length=6, show_progress=False)
     tokenizer.train_from_iterator([text.replace(" ", "▁") for text in QUESTIONS + AWKWARD[:5]], trainer)
@@ -163,15 +164,32 @@ def test_sentence_piece_gives_llama_cpps_ids(prefix, tmp_path):
     spaces = {"▁" * length: -1e9 for length in range(2, 17)}
     scores = {piece: -float(rank) for rank, piece in enumerate(learnt)} | spaces
     fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    marks = ["<|im_end|>", "<|endoftext|>"]
 
     def describe(writer):
         writer.add_tokenizer_model("llama")
-        writer.add_token_scores([0.0] * len(fixed) + list(scores.values()))
-        writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(scores))
+        writer.add_name(name)
+        writer.add_token_scores([0.0] * len(fixed + marks) + list(scores.values()))
+        writer.add_token_types([2, 3, 3] + [6] * 256 + [3] * len(marks) + [1] * len(scores))
         writer.add_add_space_prefix(prefix)
 
-    write_vocabulary(tmp_path / "model.gguf", fixed + list(scores), describe)
+    write_vocabulary(tmp_path / "model.gguf", fixed + marks + list(scores), describe)
     assert_same_ids(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(("rule", "ignores_merges"), [("llama-bpe", True), ("dbrx", False)])
+def test_an_export_names_the_rule_that_merges_as_its_tokenizer_does(rule, ignores_merges, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("phi4", "f32"), tmp_path / "model")
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    split = definition["pre_tokenizer"]["pretokenizers"][0]
+    # As Phi-4 spells it.
+    split |= {"behavior": "Removed", "invert": True}
+    split["pattern"]["Regex"] = tiny.SPLITTING_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+    definition["model"]["ignore_merges"] = ignores_merges
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    lanefuse("export", model=folder, output=tmp_path / "model.gguf")
+    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["tokenizer.ggml.pre"].contents() == rule
+    assert our_ids(tmp_path / "model.gguf", AWKWARD[3]) == our_ids(folder, AWKWARD[3])
 
 
 def test_an_adapter_from_a_quantised_base_works_on_the_original(tiny_model, tmp_path):

@@ -93,6 +93,8 @@ HYBRID_CASES = [
     Case("qwen3_window", "f32", "adamw", "full"),
     Case("mistral_window", "f32", "adamw", "lora"),
     Case("ministral3", "f32", "adamw", "full"),
+    Case("phi4", "f32", "adafactor", "full"),
+    Case("phi4_mini", "f32", "adamw", "lora"),
     Case("qwen3moe_mixed", "f32", "adamw", "lora"),
     Case("qwen35moe", "f32", "adafactor", "full"),
 ]

@@ -36,6 +36,17 @@ LLAMA3_ROPE = {
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 PLAIN = {"hidden_size": 64, "heads": (2, 1), "head_dim": 32}
+PHI4 = {"model_type": "phi3", "hidden_size": 128, "heads": (2, 1), "pad_token_id": None}
+PHI4_MINI = PHI4 | {
+    "sliding_window": 1024,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1 + pair / 20 for pair in range(24)],
+        "long_factor": [1 + pair / 2 for pair in range(24)],
+    },
+}
 GEMMA3 = {
     "hidden_size": 64,
     "heads": (4, 2),
@@ -91,6 +102,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         | {"factor": 32.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.25}
         | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
     },
+    "phi4": PHI4,
+    # Every row and prompt of the tests takes the first's long factors, and the second's short ones.
+    "phi4_mini": PHI4_MINI | {"original_max_position_embeddings": 8},
+    "phi4_mini_short": PHI4_MINI | {"original_max_position_embeddings": 256},
     "gemma3": GEMMA3
     | {
         "model_type": "gemma3",
@@ -140,7 +155,7 @@ FAMILIES = ["llama", "qwen2", "qwen3"]
 # Those with windows, experts or delta nets.
 HYBRID_FAMILIES = ["gemma3", "gemma4", "qwen3moe", "qwen35", "qwen35moe"]
 # Those that differ from one of the above in a few settings or in the layout of their weights.
-VARIANTS = ["mistral", "ministral3"]
+VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini"]
 LONG_VARIANTS = [pytest.param(shape, marks=pytest.mark.long) for shape in VARIANTS]
 
 

@@ -211,6 +211,7 @@ impl ConfigJson {
             width: self.size("intermediate_size", limit::WIDTH)?,
             bias: false,
             activation: Activation::Silu,
+            fused: false,
         })
     }
 

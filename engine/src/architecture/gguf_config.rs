@@ -120,7 +120,7 @@ impl<'a> GgufConfig<'a> {
         }
         let theta = self.positive(&format!("rope.freq_base{suffix}"), Some(10_000.0))?;
         let attention_factor = self.positive("rope.scaling.attn_factor", Some(1.0))?;
-        let rope = Rope { width, theta, scaling: self.rope_scaling()?, divisors: None, attention_factor };
+        let rope = Rope { width, theta, scaling: self.rope_scaling()?, divisors: None, long: None, attention_factor };
         Ok(AttentionShape {
             qkv_bias: self.has(WeightRole::Query.in_layer(layer).bias()),
             output_bias: self.has(WeightRole::AttentionOutput.in_layer(layer).bias()),
@@ -135,12 +135,19 @@ impl<'a> GgufConfig<'a> {
         Ok(attention)
     }
 
+    /// The sliding window, unless it is missing or 0.
+    pub(super) fn window(&self) -> Result<Option<usize>> {
+        let name = "attention.sliding_window";
+        self.number(name)?.filter(|&window| window != 0.0).map(|_| self.size(name, None, limit::POSITIONS)).transpose()
+    }
+
     pub(super) fn dense(&self, layer: usize) -> Result<DenseShape> {
         self.only("expert_count", &[0.0])?;
         Ok(DenseShape {
             width: self.layer_size("feed_forward_length", layer, None, limit::WIDTH)?,
             bias: self.has(WeightRole::Down.in_layer(layer).bias()),
             activation: Activation::Silu,
+            fused: false,
         })
     }
 
@@ -229,10 +236,12 @@ impl<'a> GgufConfig<'a> {
         let is_set = |name: &&str| !matches!(self.number(name), Ok(None | Some(0.0)));
         let factor = ["rope.scaling.factor", "rope.scale_linear"].into_iter().find(is_set);
         match (self.settings.get(&self.key("rope.scaling.type"))?.unwrap_or("linear"), factor) {
-            ("none", _) | ("linear", None) => Ok(RopeScaling::None),
-            ("linear", Some(name)) => Ok(RopeScaling::Linear { factor: self.positive(name, None)? }),
+            ("none", _) | ("linear" | "longrope", None) => Ok(RopeScaling::None),
+            ("linear" | "longrope", Some(name)) => Ok(RopeScaling::Linear { factor: self.positive(name, None)? }),
             ("yarn", name) => self.yarn(name.map_or(Ok(1.0), |name| self.positive(name, None))?).map(RopeScaling::Yarn),
-            (other, _) => Err(format!("RoPE scaling of type {other:?} is not supported, only none, linear and yarn")),
+            (other, _) => {
+                Err(format!("RoPE scaling of type {other:?} is not supported, only none, linear, yarn and longrope"))
+            }
         }
     }
 

@@ -1,13 +1,18 @@
 //! A decoder's shape, as a GGUF file's metadata.
 
-use super::{AttentionShape, FeedForward, ModelConfig, RopeScaling, Yarn};
+use super::{
+    AttentionShape, FeedForward, LONG_ROPE_DIVISORS, ModelConfig, ROPE_DIVISORS, Rope, RopeScaling,
+    SHORT_ROPE_DIVISORS, Yarn,
+};
 use crate::formats::gguf::{Metadata, Value};
 
 /// Settings are named without the architecture before them.
 pub(crate) struct Description {
     settings: Metadata,
     /// What each rotary frequency of the layers without a window is divided by, which a file keeps in a tensor.
-    pub(crate) rope_divisors: Option<Vec<f32>>,
+    pub(super) rope_divisors: Option<Vec<f32>>,
+    /// The same for LongRoPE: in a short context, and in a long one.
+    long_rope_divisors: Option<[Vec<f32>; 2]>,
     /// The sliding window that llama.cpp would ignore. The file's context ends there, where it makes no difference yet.
     pub(crate) ignored_window: Option<usize>,
 }
@@ -31,6 +36,9 @@ impl Description {
         let (None, Some(AttentionShape { rope, .. })) = (&self.rope_divisors, config.main_attention()) else {
             return Ok(());
         };
+        if rope.long.is_some() && self.long_rope_divisors.is_none() {
+            return Err("LongRoPE");
+        }
         let (kind, factor) = match rope.scaling {
             RopeScaling::Linear { factor } => ("linear", factor),
             RopeScaling::Yarn(yarn) => {
@@ -63,9 +71,16 @@ impl Description {
         metadata
     }
 
+    /// The tensors that belong to RoPE, with their names.
+    pub(crate) fn rope_tensors(&self) -> Vec<(&'static str, &Vec<f32>)> {
+        let long = [SHORT_ROPE_DIVISORS, LONG_ROPE_DIVISORS].into_iter().zip(self.long_rope_divisors.iter().flatten());
+        [ROPE_DIVISORS].into_iter().zip(&self.rope_divisors).chain(long).collect()
+    }
+
     /// What all families describe alike.
     pub(super) fn of(config: &ModelConfig) -> Self {
-        let mut description = Self { settings: Vec::new(), rope_divisors: None, ignored_window: None };
+        let mut description =
+            Self { settings: Vec::new(), rope_divisors: None, long_rope_divisors: None, ignored_window: None };
         description.size("block_count", config.layers());
         description.size("embedding_length", config.hidden);
         description.size("vocab_size", config.vocabulary);
@@ -107,6 +122,14 @@ impl Description {
         self.size(&format!("attention.value_length{suffix}"), shape.head_dim);
         self.size(&format!("rope.dimension_count{suffix}"), shape.rope.width);
         self.set(&format!("rope.freq_base{suffix}"), Value::F32(shape.rope.theta));
+    }
+
+    /// For a family in which llama.cpp reads LongRoPE.
+    pub(super) fn long_rope(&mut self, rope: &Rope) {
+        let Some((short, long)) = rope.divisors.as_ref().zip(rope.long.as_ref()) else { return };
+        self.size("rope.scaling.original_context_length", long.original_positions);
+        self.set("rope.scaling.attn_factor", Value::F32(rope.attention_factor));
+        self.long_rope_divisors = Some([short.clone(), long.divisors.clone()]);
     }
 
     fn has(&self, name: &str) -> bool {

@@ -6,6 +6,9 @@ use crate::formats::convention::{Convention, Transposition, Values};
 
 /// The tensor that holds what each rotary frequency is divided by.
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// LongRoPE has these two in its place.
+pub(crate) const SHORT_ROPE_DIVISORS: &str = "rope_factors_short.weight";
+pub(crate) const LONG_ROPE_DIVISORS: &str = "rope_factors_long.weight";
 
 impl WeightId {
     /// The name of the fused tensor, such as `attn_qkv`, in which llama.cpp's converter may have put this weight. Its parts

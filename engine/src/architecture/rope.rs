@@ -18,11 +18,33 @@ pub struct Rope {
     pub scaling: RopeScaling,
     /// What each is divided by after that, which is how GGUF gives `llama3` and `proportional` scaling.
     pub divisors: Option<Vec<f32>>,
+    /// LongRoPE's divisors for a long context. Those for a short one are in `divisors`.
+    pub long: Option<LongRope>,
     /// What the turned elements are multiplied by, besides YaRN's own factor.
     pub attention_factor: f32,
 }
 
+/// The divisors that take the place of a RoPE's own once the context is longer than the original one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    /// The length of the original context.
+    pub original_positions: usize,
+    /// One for each pair.
+    pub divisors: Vec<f32>,
+}
+
 impl Rope {
+    /// This RoPE in a context of `positions`. As in llama.cpp, a context has one set of divisors however little of it is
+    /// used, so that cached keys stay valid while a sequence grows.
+    pub fn in_context(&self, positions: usize) -> Self {
+        let long = self.long.as_ref().filter(|long| positions > long.original_positions);
+        Self {
+            divisors: long.map(|long| &long.divisors).or(self.divisors.as_ref()).cloned(),
+            long: None,
+            ..self.clone()
+        }
+    }
+
     /// The angle that each of the `width / 2` pairs turns by from one position to the next.
     pub fn frequencies(&self) -> Vec<f32> {
         let divisors = self.divisors.iter().flatten().chain(std::iter::repeat(&1.0));
@@ -117,7 +139,7 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
         return Err(format!("`partial_rotary_factor` is {part}, which is no even part of a head of {head_dim}"));
     }
     let kind: Option<String> = optional(&rope, "rope_type")?.or(optional(&rope, "type")?);
-    let mut attention_factor = 1.0;
+    let (mut attention_factor, mut divisors, mut long) = (1.0, None, None);
     let scaling = match kind.as_deref() {
         None | Some("default") => RopeScaling::None,
         Some("linear") => RopeScaling::Linear { factor: factor("factor")? },
@@ -146,8 +168,16 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
             }
             RopeScaling::Yarn(yarn)
         }
+        Some("longrope") => {
+            let (factor, original_positions) = stretch(config, &rope)?;
+            let usual = (1.0 + factor.max(1.0).ln() / (original_positions as f32).ln()).sqrt();
+            attention_factor = positive("attention_factor", optional(&rope, "attention_factor")?.unwrap_or(usual))?;
+            divisors = Some(one_per_pair(&rope, "short_factor", width)?);
+            long = Some(LongRope { original_positions, divisors: one_per_pair(&rope, "long_factor", width)? });
+            RopeScaling::None
+        }
         Some(other) => {
-            let known = "default, linear, llama3, proportional and yarn";
+            let known = "default, linear, llama3, proportional, yarn and longrope";
             return Err(format!("RoPE scaling of type {other:?} is not supported, only {known}"));
         }
     };
@@ -155,7 +185,8 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
         width,
         theta: positive("rope_theta", either("rope_theta")?.unwrap_or(10_000.0))?,
         scaling,
-        divisors: None,
+        divisors,
+        long,
         attention_factor,
     })
 }
@@ -189,6 +220,14 @@ fn stretch(config: &ConfigJson, rope: &Object) -> Result<(f32, usize), String> {
         ("original_max_position_embeddings", config.size("max_position_embeddings", limit::POSITIONS)?);
     let original = within(key, config.get(key)?.or(optional(rope, key)?).or(Some(positions)), limit::POSITIONS)?;
     Ok((positive("factor", optional(rope, "factor")?.unwrap_or(positions as f32 / original as f32))?, original))
+}
+
+fn one_per_pair(rope: &Object, key: &str, width: usize) -> Result<Vec<f32>, String> {
+    let values: Vec<f32> = required(rope, key)?;
+    if values.len() != width / 2 {
+        return Err(format!("`{key}` has {} values, but RoPE turns {} pairs", values.len(), width / 2));
+    }
+    values.into_iter().map(|value| positive(key, value)).collect()
 }
 
 fn positive(key: &str, value: f32) -> Result<f32, String> {

@@ -42,6 +42,8 @@ pub struct AttentionShape {
     pub output_gate: bool,
     /// How queries grow with their position, if they do. It cannot go with `qk_norm` or `output_gate`.
     pub query_scale: Option<QueryScale>,
+    /// Whether queries, keys and values are one linear layer, `qkv_proj`, which LoRA then adapts as a whole.
+    pub fused: bool,
 }
 
 /// Queries are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp in a long context.
@@ -96,6 +98,8 @@ pub struct DenseShape {
     pub bias: bool,
     /// What the gates go through.
     pub activation: Activation,
+    /// Whether gates and ups are one linear layer, `gate_up_proj`.
+    pub fused: bool,
 }
 
 /// A mixture of experts, each a gated feed-forward with SiLU.
@@ -132,6 +136,7 @@ impl AttentionShape {
             keys_are_values: false,
             output_gate: false,
             query_scale: None,
+            fused: false,
         }
     }
 

@@ -36,6 +36,7 @@ roles! {
     Query: "self_attn.q_proj.weight", "attn_q.weight";
     Key: "self_attn.k_proj.weight", "attn_k.weight";
     Value: "self_attn.v_proj.weight", "attn_v.weight";
+    QueryKeyValue: "self_attn.qkv_proj.weight", "attn_qkv.weight";
     AttentionOutput: "self_attn.o_proj.weight", "attn_output.weight";
     QueryNorm: "self_attn.q_norm.weight", "attn_q_norm.weight";
     KeyNorm: "self_attn.k_norm.weight", "attn_k_norm.weight";
@@ -50,6 +51,7 @@ roles! {
     DeltaNorm: "linear_attn.norm.weight", "ssm_norm.weight";
     Gate: "mlp.gate_proj.weight", "ffn_gate.weight";
     Up: "mlp.up_proj.weight", "ffn_up.weight";
+    GateUp: "mlp.gate_up_proj.weight", "ffn_up.weight";
     Down: "mlp.down_proj.weight", "ffn_down.weight";
     Router: "mlp.gate.weight", "ffn_gate_inp.weight";
     ExpertsGateUp: "mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight";

@@ -121,7 +121,10 @@ impl Mixer {
         let Self::Attention(shape) = self else {
             return [DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha, DeltaOutput].map(|role| (role, false)).into();
         };
-        let inputs = present([(Query, true), (Key, true), (Value, !shape.keys_are_values)]);
+        let inputs = match shape.fused {
+            true => vec![QueryKeyValue],
+            false => present([(Query, true), (Key, true), (Value, !shape.keys_are_values)]),
+        };
         inputs.into_iter().map(|role| (role, shape.qkv_bias)).chain([(AttentionOutput, shape.output_bias)]).collect()
     }
 
@@ -137,6 +140,7 @@ impl Mixer {
         Some(match (self, role) {
             (Self::Attention(of), Query) => vec![of.heads * of.head_dim * (1 + usize::from(of.output_gate)), hidden],
             (Self::Attention(of), Key | Value) => vec![of.kv_heads * of.head_dim, hidden],
+            (Self::Attention(of), QueryKeyValue) => vec![(of.heads + 2 * of.kv_heads) * of.head_dim, hidden],
             (Self::Attention(of), AttentionOutput) => vec![hidden, of.heads * of.head_dim],
             (Self::Attention(of), QueryNorm | KeyNorm) => vec![of.head_dim],
             (Self::DeltaNet(of), DeltaQkv) => vec![of.channels(), hidden],
@@ -155,6 +159,7 @@ impl FeedForward {
     /// Its linear layers, and whether each has a bias.
     fn linears(&self) -> Vec<(WeightRole, bool)> {
         match self {
+            Self::Dense(shape) if shape.fused => [GateUp, Down].map(|role| (role, shape.bias)).into(),
             Self::Dense(shape) => [Gate, Up, Down].map(|role| (role, shape.bias)).into(),
             Self::Experts(shape) if shape.shared_width.is_none() => Vec::new(),
             Self::Experts(_) => [SharedGate, SharedUp, SharedDown].map(|role| (role, false)).into(),
@@ -172,6 +177,7 @@ impl FeedForward {
     fn shape(&self, role: WeightRole, hidden: usize) -> Option<Vec<usize>> {
         Some(match (self, role) {
             (Self::Dense(of), Gate | Up) => vec![of.width, hidden],
+            (Self::Dense(of), GateUp) => vec![2 * of.width, hidden],
             (Self::Dense(of), Down) => vec![hidden, of.width],
             (Self::Experts(of), Router) => vec![of.count, hidden],
             (Self::Experts(of), ExpertsGateUp) => vec![of.count, 2 * of.width, hidden],

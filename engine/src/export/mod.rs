@@ -12,7 +12,7 @@ use rayon::prelude::*;
 pub use self::adapter::export_adapter;
 use self::progress::Progress;
 use self::random::RandomWeights;
-use crate::architecture::{Description, FeedForward, FileType, ModelConfig, ROPE_DIVISORS, WeightId, WeightRole};
+use crate::architecture::{Description, FeedForward, FileType, ModelConfig, WeightId, WeightRole};
 use crate::files::gguf::vocabulary;
 use crate::files::{Adapter, LoraWeights, ModelFolder};
 use crate::formats::atomic::Sink;
@@ -114,14 +114,16 @@ fn write(
     }
     let metadata = [description.metadata(model.config()), other_metadata].concat();
     let mut tensors = Vec::from_iter(outputs.iter().map(|out| out.info.clone()));
-    let (divisors, kind) = (description.rope_divisors.unwrap_or_default(), TensorType::Float(DType::F32));
-    if !divisors.is_empty() {
-        tensors.push(TensorInfo { name: ROPE_DIVISORS.into(), shape: vec![divisors.len()], kind });
-    }
+    let (of_rope, kind) = (description.rope_tensors(), TensorType::Float(DType::F32));
+    tensors.extend(of_rope.iter().map(|&(name, values)| TensorInfo {
+        name: name.into(),
+        shape: vec![values.len()],
+        kind,
+    }));
     let mut progress = Progress::new(tensors.iter().map(TensorInfo::bytes).sum());
     writer::write(output, &metadata, &tensors, |index, file| match outputs.get(index) {
         Some(out) => fill(out, file).map(|()| progress.add(out.info.bytes())),
-        None => file.write(&kind.encode(&divisors)),
+        None => file.write(&kind.encode(of_rope[index - outputs.len()].1)),
     })
 }
 
@@ -174,7 +176,7 @@ fn other_metadata(
         None => vocabulary::none(),
         Some(tokenizer) => vocabulary::metadata(tokenizer, model.config().vocabulary)?.ok_or_else(|| {
             let known =
-                "only SentencePiece BPE, Gemma's, and the rules of GPT-2, SmolLM, Qwen, Llama 3 and Mistral are known";
+                "only SentencePiece BPE, Gemma's, and the rules of GPT-2, SmolLM, Qwen, Llama 3, Mistral and Phi-4 are known";
             model.error(format!("its tokenizer cannot be exported: {known}. Use llama.cpp's converter"))
         })?,
     });

@@ -12,7 +12,7 @@ use super::tensors::empty_like;
 use super::weight::Weight;
 use crate::Result;
 use crate::architecture::AttentionShape;
-use crate::architecture::WeightRole::{self, AttentionOutput, Key, KeyNorm, Query, QueryNorm, Value};
+use crate::architecture::WeightRole::{self, AttentionOutput, Key, KeyNorm, Query, QueryKeyValue, QueryNorm, Value};
 
 pub struct SelfAttention {
     layer: usize,
@@ -67,7 +67,7 @@ impl SelfAttention {
             eps: config.norm_eps,
             rotations: builder.rotations(&shape.rope)?,
             query_scales: shape.query_scale.map_or(Ok(None), |scale| builder.query_scales(scale))?,
-            qkv: Linear::new(builder, layer, &[Query, Key, Value])?,
+            qkv: Linear::new(builder, layer, &[Query, Key, Value, QueryKeyValue])?,
             output: Linear::new(builder, layer, &[AttentionOutput])?,
         })
     }

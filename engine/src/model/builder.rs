@@ -81,8 +81,9 @@ impl<'a> Builder<'a> {
         if let Some((_, table)) = self.rotations.iter().find(|(known, _)| known == rope) {
             return Ok(table.clone());
         }
-        let table =
-            lanefuse::Rope::table_from_frequencies(&self.stage.device, self.blueprint.positions, &rope.frequencies())?;
+        let positions = self.blueprint.positions;
+        let frequencies = rope.in_context(positions).frequencies();
+        let table = lanefuse::Rope::table_from_frequencies(&self.stage.device, positions, &frequencies)?;
         if rope.magnitude() != 1.0 {
             scale(&table, rope.magnitude(), None, &table)?;
         }

@@ -32,11 +32,12 @@ impl Dense {
     pub fn new(
         builder: &mut Builder,
         layer: usize,
-        [gate, up, down]: [WeightRole; 3],
+        gate_up: &[WeightRole],
+        down: WeightRole,
         activation: Activation,
     ) -> Result<Self> {
         Ok(Self {
-            gate_up: Linear::new(builder, layer, &[gate, up])?,
+            gate_up: Linear::new(builder, layer, gate_up)?,
             activation,
             down: Linear::new(builder, layer, &[down])?,
         })

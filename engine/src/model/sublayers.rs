@@ -9,7 +9,7 @@ use super::delta_net::{self, DeltaNet};
 use super::experts::{self, Experts};
 use super::feed_forward::{self, Dense};
 use super::pass::Pass;
-use crate::architecture::WeightRole::{Down, Gate, Up};
+use crate::architecture::WeightRole::{Down, Gate, GateUp, Up};
 use crate::{Result, architecture};
 
 pub enum Mixer {
@@ -74,7 +74,7 @@ impl FeedForward {
     pub fn new(builder: &mut Builder, layer: usize) -> Result<Self> {
         match builder.config.feed_forwards[layer] {
             architecture::FeedForward::Dense(shape) => {
-                Dense::new(builder, layer, [Gate, Up, Down], shape.activation).map(Self::Dense)
+                Dense::new(builder, layer, &[Gate, Up, GateUp], Down, shape.activation).map(Self::Dense)
             }
             architecture::FeedForward::Experts(shape) => Experts::new(builder, layer, shape).map(Self::Experts),
         }

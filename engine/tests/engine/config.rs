@@ -79,6 +79,7 @@ fn what_is_unsupported_or_absurd_is_refused_by_name() {
         (json!({"hidden_act": "gelu"}), "gelu"),
         (json!({"use_sliding_window": true, "max_window_layers": 1}), "use_sliding_window"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
+        (json!({"model_type": "phi3", "resid_pdrop": 0.1}), "resid_pdrop"),
         (json!({"attention_dropout": 0.1}), "attention_dropout"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), "dynamic"),
         (json!({"rope_scaling": {"type": "yarn", "factor": 0}}), "factor"),

@@ -1,4 +1,4 @@
-//! The real templates of Qwen, Llama, Gemma and Mistral, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
+//! The real templates of Qwen, Llama, Gemma, Mistral and Phi, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
 //! in an installed trl package. `ci/test` installs that, and runs these tests with `--ignored`.
 
 use std::path::PathBuf;
@@ -25,6 +25,7 @@ fn real(name: &str) -> Tokenizer {
     match name {
         _ if name.starts_with("gemma4") => with_marks(&source, &gemma4),
         _ if name.starts_with("mistral") => with_marks(&source, &["[INST]", "<a>", "<b>", "[/INST]"]),
+        _ if name.starts_with("phi4_mini") => with_marks(&source, &["<|user|>", "<|end|>", "<a>", "<|assistant|>"]),
         _ if name.starts_with("deepseek") => {
             with_marks(&source, &["<｜User｜>", "<｜end▁of▁sentence｜>", "<a>", "<｜Assistant｜>"])
         }
@@ -49,8 +50,14 @@ fn replies_are_labelled_and_prompts_match_the_training_text() {
     let qwen = ["qwen2", "qwen2_5", "qwen3", "qwen3_training", "qwen3_instruct_2507", "qwen3_thinking_2507", "smollm2"];
     let llama = ["llama3", "llama3_1", "llama3_2"];
     let qwen = [&qwen[..], &QWEN_ELEMENTS].concat();
-    let families =
-        [(&qwen[..], "<|im_end|>"), (&llama, "<|eot_id|>"), (&["gemma3"], "<end_of_turn>"), (&GEMMA4, "<turn|>")];
+    let families = [
+        (&qwen[..], "<|im_end|>"),
+        (&llama, "<|eot_id|>"),
+        (&["gemma3"], "<end_of_turn>"),
+        (&GEMMA4, "<turn|>"),
+        (&["phi4"], "<|im_end|>"),
+        (&["phi4_mini", "phi4_mini_reasoning"], "<|end|>"),
+    ];
     for (names, end) in families {
         for name in names {
             let tokenizer = real(name);
@@ -156,7 +163,7 @@ fn tool_call_formats_are_recognised() {
     let known = [("qwen2_5", Tagged), ("qwen3", Tagged), ("llama3_1", Bare), ("llama3_2", Bare)];
     let known =
         known.into_iter().chain(QWEN_ELEMENTS.map(|name| (name, Elements))).chain(GEMMA4.map(|name| (name, Gemma)));
-    let unknown = ["gemma3", "smollm2"].map(|name| (name, None));
+    let unknown = ["gemma3", "smollm2", "phi4", "phi4_mini"].map(|name| (name, None));
     for (name, format) in known.map(|(name, format)| (name, Some(format))).chain(unknown) {
         let tokenizer = real(name);
         assert_eq!(CallFormat::of(tokenizer.template().unwrap()).ok(), format, "{name}");

@@ -71,6 +71,34 @@ fn an_export_ends_its_context_at_a_window_that_llama_cpp_ignores() {
     }
 }
 
+fn long_rope(family: &str, kind: &str, long: &[f32]) -> Value {
+    json!({"model_type": family, "max_position_embeddings": 256, "original_max_position_embeddings": 16,
+           "sliding_window": 1000, "rope_scaling": {"type": kind, "short_factor": [1, 2], "long_factor": long}})
+}
+
+#[test]
+fn long_rope_picks_its_divisors_by_the_context_in_a_folder_and_in_gguf() {
+    for kind in ["longrope", "su"] {
+        let folder = numbered_model(long_rope("phi3", kind, &[2.0, 10.0]), 1.0);
+        let mut file = exported(&folder, None, "f32").unwrap();
+        for model in [ModelFolder::open(folder.path()).unwrap(), file.open().unwrap()] {
+            let shape = attention(model.config());
+            assert_relative_eq!(shape.rope.in_context(16).frequencies()[..], [1.0, 0.005][..], max_relative = 1e-6);
+            assert_relative_eq!(shape.rope.in_context(17).frequencies()[..], [0.5, 0.001][..], max_relative = 1e-6);
+            assert_relative_eq!(shape.rope.magnitude(), 2f32.sqrt(), max_relative = 1e-6);
+            assert_eq!(shape.window, None);
+        }
+        file.tensors.remove("rope_factors_long.weight");
+        assert_refused(file.open(), &["rope_factors_long", "missing"]);
+    }
+    assert_refused(read(long_rope("phi3", "longrope", &[2.0])), &["long_factor", "2 pairs"]);
+    assert_refused(read(long_rope("phi3", "longrope", &[2.0, 0.0])), &["long_factor", "positive"]);
+    assert_refused(
+        exported(&numbered_model(long_rope("qwen2", "longrope", &[2.0, 3.0]), 1.0), None, "f32"),
+        &["LongRoPE"],
+    );
+}
+
 #[test]
 fn overrides_give_what_a_config_would() {
     let plain = json!({"head_dim": 8, "max_position_embeddings": 1024});

@@ -75,8 +75,7 @@ fn with_rope_of(json: &ConfigJson, slides: bool) -> Result<ConfigJson, String> {
 }
 
 fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
-    let window = gguf.number("attention.sliding_window")?.filter(|&window| window != 0.0);
-    let window = window.map(|_| gguf.size("attention.sliding_window", None, limit::POSITIONS)).transpose()?;
+    let window = gguf.window()?;
     let pattern = "attention.sliding_window_pattern";
     let (layers, hidden) = (gguf.blocks()?, gguf.size("embedding_length", None, limit::HIDDEN)?);
     let config = gguf.decoder(|layer| {

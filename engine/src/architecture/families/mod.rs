@@ -6,6 +6,7 @@ mod gemma4;
 mod llama;
 mod ministral3;
 mod mistral;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -20,6 +21,7 @@ const ALL: &[&Family] = &[
     &llama::FAMILY,
     &mistral::FAMILY,
     &ministral3::FAMILY,
+    &phi3::FAMILY,
     &qwen2::FAMILY,
     &qwen3::FAMILY,
     &qwen3moe::FAMILY,

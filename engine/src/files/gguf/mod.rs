@@ -3,6 +3,7 @@
 mod fused;
 mod origin;
 mod reader;
+mod rope;
 mod splitting;
 mod tokenizer;
 pub(crate) mod vocabulary;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{fused, origin, tokenizer};
-use crate::architecture::{AttentionShape, GgufConfig, Mixer, ModelConfig, ROPE_DIVISORS, WeightRole};
+use super::{fused, origin, rope, tokenizer};
+use crate::architecture::{GgufConfig, ModelConfig, WeightRole};
 use crate::formats::gguf::TensorType;
 use crate::formats::gguf::header::{Header, Listed, Settings};
 use crate::formats::weights::{Entry, Shard, Storage};
@@ -79,15 +79,14 @@ impl GgufModel {
 
         let described = GgufConfig::new(&settings, &stored).map_err(in_first)?;
         let (mut config, blocks) = (described.config().map_err(in_first)?, described.blocks().map_err(in_first)?);
+        let original_positions = described.original_positions();
         if blocks > config.layers() {
             tracing::info!("the model's layers for multi-token prediction are not loaded");
             let block = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse::<usize>().ok();
             stored.retain(|name, _| !block(name).is_some_and(|block| (config.layers()..blocks).contains(&block)));
         }
-        if let Some(entry) = stored.remove(ROPE_DIVISORS) {
-            let divide = divide_frequencies(&mut config, &entry, &parts[entry.shard]);
-            divide.map_err(|problem| Error::tensor(path, ROPE_DIVISORS, problem))?;
-        }
+        rope::take_divisors(&mut config, &mut stored, &parts, original_positions)
+            .map_err(|(name, problem)| Error::tensor(path, name, problem))?;
         fused::split(&config, &mut stored).map_err(|(name, problem)| Error::tensor(path, &name, problem))?;
         let mut tensors = BTreeMap::new();
         for id in config.weights() {
@@ -221,22 +220,6 @@ fn layout(kind: u32, shape: &[usize]) -> Result<(Storage, usize), String> {
 }
 
 /// The values of a tensor of floats. A header without its data gives none.
-fn floats(entry: &Entry, part: &Shard) -> Option<Vec<f32>> {
+pub(super) fn floats(entry: &Entry, part: &Shard) -> Option<Vec<f32>> {
     Some(entry.storage.dtype()?.decode(part.map.get(entry.bytes.clone())?))
-}
-
-/// Gives the divisors in `entry` to the RoPE of each layer without a window.
-fn divide_frequencies(config: &mut ModelConfig, entry: &Entry, part: &Shard) -> Result<(), String> {
-    for mixer in &mut config.mixers {
-        let Mixer::Attention(AttentionShape { rope, window: None, .. }) = mixer else { continue };
-        if entry.storage.dtype().is_none() || entry.shape != [rope.width / 2] {
-            return Err(format!("must be {} floats, one for each pair of a head", rope.width / 2));
-        }
-        rope.divisors = floats(entry, part);
-        if let Some(divisor) = rope.divisors.iter().flatten().find(|&&divisor| !(divisor.is_normal() && divisor > 0.0))
-        {
-            return Err(format!("holds {divisor}, but must hold positive numbers; download the file again"));
-        }
-    }
-    Ok(())
 }

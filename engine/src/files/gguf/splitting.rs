@@ -27,6 +27,12 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// As [`TEKKEN`], with endings such as `'s` kept on their words, and numbers of up to three digits.
+const GPT_4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 const USUAL: SplittingRule = SplittingRule { names: &[], steps: &[], ignores_merges: false, opens_with_bos: false };
 const RULES: &[SplittingRule] = &[
@@ -40,6 +46,8 @@ const RULES: &[SplittingRule] = &[
         ignores_merges: true,
         opens_with_bos: true,
     },
+    SplittingRule { names: &["dbrx"], steps: &[LLAMA3], ..USUAL },
+    SplittingRule { names: &["gpt-4o"], steps: &[GPT_4O], ..USUAL },
     SplittingRule { names: &["tekken", "pixtral"], steps: &[TEKKEN], ignores_merges: true, opens_with_bos: true },
 ];
 
@@ -51,8 +59,9 @@ impl SplittingRule {
         })
     }
 
-    /// The rule of a `tokenizer.json` whose pre-tokenizer has `steps`, if llama.cpp has it.
-    pub(super) fn of_steps(steps: &[Json]) -> Option<&'static Self> {
+    /// The rule of a `tokenizer.json` whose pre-tokenizer has `steps`, if llama.cpp has it. Of two with those steps,
+    /// `ignores_merges` picks one.
+    pub(super) fn of_steps(steps: &[Json], ignores_merges: bool) -> Option<&'static Self> {
         let (bytes, splits) = steps.split_last()?;
         if bytes["type"] != "ByteLevel" || bytes["add_prefix_space"] == true {
             return None;
@@ -60,10 +69,12 @@ impl SplittingRule {
         let splits = splits.iter().map(|step| match step["type"].as_str()? {
             "Digits" if step["individual_digits"] == true => Some("digits"),
             "Split" if step["behavior"] == "Isolated" => step["pattern"]["Regex"].as_str(),
+            // This drops what does not match, and the rules' expressions match all text.
+            "Split" if step["behavior"] == "Removed" && step["invert"] == true => step["pattern"]["Regex"].as_str(),
             _ => None,
         });
         let mut found = splits.collect::<Option<Vec<_>>>()?;
         found.extend((bytes["use_regex"] == true).then_some("words"));
-        RULES.iter().find(|rule| rule.steps == found)
+        RULES.iter().filter(|rule| rule.steps == found).min_by_key(|rule| rule.ignores_merges != ignores_merges)
     }
 }

@@ -67,6 +67,10 @@ pub(super) fn read(settings: &Settings, rows: usize, templates: Option<TemplateS
     // In Gemma 4's vocabulary, `</s>` is a tag of HTML.
     let has_html = texts.contains(&"<|tool_response>");
     let end_tokens = Vec::from_iter(END_TOKENS.into_iter().filter(|&text| !(has_html && text == "</s>")));
+    // Phi-3's marks swallow the white space after them. No key says so, and llama.cpp goes by the model's name.
+    let name = settings.get::<&str>("general.name")?.unwrap_or_default().to_lowercase();
+    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    let swallows_space = |text| is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&text);
     let (mut ids, mut added) = (Vocab::default(), Vec::new());
     for ((&text, kind), id) in texts.iter().zip(kinds).zip(0..) {
         let is = |expected: TokenKind| kind == expected as u32;
@@ -78,7 +82,7 @@ pub(super) fn read(settings: &Settings, rows: usize, templates: Option<TemplateS
         }
         let special = is(TokenKind::Control) || is(TokenKind::Unknown) || end_tokens.contains(&text);
         if special || is(TokenKind::UserDefined) {
-            added.push(AddedToken::from(text, special).normalized(false));
+            added.push(AddedToken::from(text, special).normalized(false).rstrip(swallows_space(text)));
         }
     }
     let scheme = settings.required("tokenizer.ggml.model")?;

@@ -55,7 +55,9 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
             ("add_space_prefix", Value::Bool(prefixed)),
         ]
     } else {
-        let Some(rule) = SplittingRule::of_steps(steps(&definition["pre_tokenizer"])) else { return Ok(None) };
+        let (splits, ignores_merges) =
+            (steps(&definition["pre_tokenizer"]), definition["model"]["ignore_merges"] == true);
+        let Some(rule) = SplittingRule::of_steps(splits, ignores_merges) else { return Ok(None) };
         vec![("model", text("gpt2")), ("pre", text(rule.names[0])), ("merges", listed)]
     };
 

@@ -38,12 +38,12 @@ impl Experts {
         let ExpertsShape { count, chosen, normalise, shared_width, .. } = shape;
         let router = Router { experts: count, chosen, normalise, shared: shared_width.is_some() };
         let gates = [WeightRole::Router, WeightRole::SharedRouter].map(|role| role.in_layer(layer));
-        let shared = [WeightRole::SharedGate, WeightRole::SharedUp, WeightRole::SharedDown];
+        let (gate_up, down) = ([WeightRole::SharedGate, WeightRole::SharedUp], WeightRole::SharedDown);
         Ok(Self {
             router,
             logits: builder.weight(&gates[..1 + usize::from(router.shared)])?,
             routed: Routed::new(builder, layer, shape)?,
-            shared: shared_width.map(|_| Dense::new(builder, layer, shared, Activation::Silu)).transpose()?,
+            shared: shared_width.map(|_| Dense::new(builder, layer, &gate_up, down, Activation::Silu)).transpose()?,
         })
     }
 
