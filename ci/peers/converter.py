@@ -44,6 +44,8 @@ def main() -> None:
     model._set_vocab_sentencepiece = model._set_vocab_gpt2
     import_module("conversion.phi").Phi3MiniModel.set_vocab = model._set_vocab_gpt2
     sys.argv = ["convert", folder, "--outfile", file, "--outtype", "f32"]
+    # It expects Qwen3-Next to have a layer for multi-token prediction.
+    sys.argv += ["--no-mtp"] if "qwen3_next" in Path(folder, "config.json").read_text() else []
     runpy.run_path(str(source() / "convert_hf_to_gguf.py"), run_name="__main__")
 
 

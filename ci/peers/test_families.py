@@ -185,6 +185,11 @@ def with_random_adapter(folder, adapter, **options):
     """The model with LoRA on every projection, which is saved into `adapter`."""
     base = reference.load(folder)
     targets = {name.rpartition(".")[2] for name, _ in base.get_decoder().named_modules() if "_proj" in name}
+    if base.config.model_type == "qwen3_next":
+        # To peft, the bare names would mean its routed experts too.
+        targets = {
+            f"shared_expert.{name}" if name in ("gate_proj", "up_proj", "down_proj") else name for name in targets
+        }
     torch.manual_seed(0)
     config = LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, target_modules=targets, **options)
     model = get_peft_model(base, config).eval()

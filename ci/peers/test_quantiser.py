@@ -23,6 +23,7 @@ SHAPES = {
     "phi4": {"hidden_size": 256, "heads": (4, 1), "num_hidden_layers": 4, "intermediate_size": 32},
     "qwen3moe": WIDE | {"num_experts": 8},
     "qwen35moe": {"heads": (4, 1), "num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4},
+    "qwen3next": {"heads": (4, 1), "num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4},
 }
 QUICK = ["llama", "qwen3moe", "qwen35moe"]
 

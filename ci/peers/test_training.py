@@ -95,6 +95,8 @@ HYBRID_CASES = [
     Case("ministral3", "f32", "adamw", "full"),
     Case("phi4", "f32", "adafactor", "full"),
     Case("phi4_mini", "f32", "adamw", "lora"),
+    Case("qwen3next", "f32", "adafactor", "full"),
+    Case("qwen3next", "f32", "adamw", "lora"),
     Case("qwen3moe_mixed", "f32", "adamw", "lora"),
     Case("qwen35moe", "f32", "adafactor", "full"),
 ]

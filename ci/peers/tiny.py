@@ -142,6 +142,9 @@ SHAPES: dict[str, dict[str, Any]] = {
         # Rounding may swap the last expert for the next, and the delta nets remember that. With four it weighs little.
         "num_experts_per_tok": 4,
     },
+    "qwen3next": EXPERTS
+    | QWEN35
+    | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 64, "num_experts_per_tok": 4},
     # Small enough for an emulator of machine code.
     "smallest": {
         "model_type": "qwen3",
@@ -155,7 +158,7 @@ FAMILIES = ["llama", "qwen2", "qwen3"]
 # Those with windows, experts or delta nets.
 HYBRID_FAMILIES = ["gemma3", "gemma4", "qwen3moe", "qwen35", "qwen35moe"]
 # Those that differ from one of the above in a few settings or in the layout of their weights.
-VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini"]
+VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini", "qwen3next"]
 LONG_VARIANTS = [pytest.param(shape, marks=pytest.mark.long) for shape in VARIANTS]
 
 
@@ -240,5 +243,5 @@ def mean_and_spread(shape: str, name: str, sizes: Sequence[int]) -> tuple[float,
     if name.endswith("A_log"):
         # From heads that forget at once to heads that remember the whole prompt.
         return -1.5, 1.5
-    is_offset = shape.startswith(("gemma3", "qwen35")) and "linear_attn" not in name
+    is_offset = shape.startswith(("gemma3", "qwen35", "qwen3next")) and "linear_attn" not in name
     return float(("norm" in name and not is_offset) or name.endswith("layer_scalar")), 0.2

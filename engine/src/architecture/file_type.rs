@@ -145,8 +145,10 @@ impl FileType {
         let with_values = |end: usize| {
             config.mixers[..end].iter().filter(|mixer| !mixer.attention().is_some_and(|of| of.keys_are_values)).count()
         };
-        let (values, down) =
-            (matches!(id.role, Value | QueryKeyValue | DeltaQkv), matches!(id.role, Down | ExpertsDown | SharedDown));
+        let (values, down) = (
+            matches!(id.role, Value | QueryKeyValue | DeltaQkv | DeltaQkvGate),
+            matches!(id.role, Down | ExpertsDown | SharedDown),
+        );
         Some(match (self, id.role) {
             (_, Head) => Q6_K,
             (_, Embedding) if config.tied => Q6_K,

@@ -1,8 +1,8 @@
 //! How GGUF's copy of a weight differs from transformers': in its shape, in its order, and in its values.
 
 use super::WeightRole::*;
-use super::{ModelConfig, WeightId};
-use crate::formats::convention::{Convention, Transposition, Values};
+use super::{DeltaInputs, FeedForward, Mixer, ModelConfig, WeightId};
+use crate::formats::convention::{Convention, Order, Values};
 
 /// The tensor that holds what each rotary frequency is divided by.
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
@@ -25,6 +25,23 @@ impl WeightId {
 }
 
 impl ModelConfig {
+    /// The same model with its matrices divided as an exported file has them. The experts' gates and ups are apart, since
+    /// llama.cpp does not take them fused for every family.
+    pub(crate) fn as_exported(&self) -> Self {
+        let mut config = self.clone();
+        for (mixer, feed_forward) in config.mixers.iter_mut().zip(&mut config.feed_forwards) {
+            if let Mixer::DeltaNet(net) = mixer
+                && net.inputs == DeltaInputs::Fused
+            {
+                net.inputs = DeltaInputs::FusedInParts;
+            }
+            if let FeedForward::Experts(experts) = feed_forward {
+                experts.fused = false;
+            }
+        }
+        config
+    }
+
     /// The shape of `id` in GGUF, which leaves out the axis of size 1 that two of transformers' tensors have.
     pub(crate) fn gguf_shape(&self, id: WeightId) -> Vec<usize> {
         match (id.role, &self.shape(id)[..]) {
@@ -45,25 +62,32 @@ impl ModelConfig {
     }
 
     /// How the columns of `id` are ordered. Unlike rows, these keep their order when a file is read.
-    pub(crate) fn gguf_column_order(&self, id: WeightId) -> Option<Transposition> {
-        let net = self.mixers[id.layer?].delta_net().filter(|_| id.role == DeltaOutput)?;
-        Some(Transposition { skipped: 0, grid: [net.key_heads, net.value_heads / net.key_heads], cell: net.value_dim })
+    pub(crate) fn gguf_column_order(&self, id: WeightId) -> Option<Order> {
+        let net = self.delta_net_of(id).filter(|net| id.role == DeltaOutput && net.inputs == DeltaInputs::Separate)?;
+        Some(Order::Transposed {
+            skipped: 0,
+            grid: [net.key_heads, net.value_heads / net.key_heads],
+            cell: net.value_dim,
+        })
     }
 
-    fn gguf_row_order(&self, id: WeightId) -> Option<Transposition> {
+    fn gguf_row_order(&self, id: WeightId) -> Option<Order> {
         let mixer = &self.mixers[id.layer?];
         if let Some(attention) = mixer.attention() {
             let interleaved = self.family.weights.interleaves_rope_in_gguf && matches!(id.role, Query | Key);
-            return interleaved.then_some(Transposition { skipped: 0, grid: [2, attention.head_dim / 2], cell: 1 });
+            return interleaved.then_some(Order::Transposed { skipped: 0, grid: [2, attention.head_dim / 2], cell: 1 });
+        }
+        let net = mixer.delta_net()?;
+        if net.inputs != DeltaInputs::Separate {
+            return self.fused_order(id);
         }
         // Neighbouring value heads share a key head in transformers, and in llama.cpp they take the key heads in turn.
-        let net = mixer.delta_net()?;
         let (skipped, cell) = match id.role {
             DeltaQkv | DeltaConvolution => (2 * net.key_heads * net.key_dim, net.value_dim),
             DeltaGate => (0, net.value_dim),
             DeltaAlpha | DeltaBeta | DeltaDecay | DeltaTimeBias => (0, 1),
             _ => return None,
         };
-        Some(Transposition { skipped, grid: [net.key_heads, net.value_heads / net.key_heads], cell })
+        Some(Order::Transposed { skipped, grid: [net.key_heads, net.value_heads / net.key_heads], cell })
     }
 }

@@ -4,6 +4,7 @@ mod config;
 mod config_json;
 mod families;
 mod file_type;
+mod fused_inputs;
 mod gguf_config;
 mod gguf_description;
 mod gguf_layout;
@@ -23,7 +24,9 @@ pub(crate) use gguf_description::Description;
 pub(crate) use gguf_layout::{LONG_ROPE_DIVISORS, ROPE_DIVISORS, SHORT_ROPE_DIVISORS};
 pub use rope::{LongRope, Rope, RopeScaling};
 pub use rope_overrides::{RopeOverrides, RopeScalingKind};
-pub use shapes::{AttentionShape, DeltaNetShape, DenseShape, ExpertsShape, FeedForward, Mixer, QueryScale};
+pub use shapes::{
+    AttentionShape, DeltaInputs, DeltaNetShape, DenseShape, ExpertsShape, FeedForward, Mixer, QueryScale,
+};
 pub use weight_id::{WeightId, WeightRole};
 pub use weights::Projection;
 pub use yarn::Yarn;

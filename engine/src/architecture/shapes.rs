@@ -75,9 +75,22 @@ pub struct DeltaNetShape {
     pub value_dim: usize,
     /// The tokens that the convolution spans.
     pub conv_width: usize,
+    /// How its input projections are divided into linear layers.
+    pub inputs: DeltaInputs,
     /// Whether the columns of `out_proj` are in GGUF's order of value heads, which take the key heads in turn.
     /// A quantised block may span heads, so it is the projection's input that has to be permuted.
     pub tiled_output: bool,
+}
+
+/// The linear layers that give a delta net its queries, keys and values, its gate `z`, and the rule's `b` and `a`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeltaInputs {
+    /// `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    Separate,
+    /// `in_proj_qkvz` and `in_proj_ba`, which LoRA adapts as wholes.
+    Fused,
+    /// The same, with the matrix of `in_proj_qkvz` in two parts that may differ in type, as GGUF has it.
+    FusedInParts,
 }
 
 /// What a layer does to each token alone.

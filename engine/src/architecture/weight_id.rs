@@ -44,6 +44,8 @@ roles! {
     DeltaGate: "linear_attn.in_proj_z.weight", "attn_gate.weight";
     DeltaBeta: "linear_attn.in_proj_b.weight", "ssm_beta.weight";
     DeltaAlpha: "linear_attn.in_proj_a.weight", "ssm_alpha.weight";
+    DeltaQkvGate: "linear_attn.in_proj_qkvz.weight", "ssm_in.weight";
+    DeltaBetaAlpha: "linear_attn.in_proj_ba.weight", "ssm_ba.weight";
     DeltaOutput: "linear_attn.out_proj.weight", "ssm_out.weight";
     DeltaConvolution: "linear_attn.conv1d.weight", "ssm_conv1d.weight";
     DeltaDecay: "linear_attn.A_log", "ssm_a";

@@ -3,7 +3,7 @@
 use lanefuse::{DType, QuantType};
 
 use super::WeightRole::{self, *};
-use super::{FeedForward, Mixer, ModelConfig, WeightId};
+use super::{DeltaInputs, FeedForward, Mixer, ModelConfig, WeightId};
 
 /// A linear layer inside a decoder layer. Its weight has `outputs` rows of `inputs` elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl ModelConfig {
                 [own, mixer.parameters(), feed_forward.parameters()].concat().iter().map(|role| role.in_layer(layer)),
             );
             for Projection { id, bias, .. } in self.projections(layer) {
-                weights.extend([id].into_iter().chain(bias.then(|| id.bias())));
+                weights.extend(self.parts(id).into_iter().chain(bias.then(|| id.bias())));
             }
         }
         weights.extend(present([(FinalNorm, true), (Head, !self.tied)]).into_iter().map(WeightId::from));
@@ -118,8 +118,15 @@ fn present<const COUNT: usize>(roles: [(WeightRole, bool); COUNT]) -> Vec<Weight
 impl Mixer {
     /// Its linear layers, and whether each has a bias.
     fn linears(&self) -> Vec<(WeightRole, bool)> {
-        let Self::Attention(shape) = self else {
-            return [DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha, DeltaOutput].map(|role| (role, false)).into();
+        let shape = match self {
+            Self::Attention(shape) => shape,
+            Self::DeltaNet(net) => {
+                let inputs: &[_] = match net.inputs {
+                    DeltaInputs::Separate => &[DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha],
+                    DeltaInputs::Fused | DeltaInputs::FusedInParts => &[DeltaQkvGate, DeltaBetaAlpha],
+                };
+                return inputs.iter().chain(&[DeltaOutput]).map(|&role| (role, false)).collect();
+            }
         };
         let inputs = match shape.fused {
             true => vec![QueryKeyValue],
@@ -146,6 +153,8 @@ impl Mixer {
             (Self::DeltaNet(of), DeltaQkv) => vec![of.channels(), hidden],
             (Self::DeltaNet(of), DeltaGate) => vec![of.value_heads * of.value_dim, hidden],
             (Self::DeltaNet(of), DeltaBeta | DeltaAlpha) => vec![of.value_heads, hidden],
+            (Self::DeltaNet(of), DeltaQkvGate) => vec![of.channels() + of.value_heads * of.value_dim, hidden],
+            (Self::DeltaNet(of), DeltaBetaAlpha) => vec![2 * of.value_heads, hidden],
             (Self::DeltaNet(of), DeltaOutput) => vec![hidden, of.value_heads * of.value_dim],
             (Self::DeltaNet(of), DeltaConvolution) => vec![of.channels(), 1, of.conv_width],
             (Self::DeltaNet(of), DeltaDecay | DeltaTimeBias) => vec![of.value_heads],

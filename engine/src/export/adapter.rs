@@ -5,9 +5,9 @@ use std::path::Path;
 use lanefuse::DType;
 
 use super::write_rows;
-use crate::architecture::{Description, FileType, ModelConfig, Projection};
+use crate::architecture::{Description, FileType, ModelConfig, Projection, WeightId};
 use crate::files::{Adapter, LoraWeights, ModelFolder};
-use crate::formats::convention::Transposition;
+use crate::formats::convention::Order;
 use crate::formats::gguf::{TensorInfo, TensorType, Value, writer};
 use crate::formats::{Tensor, json};
 use crate::{Error, Result, Setting};
@@ -17,10 +17,12 @@ struct Factor<'a> {
     info: TensorInfo,
     /// Its name in peft's file.
     source_name: String,
-    source: Tensor<'a>,
+    source: &'a Tensor<'a>,
+    /// Where its rows start among those of `source`.
+    first_row: usize,
     multiplier: f32,
-    row_order: Option<Transposition>,
-    column_order: Option<Transposition>,
+    row_order: Option<Order>,
+    column_order: Option<Order>,
 }
 
 /// Writes the peft adapter in `folder` to `output`, atomically, in a type of floats. No weight of `model` is read, and it
@@ -54,9 +56,13 @@ pub fn export_adapter(model: &ModelFolder, folder: &Path, output: &Path, file_ty
 
     // llama.cpp would take an alpha of zero for a scale of one.
     let alpha = adapted.iter().map(|(_, lora)| own_alpha(lora)).find(|&alpha| alpha != 0.0).unwrap_or(1.0);
-    let factors = Vec::from_iter(
-        adapted.into_iter().flat_map(|(projection, lora)| factors(config, &projection, lora, alpha, kind)),
-    );
+    let stored = if model.is_gguf() { config } else { &config.as_exported() };
+    let mut all = Vec::new();
+    for (projection, lora) in &adapted {
+        all.extend(
+            stored.parts(projection.id).into_iter().flat_map(|id| factors(stored, projection, id, lora, alpha, kind)),
+        );
+    }
     let text = |text: &str| Value::String(text.into());
     let metadata = Vec::from([
         ("general.architecture".into(), text(config.family.name)),
@@ -64,13 +70,13 @@ pub fn export_adapter(model: &ModelFolder, folder: &Path, output: &Path, file_ty
         ("adapter.type".into(), text("lora")),
         ("adapter.lora.alpha".into(), Value::F32(alpha)),
     ]);
-    let tensors = Vec::from_iter(factors.iter().map(|factor| factor.info.clone()));
+    let tensors = Vec::from_iter(all.iter().map(|factor| factor.info.clone()));
     writer::write(output, &metadata, &tensors, |index, file| {
-        let Factor { info, source_name, source: tensor, multiplier, row_order, column_order } = &factors[index];
+        let Factor { info, source_name, source: tensor, first_row, multiplier, row_order, column_order } = &all[index];
         let (values, columns) = (tensor.to_f32(), info.shape[1]);
-        let original = |order: &Option<Transposition>, stored| order.map_or(stored, |order| order.original(stored));
+        let original = |order: &Option<Order>, stored| order.map_or(stored, |order| order.original(stored));
         let row = |stored| {
-            let values = &values[original(row_order, stored) * columns..][..columns];
+            let values = &values[(first_row + original(row_order, stored)) * columns..][..columns];
             (0..columns).map(|stored| multiplier * values[original(column_order, stored)]).collect()
         };
         write_rows(file, kind, info.shape[0], row, |problem| Error::tensor(&source, source_name, problem))
@@ -82,16 +88,19 @@ fn own_alpha(lora: &LoraWeights) -> f32 {
     lora.scale * lora.rank as f32
 }
 
+/// For the weight `id`, which is `projection`'s matrix or a part of it.
+///
 /// A's columns and B's rows are in the order that the base's weight has in GGUF. A file has one `alpha`, so where a
 /// projection has another, B makes up the difference.
 fn factors<'a>(
     config: &ModelConfig,
     projection: &Projection,
-    lora: LoraWeights<'a>,
+    id: WeightId,
+    lora: &'a LoraWeights<'a>,
     alpha: f32,
     kind: TensorType,
 ) -> [Factor<'a>; 2] {
-    let (id, multiplier) = (projection.id, own_alpha(&lora) / alpha);
+    let multiplier = own_alpha(lora) / alpha;
     let [a_name, b_name] = Adapter::tensor_names(&projection.module);
     let info =
         |matrix, shape| TensorInfo { name: format!("{}.lora_{matrix}", config.family.gguf_name(id)), shape, kind };
@@ -99,15 +108,17 @@ fn factors<'a>(
         Factor {
             info: info('a', vec![lora.rank, projection.inputs]),
             source_name: a_name,
-            source: lora.a,
+            source: &lora.a,
+            first_row: 0,
             multiplier: 1.0,
             row_order: None,
             column_order: config.gguf_column_order(id),
         },
         Factor {
-            info: info('b', vec![projection.outputs, lora.rank]),
+            info: info('b', vec![config.shape(id)[0], lora.rank]),
             source_name: b_name,
-            source: lora.b,
+            source: &lora.b,
+            first_row: config.whole(id).1,
             multiplier,
             row_order: config.gguf_convention(id).rows,
             column_order: None,

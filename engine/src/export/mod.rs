@@ -12,7 +12,7 @@ use rayon::prelude::*;
 pub use self::adapter::export_adapter;
 use self::progress::Progress;
 use self::random::RandomWeights;
-use crate::architecture::{Description, FeedForward, FileType, ModelConfig, WeightId, WeightRole};
+use crate::architecture::{Description, FileType, ModelConfig, WeightId, WeightRole};
 use crate::files::gguf::vocabulary;
 use crate::files::{Adapter, LoraWeights, ModelFolder};
 use crate::formats::atomic::Sink;
@@ -44,15 +44,16 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
 
     let metadata = other_metadata(model, adapter.as_ref(), Some(&tokenizer), file_type)?;
     write(model, metadata, output, &outputs(config, file_type), |out, file| {
-        let original = Original::new(&weights, config, out)?;
+        let (whole, first_row) = config.whole(out.id);
+        let original = Original::new(&weights, config, whole)?;
         let lora = adapter
             .as_ref()
-            .zip(projections.iter().find(|one| one.id == out.id))
+            .zip(projections.iter().find(|one| one.id == whole))
             .map(|(adapter, projection)| adapter.get(projection));
         let update = lora.transpose()?.flatten().map(Update::new);
         let (convention, column_order) = (config.gguf_convention(out.id), config.gguf_column_order(out.id));
         let row = |stored| {
-            let row = convention.rows.map_or(stored, |order| order.original(stored));
+            let row = first_row + convention.rows.map_or(stored, |order| order.original(stored));
             let mut values = original.row(row);
             if let Some(update) = &update {
                 update.add_to_row(row, &mut values);
@@ -60,7 +61,7 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
             let column = |stored| column_order.map_or(stored, |order| order.original(stored));
             (0..values.len()).map(|stored| convention.values.stored(values[column(stored)])).collect()
         };
-        let refuse = |problem| Error::tensor(Path::new(model.name()), &config.name(out.id), problem);
+        let refuse = |problem| Error::tensor(Path::new(model.name()), &config.name(whole), problem);
         write_rows(file, out.info.kind, out.shape.iter().product::<usize>() / original.columns, row, refuse)
     })
 }
@@ -84,19 +85,12 @@ fn refuse_gguf(model: &ModelFolder) -> Result<()> {
     if model.is_gguf() { Err(model.error(problem)) } else { Ok(()) }
 }
 
-/// The experts' gates and ups are apart, since llama.cpp does not take them fused for every family.
 fn outputs(config: &ModelConfig, file_type: FileType) -> Vec<OutputTensor> {
-    let mut apart = config.clone();
-    for feed_forward in &mut apart.feed_forwards {
-        if let FeedForward::Experts(experts) = feed_forward {
-            experts.fused = false;
-        }
-    }
     let out = |id| {
         let (name, kind) = (config.family.gguf_name(id), file_type.tensor_type(config, id));
         OutputTensor { id, shape: config.shape(id), info: TensorInfo { name, shape: config.gguf_shape(id), kind } }
     };
-    apart.weights().into_iter().map(out).collect()
+    config.as_exported().weights().into_iter().map(out).collect()
 }
 
 fn write(
@@ -192,9 +186,10 @@ struct Original<'a> {
 }
 
 impl<'a> Original<'a> {
-    fn new(weights: &'a Weights, config: &ModelConfig, OutputTensor { id, shape, .. }: &OutputTensor) -> Result<Self> {
+    fn new(weights: &'a Weights, config: &ModelConfig, id: WeightId) -> Result<Self> {
+        let shape = config.shape(id);
         let half = [WeightRole::ExpertsGate, WeightRole::ExpertsUp].iter().position(|&role| role == id.role);
-        let stored = WeightId { role: half.map_or(id.role, |_| WeightRole::ExpertsGateUp), ..*id };
+        let stored = WeightId { role: half.map_or(id.role, |_| WeightRole::ExpertsGateUp), ..id };
         let tensor = weights.get(&config.name(stored), &config.shape(stored))?;
         Ok(Self { tensor, columns: shape[1..].last().copied().unwrap_or(1), half: half.map(|half| (half, shape[1])) })
     }

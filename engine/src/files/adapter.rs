@@ -51,6 +51,10 @@ impl Adapter {
                 "adapts routed experts, which is not supported; merge it with peft",
             ));
         }
+        for (projection, order) in model.fused_orders() {
+            let [_, b] = Self::tensor_names(&projection.module);
+            weights.set_row_order(&b, order);
+        }
         let adapter = Self { folder: folder.into(), config, weights };
         let mut used = HashSet::new();
         for projection in model.all_projections() {

@@ -153,6 +153,9 @@ impl ModelFolder {
         };
         weights.keep_text_model("");
         weights.fuse_experts(&self.config)?;
+        for (projection, order) in self.config.fused_orders() {
+            weights.set_row_order(&self.config.name(projection.id), order);
+        }
         let expected = BTreeMap::from_iter(self.config.tensors());
         for (name, shape) in &expected {
             weights.float_type(name, shape)?;

@@ -222,8 +222,9 @@ impl ModelConfig {
     fn lora_targets(&self) -> Vec<String> {
         let mut targets = Vec::new();
         for projection in self.all_projections() {
-            let short = projection.module.rsplit('.').next().unwrap_or_default();
-            let target = if self.names_routed_experts(short) { format!("mlp.{short}") } else { short.into() };
+            let mut parts = projection.module.rsplit('.');
+            let (short, parent) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+            let target = if self.names_routed_experts(short) { format!("{parent}.{short}") } else { short.into() };
             if !targets.contains(&target) {
                 targets.push(target);
             }

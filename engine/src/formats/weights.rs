@@ -11,7 +11,7 @@ use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 
 use super::Floats;
-use super::convention::Convention;
+use super::convention::{Convention, Order};
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -204,6 +204,11 @@ impl Weights {
     pub(crate) fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
         let entries = std::mem::take(&mut self.entries).into_iter();
         self.entries = entries.filter_map(|(name, entry)| Some((new_name(&name)?, entry))).collect();
+    }
+
+    /// Says that the file has the rows of the tensor `name`, if there is one, in `order`.
+    pub(crate) fn set_row_order(&mut self, name: &str, order: Order) {
+        self.entries.get_mut(name).into_iter().for_each(|entry| entry.convention.rows = Some(order));
     }
 
     /// Replaces `pieces`, which must be of one type and have `piece_shape`, with one tensor of them all.

@@ -49,7 +49,8 @@ impl DeltaNet {
         let &DeltaNetShape { key_heads, value_heads, key_dim, value_dim, tiled_output, .. } = shape;
         let (config, heads) = (builder.config, DeltaHeads { key_heads, value_heads, key_dim, value_dim });
         heads.check()?;
-        let input = Linear::new(builder, layer, &[DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha])?;
+        let input =
+            Linear::new(builder, layer, &[DeltaQkv, DeltaGate, DeltaBeta, DeltaAlpha, DeltaQkvGate, DeltaBetaAlpha])?;
         let output = Linear::new(builder, layer, &[DeltaOutput])?;
         let mut weight = |role: WeightRole| builder.weight(&[role.in_layer(layer)]);
         Ok(Self {

@@ -53,7 +53,7 @@ impl Linear {
         let (config, mut matrices, mut outputs) = (builder.config, Vec::new(), 0);
         let projections =
             Vec::from_iter(config.projections(layer).into_iter().filter(|of| roles.contains(&of.id.role)));
-        let ids = Vec::from_iter(projections.iter().map(|of| of.id));
+        let ids = Vec::from_iter(projections.iter().flat_map(|of| config.parts(of.id)));
         for run in ids.chunk_by(|&a, &b| config.quant_type(a) == config.quant_type(b)) {
             let matrix = builder.matrix(run)?;
             let first = outputs;

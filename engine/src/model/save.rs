@@ -1,11 +1,13 @@
 //! Writes a model's weights in transformers' and peft's layouts, one tensor at a time.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use lanefuse::{DType, Matmul, Tensor};
 
 use super::tensors::bytes;
 use super::{Model, NamedWeight};
+use crate::architecture::Projection;
 use crate::files::Adapter;
 use crate::formats::{SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
 use crate::{Error, Result};
@@ -25,13 +27,15 @@ impl Model {
             return Err(Error::Setting("quantised weights cannot be saved as safetensors".into()));
         }
         let all = Vec::from_iter(self.stages.iter().flat_map(|stage| stage.weights.iter().chain(&stage.constants)));
+        let in_file_order = self.in_file_order(|projection| self.config.name(projection.id));
         write_model_weights(folder, &specs(all.iter().copied()), SHARD_BYTES, |index| {
             let NamedWeight { name, value, .. } = all[index];
             let adapters = self.last_stage().adapters.as_ref().zip(name.strip_suffix(".weight"));
-            match adapters.and_then(|(adapters, module)| adapters.of_module(module)) {
+            let bytes = match adapters.and_then(|(adapters, module)| adapters.of_module(module)) {
                 Some((matrices, scale)) => merged(value, matrices, scale),
                 None => bytes(value),
-            }
+            };
+            Ok(in_file_order(name, bytes?))
         })
     }
 
@@ -41,8 +45,20 @@ impl Model {
         let weights = adapters.weights();
         let mut specs = specs(weights);
         specs.iter_mut().for_each(|spec| spec.name = adapters.config.stored_name(&spec.name));
-        write_safetensors(&folder.join(Adapter::WEIGHTS_FILE), &specs, |index| bytes(&weights[index].value))?;
+        let in_file_order = self.in_file_order(|projection| Adapter::tensor_names(&projection.module)[1].clone());
+        let stored = |index: usize| Ok(in_file_order(&weights[index].name, bytes(&weights[index].value)?));
+        write_safetensors(&folder.join(Adapter::WEIGHTS_FILE), &specs, stored)?;
         adapters.config.write(folder, base_model)
+    }
+
+    /// Reorders a named tensor's bytes for its file, if `name_of` gives that name for a fused projection.
+    fn in_file_order(&self, name_of: impl Fn(&Projection) -> String) -> impl Fn(&str, Vec<u8>) -> Vec<u8> {
+        let orders =
+            BTreeMap::from_iter(self.config.fused_orders().map(|(of, order)| (name_of(&of), (order, of.outputs))));
+        move |name, bytes| match orders.get(name) {
+            Some(&(order, rows)) => order.store(&bytes, rows),
+            None => bytes,
+        }
     }
 }
 

@@ -240,3 +240,28 @@ fn what_cannot_be_stored_is_refused_and_the_earlier_file_stays() {
     write_json(&path, &with(tokenizer, json!({"pre_tokenizer": {"type": "Whitespace"}})));
     assert_refused(exported(&folder, None, "f32"), &["tokenizer cannot be exported"]);
 }
+
+#[test]
+fn a_fused_delta_projection_is_exported_part_by_part_and_read_in_either_layout() {
+    let next = json!({
+        "model_type": "qwen3_next", "head_dim": 8, "full_attention_interval": 2, "num_experts": 2, "num_experts_per_tok": 1,
+        "moe_intermediate_size": 4, "shared_expert_intermediate_size": 4, "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 1, "linear_value_head_dim": 1,
+    });
+    // The folder's rows are q k v v z z for each of the two key heads, and b b a a.
+    let folder = numbered_model(next, 1.0);
+    let mut file = exported(&folder, None, "f32").unwrap();
+    assert_eq!(file.first_column("blk.0.attn_qkv.weight"), [0.0, 6.0, 1.0, 7.0, 2.0, 3.0, 8.0, 9.0]);
+    assert_eq!(file.first_column("blk.0.attn_gate.weight"), [4.0, 5.0, 10.0, 11.0]);
+    assert_eq!(file.first_column("blk.0.ssm_ba.weight"), IN_ORDER);
+
+    // The first GGUF files had the folder's matrix as it is.
+    file.tensors.remove("blk.0.attn_gate.weight");
+    file.tensors.remove("blk.0.attn_qkv.weight");
+    file.tensors.insert("blk.0.ssm_in.weight".into(), (vec![16, 12], 0, file.data.len()));
+    file.data.extend(DType::F32.encode(&Vec::from_iter((0..12 * 16).map(|at| (at / 16) as f32))));
+    let [found, expected] = [file.open().unwrap(), ModelFolder::open(folder.path()).unwrap()].map(|model| {
+        model.weights().unwrap().get("model.layers.0.linear_attn.in_proj_qkvz.weight", &[12, 16]).unwrap().to_f32()
+    });
+    assert_eq!(found, expected);
+}

@@ -12,6 +12,7 @@ mod qwen3;
 mod qwen35;
 mod qwen35moe;
 mod qwen3moe;
+mod qwen3next;
 
 use std::fmt;
 
@@ -25,6 +26,7 @@ const ALL: &[&Family] = &[
     &qwen2::FAMILY,
     &qwen3::FAMILY,
     &qwen3moe::FAMILY,
+    &qwen3next::FAMILY,
     &qwen35::FAMILY,
     &qwen35moe::FAMILY,
     &gemma3::FAMILY,

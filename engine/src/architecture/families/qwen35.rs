@@ -8,7 +8,7 @@ use super::{Family, WeightLayout};
 use crate::architecture::config::limit;
 use crate::architecture::config_json::{ConfigJson, FULL_ATTENTION};
 use crate::architecture::{
-    AttentionShape, DeltaNetShape, Description, FeedForward, GgufConfig, Mixer, ModelConfig, WeightRole,
+    AttentionShape, DeltaInputs, DeltaNetShape, Description, FeedForward, GgufConfig, Mixer, ModelConfig, WeightRole,
 };
 use crate::formats::gguf::Value;
 
@@ -22,7 +22,7 @@ pub(super) const FAMILY: Family = Family {
             "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 32, "num_key_value_heads": 4,
         }))
     },
-    from_json: |json| from_json(json, json.dense()?.into()),
+    from_json: |json| from_json(json, |_| Ok(json.dense()?.into())),
     from_gguf: |gguf| from_gguf(gguf, |layer| Ok(gguf.dense(layer)?.into())),
     to_gguf,
     weights: WeightLayout {
@@ -50,7 +50,10 @@ pub(super) fn defaults(mut own: serde_json::Value) -> serde_json::Value {
     own
 }
 
-pub(super) fn from_json(json: &ConfigJson, feed_forward: FeedForward) -> Result<ModelConfig, String> {
+pub(super) fn from_json(
+    json: &ConfigJson,
+    feed_forward: impl Fn(usize) -> Result<FeedForward, String>,
+) -> Result<ModelConfig, String> {
     let bias = json.flag("attention_bias")?;
     let attention = gated(AttentionShape { qkv_bias: bias, output_bias: bias, ..json.attention()? });
     let (key_heads, value_heads) = json.head_counts("linear_num_key_heads", "linear_num_value_heads")?;
@@ -60,6 +63,7 @@ pub(super) fn from_json(json: &ConfigJson, feed_forward: FeedForward) -> Result<
         key_dim: json.size("linear_key_head_dim", limit::HEAD_DIM)?,
         value_dim: json.size("linear_value_head_dim", limit::HEAD_DIM)?,
         conv_width: json.size("linear_conv_kernel_dim", limit::CONV_WIDTH)?,
+        inputs: DeltaInputs::Separate,
         tiled_output: false,
     };
     let kinds = json.layer_types(&[LINEAR_ATTENTION, FULL_ATTENTION])?;
@@ -68,7 +72,7 @@ pub(super) fn from_json(json: &ConfigJson, feed_forward: FeedForward) -> Result<
             Some(kinds) => kinds[layer] == LINEAR_ATTENTION,
             None => is_recurrent(layer, json.size("full_attention_interval", usize::MAX)?),
         };
-        Ok((if recurrent { Mixer::DeltaNet(delta_net) } else { attention.clone().into() }, feed_forward))
+        Ok((if recurrent { Mixer::DeltaNet(delta_net) } else { attention.clone().into() }, feed_forward(layer)?))
     })?;
     Ok(ModelConfig { norm_offset: 1.0, ..config })
 }
@@ -92,6 +96,7 @@ pub(super) fn from_gguf(
         key_dim: head_dim,
         value_dim: head_dim,
         conv_width: gguf.size("ssm.conv_kernel", None, limit::CONV_WIDTH)?,
+        inputs: DeltaInputs::Separate,
         tiled_output: key_heads > 1 && value_heads > key_heads,
     };
     let interval = gguf.size("full_attention_interval", Some(4), usize::MAX)?;
@@ -107,12 +112,22 @@ pub(super) fn from_gguf(
 }
 
 fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
+    let mut description = describe_layers(config)?;
+    // The pairs take the three positions in turn. One that no section covers would stand still.
+    let pairs = config.main_attention().map_or(0, |shape| shape.rope.width as i32 / 2);
+    let sections = [(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0];
+    description.set("rope.dimension_sections", Value::Array(sections.map(Value::I32).into()));
+    Ok(description)
+}
+
+/// All but RoPE's three positions.
+pub(super) fn describe_layers(config: &ModelConfig) -> Result<Description, &'static str> {
     let first_attention = config.mixers.iter().position(|mixer| mixer.attention().is_some());
     let interval = first_attention.unwrap_or(config.layers()) + 1;
     let regular =
         (0..).zip(&config.mixers).all(|(at, mixer)| mixer.delta_net().is_some() == is_recurrent(at, interval));
     let delta_net = config.mixers.iter().find_map(Mixer::delta_net);
-    let (true, Some(attention), Some(delta_net)) = (regular, config.attentions().next(), delta_net) else {
+    let (true, Some(_), Some(delta_net)) = (regular, first_attention, delta_net) else {
         return Err("`layer_types` but delta nets with attention at a fixed interval");
     };
     if delta_net.key_dim != delta_net.value_dim {
@@ -125,10 +140,6 @@ fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
     description.size("ssm.group_count", delta_net.key_heads);
     description.size("ssm.time_step_rank", delta_net.value_heads);
     description.size("ssm.inner_size", delta_net.value_heads * delta_net.value_dim);
-    // The pairs take the three positions in turn. One that no section covers would stand still.
-    let pairs = attention.rope.width as i32 / 2;
-    let sections = [(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0];
-    description.set("rope.dimension_sections", Value::Array(sections.map(Value::I32).into()));
     Ok(description)
 }
 

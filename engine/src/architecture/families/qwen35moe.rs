@@ -23,10 +23,10 @@ pub(super) const FAMILY: Family = Family {
 
 fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
     let shared_width = Some(json.size("shared_expert_intermediate_size", limit::WIDTH)?);
-    qwen35::from_json(json, ExpertsShape { shared_width, ..json.experts()? }.into())
+    qwen35::from_json(json, |_| Ok(ExpertsShape { shared_width, ..json.experts()? }.into()))
 }
 
-fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
+pub(super) fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
     let dense_width = gguf.size("feed_forward_length", None, limit::WIDTH).ok();
     let shared_width = Some(gguf.size("expert_shared_feed_forward_length", dense_width, limit::WIDTH)?);
     qwen35::from_gguf(gguf, |layer| Ok(ExpertsShape { shared_width, ..gguf.experts(layer)? }.into()))

@@ -19,7 +19,7 @@ pub(super) const FAMILY: Family = Family {
     },
     from_json,
     from_gguf,
-    to_gguf,
+    to_gguf: |config| check_feed_forwards(config).and_then(|()| Description::without_divisors_or_output_bias(config)),
     // Its experts were once linear layers, and peft still knows them by those names.
     weights: WeightLayout { peft_names_of_experts: &["gate_proj", "up_proj", "down_proj"], ..WeightLayout::USUAL },
 };
@@ -27,20 +27,28 @@ pub(super) const FAMILY: Family = Family {
 fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
     // Unlike Qwen2's and Qwen3's, this switch acts on every layer.
     let attention = AttentionShape { window: json.switched_window()?, ..qwen3::attention_from_json(json)? };
-    let experts = ExpertsShape { normalise: json.flag("norm_topk_prob")?, ..json.experts()? };
+    json.decoder(|layer| Ok((attention.clone().into(), feed_forward(json, layer, None)?)))
+}
+
+/// Experts, unless the config makes `layer` dense.
+pub(super) fn feed_forward(
+    json: &ConfigJson,
+    layer: usize,
+    shared_width: Option<usize>,
+) -> Result<FeedForward, String> {
+    let experts = ExpertsShape { normalise: json.flag("norm_topk_prob")?, shared_width, ..json.experts()? };
     let dense_layers: Vec<usize> = json.get("mlp_only_layers")?.unwrap_or_default();
     let step = json.size("decoder_sparse_step", limit::LAYERS)?;
-    json.decoder(|layer| {
-        let has_experts = !dense_layers.contains(&layer) && (layer + 1).is_multiple_of(step);
-        Ok((attention.clone().into(), if has_experts { experts.into() } else { json.dense()?.into() }))
-    })
+    let has_experts = !dense_layers.contains(&layer) && (layer + 1).is_multiple_of(step);
+    Ok(if has_experts { experts.into() } else { json.dense()?.into() })
 }
 
 fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
     gguf.decoder(|layer| Ok((qwen3::attention_from_gguf(gguf, layer)?.into(), gguf.experts(layer)?.into())))
 }
 
-fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
+/// Names what GGUF cannot describe of them.
+pub(super) fn check_feed_forwards(config: &ModelConfig) -> Result<(), &'static str> {
     for feed_forward in &config.feed_forwards {
         match feed_forward {
             FeedForward::Dense(_) => return Err("dense layers (`mlp_only_layers`, `decoder_sparse_step`)"),
@@ -48,5 +56,5 @@ fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
             FeedForward::Experts(_) => {}
         }
     }
-    Description::without_divisors_or_output_bias(config)
+    Ok(())
 }
