@@ -46,27 +46,33 @@ pub fn unsupported_dtype(dtype: DType) -> Error {
 /// On CUDA, asking for a pointer also marks a read or a write at this point of the stream, for other streams to wait
 /// for. So ask once more after the work on that memory is queued.
 pub trait Memory {
+    /// How many elements it holds.
+    fn length(&self) -> Result<usize>;
     /// The first element, to read.
     fn pointer(&self) -> Result<*const c_void>;
     /// The first element, to write.
     fn pointer_mut(&mut self) -> Result<*mut c_void>;
 }
 
-/// Evaluates `$pointer` for the `$elements` of `$buffer`, whose enum `$kind` has a variant for each type.
+/// Evaluates `$result` for the `$elements` of `$buffer`, whose enum `$kind` has a variant for each type.
 macro_rules! for_any_dtype {
-    ($kind:ident, $buffer:expr, $dtype:expr, $elements:ident => $pointer:expr) => {
+    ($kind:ident, $buffer:expr, $dtype:expr, $elements:ident => $result:expr) => {
         match $buffer {
-            $kind::F32($elements) => Ok($pointer),
-            $kind::BF16($elements) => Ok($pointer),
-            $kind::F16($elements) => Ok($pointer),
-            $kind::U32($elements) => Ok($pointer),
-            $kind::U8($elements) => Ok($pointer),
+            $kind::F32($elements) => Ok($result),
+            $kind::BF16($elements) => Ok($result),
+            $kind::F16($elements) => Ok($result),
+            $kind::U32($elements) => Ok($result),
+            $kind::U8($elements) => Ok($result),
             _ => Err(unsupported_dtype($dtype)),
         }
     };
 }
 
 impl Memory for CpuStorage {
+    fn length(&self) -> Result<usize> {
+        for_any_dtype!(Self, self, self.dtype(), elements => elements.len())
+    }
+
     fn pointer(&self) -> Result<*const c_void> {
         for_any_dtype!(Self, self, self.dtype(), elements => elements.as_ptr().cast())
     }
@@ -77,6 +83,15 @@ impl Memory for CpuStorage {
 }
 
 impl Memory for Storage {
+    fn length(&self) -> Result<usize> {
+        match self {
+            Self::Cpu(storage) => storage.length(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(storage) => storage.length(),
+            _ => Err(unsupported_device()),
+        }
+    }
+
     fn pointer(&self) -> Result<*const c_void> {
         match self {
             Self::Cpu(storage) => storage.pointer(),
@@ -127,6 +142,10 @@ mod cuda {
     }
 
     impl Memory for CudaStorage {
+        fn length(&self) -> Result<usize> {
+            for_any_dtype!(CudaStorageSlice, &self.slice, self.dtype(), slice => slice.len())
+        }
+
         fn pointer(&self) -> Result<*const c_void> {
             let stream = self.device.cuda_stream();
             for_any_dtype!(CudaStorageSlice, &self.slice, self.dtype(), slice => slice.device_ptr(&stream).0 as _)

@@ -11,8 +11,9 @@ use crate::views::{Input, SharedDevice};
 /// `hidden` is `[rows, width]` and `weight` is `[vocabulary, width]`, as in `candle_nn::Linear`. Both are f32, bf16 or f16,
 /// with any strides. `targets` is `[rows]` of u32.
 ///
-/// A row whose target lies past the vocabulary, as [`Self::IGNORE`] does, has a loss and a gradient of zero. For the mean
-/// over the other rows, divide the losses' sum by their number.
+/// A row whose target lies past the vocabulary, as [`Self::IGNORE`] does, has a loss and a gradient of zero. Its hidden
+/// state must still be finite, or the weight's gradient becomes NaN. For the mean over the other rows,
+/// divide the losses' sum by their number.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor, Var};

@@ -6,7 +6,7 @@ use candle_nn::{Optimizer, ParamsAdamW};
 use lanefuse::{Algorithm, Parameter};
 
 use crate::backend::Memory;
-use crate::views::SharedDevice;
+use crate::views::{SharedDevice, check_layout};
 
 /// Takes the place of `candle_nn::AdamW`, with the same settings. It updates each variable where it lies, in one pass.
 ///
@@ -125,12 +125,19 @@ impl Updater {
     fn new(vars: Vec<Var>, algorithm: Algorithm, learning_rate: f64, weight_decay: f64) -> Result<Self> {
         let mut variables: Vec<Variable> = Vec::new();
         // Integers never get a gradient.
-        for (index, var) in vars.into_iter().enumerate().filter(|(_, var)| var.dtype().is_float()) {
+        let is_trained = |var: &Var| var.dtype().is_float() && var.elem_count() > 0;
+        for (index, var) in vars.into_iter().enumerate().filter(|(_, var)| is_trained(var)) {
+            let (storage, layout) = var.storage_and_layout();
+            if !layout.is_contiguous() {
+                bail!("variable {index} is not contiguous");
+            }
             let dtype = match var.dtype() {
                 DType::F32 => lanefuse::DType::F32,
                 DType::BF16 => lanefuse::DType::BF16,
                 other => bail!("variable {index} is {}, but lanefuse's optimisers take f32 and bf16", other.as_str()),
             };
+            check_layout(&*storage, layout)?;
+            drop(storage);
             let known =
                 variables.iter().map(|other| &other.device).find(|known| known.candle.same_device(var.device()));
             let device = known.map_or_else(|| SharedDevice::new(var.device()), |known| Ok(known.clone()))?;
@@ -175,7 +182,11 @@ impl Updater {
                     .map(|of| format!("{:?} of {} on {:?}", of.dims(), of.dtype().as_str(), of.device()));
                 bail!("a gradient is {found}, but its variable is {wanted}");
             }
-            updates.push((Update { updater: self, variable, seed }, gradient.contiguous()?));
+            let gradient = gradient.contiguous()?;
+            let (storage, layout) = gradient.storage_and_layout();
+            check_layout(&*storage, layout)?;
+            drop(storage);
+            updates.push((Update { updater: self, variable, seed }, gradient));
         }
         updates.into_iter().try_for_each(|(update, gradient)| update.variable.var.inplace_op2(&gradient, &update))?;
         self.steps += 1;
@@ -194,8 +205,10 @@ struct Update<'a> {
 impl Update<'_> {
     fn run<M: Memory>(&self, weight: &mut M, layout: &Layout, gradient: &M, gradient_layout: &Layout) -> Result<()> {
         let Variable { state, device, var } = self.variable;
-        // SAFETY: both buffers are of the variable's type and device, and each comes with its layout. They are borrowed
-        // until the views are dropped, the weight exclusively, and an optimiser only reads the gradient.
+        let (layout, gradient_layout) = (&as_matrices(layout), &as_matrices(gradient_layout));
+        // SAFETY: both buffers are of the variable's type and device, and were checked to be contiguous and to cover their
+        // layouts. They are borrowed until the views are dropped, the weight exclusively, and an optimiser only reads the
+        // gradient.
         let parameter = unsafe {
             let gradient = device.view(gradient.pointer()?.cast_mut(), var.dtype(), gradient_layout)?;
             Parameter::new(&device.view(weight.pointer_mut()?, var.dtype(), layout)?, &gradient)
@@ -203,6 +216,16 @@ impl Update<'_> {
         self.updater.update(parameter.state(state), self.seed).map_err(Error::wrap)?;
         // Marks the read and the write.
         gradient.pointer().and(weight.pointer_mut()).map(drop)
+    }
+}
+
+/// A contiguous layout with all axes before the last two as one, since lanefuse takes no more than four.
+fn as_matrices(layout: &Layout) -> Layout {
+    match *layout.dims() {
+        [ref batches @ .., rows, columns] => {
+            Layout::contiguous_with_offset((batches.iter().product::<usize>(), rows, columns), layout.start_offset())
+        }
+        _ => layout.clone(),
     }
 }
 

@@ -31,9 +31,11 @@ impl SharedDevice {
             bail!("all tensors must be on one device, {wanted:?}, but {name} is on {found:?}");
         }
         let (storage, layout) = tensor.storage_and_layout();
-        // SAFETY: the layout is this storage's. The lock keeps writers away while the view lives, and nothing in this
-        // crate writes to an input.
-        let view = storage.pointer().and_then(|start| unsafe { self.view(start.cast_mut(), tensor.dtype(), layout) });
+        let view = check_layout(&*storage, layout).and_then(|()| storage.pointer()).and_then(|start| {
+            // SAFETY: the storage covers the layout. The lock keeps writers away while the view lives, and nothing in this
+            // crate writes to an input.
+            unsafe { self.view(start.cast_mut(), tensor.dtype(), layout) }
+        });
         Ok(Input { view: view.map_err(|error| Error::msg(format!("{name}: {error}")))?, storage })
     }
 
@@ -68,6 +70,18 @@ impl SharedDevice {
         unsafe { lanefuse::Tensor::from_raw_parts(&self.lanefuse, first, dtype, layout.dims(), layout.stride()) }
             .map_err(Error::wrap)
     }
+}
+
+/// candle's safe functions can make a tensor that is larger than its buffer.
+pub fn check_layout(buffer: &impl Memory, layout: &Layout) -> Result<()> {
+    let (length, shape) = (buffer.length()?, layout.dims());
+    let last = shape.iter().zip(layout.stride()).fold(layout.start_offset(), |last, (size, &stride)| {
+        last.saturating_add(size.saturating_sub(1).saturating_mul(stride))
+    });
+    if last >= length && !shape.contains(&0) {
+        bail!("a tensor of {shape:?} reaches past its buffer of {length} elements");
+    }
+    Ok(())
 }
 
 /// A view of one of candle's tensors, with the lock for reading it. No clone of the view may outlive this.

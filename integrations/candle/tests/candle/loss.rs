@@ -84,3 +84,12 @@ fn wrong_input_is_an_error() -> Result<()> {
     assert_refused(LinearCrossEntropy::new(&hidden, &weight, &good).soft_cap(0.0).run(), &["soft_cap"]);
     Ok(())
 }
+
+#[test]
+fn a_tensor_that_is_larger_than_its_buffer_is_refused() -> Result<()> {
+    let hidden = random((1, WIDTH), 1);
+    let one_row = hidden.storage_and_layout().0.try_clone(hidden.layout())?;
+    let weight = Tensor::from_storage(one_row, (VOCABULARY, WIDTH), candle_core::op::BackpropOp::none(), false);
+    assert_refused(LinearCrossEntropy::new(&hidden, &weight, &targets(1)).run(), &["past its buffer of 16"]);
+    Ok(())
+}

@@ -128,3 +128,20 @@ fn wrong_input_is_an_error_and_changes_nothing() -> Result<()> {
     assert_eq!(values(&first), before);
     Ok(())
 }
+
+#[test]
+fn variables_may_have_five_axes_or_no_elements() -> Result<()> {
+    let make = || vec![variable((2, 3, 2, 4, 5), 1), variable((3, 0), 2)];
+    let gradients = |variables: &[Var]| store(variables.iter().map(|variable| (variable, random(variable.shape(), 3))));
+    let (ours, theirs, params) = (make(), make(), ParamsAdamW { lr: 0.1, ..ParamsAdamW::default() });
+    AdamW::new(ours.clone(), params.clone())?.step(&gradients(&ours))?;
+    candle_nn::AdamW::new(theirs.clone(), params)?.step(&gradients(&theirs[..1]))?;
+    assert_close(&ours[0], &theirs[0], tolerance(DType::F32));
+
+    let folded = vec![Var::from_tensor(&ours[0].reshape((12, 4, 5))?.copy()?.detach())?];
+    for variables in [&ours, &folded] {
+        Adafactor::new(variables.clone(), ParamsAdafactor::default())?.step(&gradients(variables))?;
+    }
+    assert_eq!(values(&ours[0]), values(&folded[0]));
+    Ok(())
+}
