@@ -52,7 +52,8 @@ impl Tensor {
     ///
     /// `pointer` must be memory of `device` (initialised host memory, for the CPU) that covers everything from the first
     /// element to the last. It must be writable, since any view can be given to an operation as its output: on the CPU
-    /// that rules out a read-only mapping, and memory that a `&[T]` points to.
+    /// that rules out a read-only mapping, and memory that a `&[T]` points to. The one exception is a view that you keep to
+    /// yourself, and only ever pass as an input.
     ///
     /// It must stay allocated until every view of it is dropped and the device has finished the work queued on them.
     /// Whatever else uses that memory must be ordered with that work, as sharing a stream does.

@@ -32,6 +32,7 @@ fn the_filters_apply_in_llama_cpps_order() {
         let cold = Sampling::unfiltered().top_p(0.5).min_p(0.6).temperature(0.5);
         assert_eq!(counts(cold, 25), [0, 16, 0, 9], "{device}");
         assert_eq!(counts(Sampling::unfiltered().min_p(2.0), 3), [0, 3, 0, 0], "{device}");
+        assert_eq!(draws(&device, &[f32::INFINITY; 4], &Sampling::unfiltered().min_p(2.0), 3), [0; 3], "{device}");
     }
 }
 

@@ -1,8 +1,8 @@
 //! The settings of one reply.
 
-use crate::Result;
 use crate::files::SamplingDefaults;
 use crate::generate::{Request, SamplingSettings, random_seed};
+use crate::{Error, Result};
 
 /// How long a reply may be, and how its tokens are drawn.
 ///
@@ -70,6 +70,11 @@ impl ReplyOptions {
 
     /// For a model that has these sampling settings of its own.
     pub(crate) fn request(&self, prompt: Vec<u32>, model: SamplingDefaults) -> Result<Request> {
+        for (name, value) in [("top_p", self.sampling.top_p), ("min_p", self.sampling.min_p)] {
+            if let Some(value) = value.filter(|value| !(0.0..=1.0).contains(value)) {
+                return Err(Error::Setting(format!("{name} must be from 0 to 1, but is {value}")));
+            }
+        }
         let sampler =
             SamplingSettings::new(self.sampling, model).sampler_with(self.seed.unwrap_or_else(random_seed))?;
         Ok(Request::new(prompt, self.max_tokens.unwrap_or(usize::MAX), sampler))

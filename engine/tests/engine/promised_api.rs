@@ -210,6 +210,8 @@ fn bad_requests_are_refused_and_the_model_goes_on() {
     assert_refused(model.complete("", &greedy()), &["the prompt is empty"]);
     assert_refused(model.complete("a", &greedy().temperature(f32::NAN)), &["temperature", "finite"]);
     assert_refused(model.complete("a", &greedy().repeat_penalty(0.0)), &["repeat_penalty", "positive"]);
+    assert_refused(model.complete("a", &greedy().top_p(95.0)), &["top_p", "from 0 to 1"]);
+    assert_refused(model.complete("a", &greedy().min_p(-0.1)), &["min_p", "from 0 to 1"]);
     assert_refused(model.complete(&"a".repeat(256), &greedy()), &["256 tokens", "ctx_size"]);
     assert_eq!(answers(&mut model), before);
 

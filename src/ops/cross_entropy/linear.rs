@@ -26,7 +26,8 @@ pub fn head_chunk(vocabulary: usize, dtype: DType) -> usize {
 /// `[vocabulary, width]`, of one float type, to which the logits are rounded too. `targets` is `[rows]` of u32.
 ///
 /// A row whose target lies past the vocabulary is ignored: its loss and its gradient are zero. [`Self::IGNORE`] is such a
-/// target, and so is PyTorch's -100 when cast to u32. In any other row, a logit that is not finite makes the loss NaN.
+/// target, and so is PyTorch's -100 when cast to u32. Its hidden state must still be finite, or the weight's gradient
+/// becomes NaN. In any other row, a logit that is not finite makes the loss NaN.
 ///
 /// ```
 /// # use lanefuse::{DType, Device, LinearCrossEntropy, Tensor};

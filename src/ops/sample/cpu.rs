@@ -58,9 +58,7 @@ fn choose(logits: &mut [f32], row: SampleRow) -> u32 {
         let last = cross(&mut candidates, likelihood(1.0), |total| part_of(total, row.top_p_fraction).max(1));
         candidates.truncate(last + 1);
     }
-    if row.log_min_p > 0.0 {
-        candidates = candidates.into_iter().min_by(likeliest_first).into_iter().collect();
-    } else if row.log_min_p.is_finite() {
+    if row.log_min_p.is_finite() {
         candidates.retain(|candidate| candidate.logit >= best + row.log_min_p);
     }
     let target = |total| part_of(total, row.draw_fraction) + 1;

@@ -19,7 +19,7 @@ const MAX_PENALTIES: usize = 1 << 30;
 ///
 /// `logits` is `[rows, vocabulary]` of f32, with stride 1 along a row, and there is one [`Draw`] for each row. NaN counts as
 /// minus infinity, and every id that is drawn lies within the vocabulary. The caller supplies the random numbers, so the
-/// same call gives the same tokens.
+/// same logits and draws give the same tokens. Sampling may overwrite the logits; to draw from them again, keep a copy.
 ///
 /// ```
 /// # use lanefuse::{DType, Device, Draw, Sample, Sampling, Tensor};

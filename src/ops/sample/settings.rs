@@ -25,9 +25,11 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Keeps this many of the likeliest tokens, with lower ids first among equals; 0 keeps all.
     pub top_k: usize,
-    /// Keeps the fewest of the likeliest that hold this part of the remaining probability; 1 keeps all.
+    /// Keeps the fewest of the likeliest that hold this part of the remaining probability. At 1 or more that is all, and at
+    /// 0 or less the likeliest alone.
     pub top_p: f32,
-    /// Keeps the tokens that are at least this likely, relative to the likeliest; 0 keeps all.
+    /// Keeps the tokens that are at least this likely, relative to the likeliest. At 0 or less that is all, and above 1 the
+    /// likeliest alone.
     pub min_p: f32,
     /// Divides the remaining logits. At 0 or less the likeliest token is taken, the lowest id among equals.
     pub temperature: f32,
@@ -154,8 +156,8 @@ impl Draw {
             top_k: if top_k < vocabulary { top_k as u32 } else { 0 },
             top_p_fraction: fraction(top_p),
             draw_fraction: fraction(self.uniform),
-            log_min_p: min_p.max(0.0).ln(),
-            inverse_temperature: if temperature > 0.0 { temperature.recip() } else { 0.0 },
+            log_min_p: min_p.clamp(0.0, 1.0).ln(),
+            inverse_temperature: if temperature > 0.0 && min_p <= 1.0 { temperature.recip() } else { 0.0 },
         }
     }
 
