@@ -33,15 +33,18 @@ def scaled_dot_product_attention(
         if tensor.dim() < 2:
             raise ValueError(f"{name} must be [..., tokens, size], but is {list(tensor.shape)}")
     query, key, value = autocast(query, key, value)
-    rank, queries, keys = max(query.dim(), key.dim(), value.dim()), query.shape[-2], key.shape[-2]
-    if keys != value.shape[-2]:
-        raise ValueError(f"there are {keys} keys, but {value.shape[-2]} values")
+    query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    rank, queries, keys = max(len(query_shape), len(key_shape), len(value_shape)), query_shape[-2], key_shape[-2]
+    if keys != value_shape[-2]:
+        raise ValueError(f"there are {keys} keys, but {value_shape[-2]} values")
     if is_causal and keys > queries:
         key, value, keys = key[..., :queries, :], value[..., :queries, :], queries
-    if not (query.dim() == key.dim() == value.dim() == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]):
-        query, key, value = _broadcast([query, key, value], enable_gqa)
-    batch = query.shape[:-3]
-    query, key, value = (_tokens_first(tensor) for tensor in (query, key, value))
+    batch = query_shape[:-3]
+    if rank != 4 or not query_shape[:-2] == key_shape[:-2] == value_shape[:-2]:
+        inputs = _broadcast([query, key, value], enable_gqa)
+        batch = inputs[0].shape[:-3]
+        query, key, value = (tensor.reshape(math.prod(batch), *tensor.shape[-3:]) for tensor in inputs)
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     # The kernels put the last query at the last key. Seeing that much further to the right makes up for it.
     out, _ = attention(query, key, value, scale, (-1, queries - keys if is_causal else -1))
     out = out.transpose(1, 2)
@@ -61,9 +64,3 @@ def _broadcast(inputs: list[Tensor], enable_gqa: bool) -> list[Tensor]:
         raise ValueError(f"the shapes {shapes} cannot be broadcast; grouped queries need enable_gqa") from None
     pairs = zip(inputs, (heads, key_heads, key_heads), strict=True)
     return [tensor.expand(*batch, *own_heads, -1, -1) for tensor, own_heads in pairs]
-
-
-def _tokens_first(tensor: Tensor) -> Tensor:
-    if tensor.dim() != 4:
-        tensor = tensor.reshape(math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
-    return tensor.transpose(1, 2)
