@@ -73,7 +73,7 @@ impl Dataset {
                 Ok((labelled, ignored))
             };
             let rows: Vec<Result<_>> = batch.into_par_iter().map(label).collect();
-            rows.into_iter().try_for_each(|row| row.map(|(row, ignored)| self.push(row, ignored, max_length)))
+            rows.into_iter().try_for_each(|row| row.map(|(rows, ignored)| self.add_row(rows, ignored, max_length)))
         };
         let (mut batch, mut batch_bytes) = (Vec::new(), 0);
         let read = source::read(path, &mut |record| {
@@ -103,12 +103,18 @@ impl Dataset {
         Err(Error::file(path, problem))
     }
 
-    fn push(&mut self, row: Labelled, ignored: BTreeSet<String>, max_length: usize) {
-        let Labelled { mut example, reasoning_left_out, has_changed } = row;
-        self.has_changed |= has_changed;
+    /// Adds what one row of a file has become.
+    fn add_row(&mut self, rows: Vec<Labelled>, ignored: BTreeSet<String>, max_length: usize) {
         let new = Vec::from_iter(ignored.difference(&self.report.ignored_columns).cloned());
         let free = MAX_LISTED_COLUMNS - self.report.ignored_columns.len();
         self.report.ignored_columns.extend(new.into_iter().take(free));
+        self.report.conversations_split += usize::from(rows.len() > 1);
+        rows.into_iter().for_each(|row| self.push(row, max_length));
+    }
+
+    fn push(&mut self, row: Labelled, max_length: usize) {
+        let Labelled { mut example, reasoning_left_out, system_left_out, has_changed } = row;
+        self.has_changed |= has_changed;
         let report = &mut self.report;
         let length = example.tokens.len();
         report.longest_row = report.longest_row.max(length);
@@ -125,6 +131,7 @@ impl Dataset {
                 report.tokens += example.tokens.len();
                 report.labelled_tokens += example.labelled_tokens();
                 report.reasoning_left_out += reasoning_left_out;
+                report.system_left_out += usize::from(system_left_out);
                 self.examples.push(example);
             }
         }

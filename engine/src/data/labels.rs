@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::Example;
+use super::passage::{self, Passage, Reply};
 use super::row::{Chat, Row};
 use crate::text::turns::TurnMarks;
 use crate::text::{ChatTemplate, Conversation, Message, Role, ThoughtFormat, Tokenizer, training_template};
@@ -23,6 +24,8 @@ struct Writer {
     marks: TurnMarks,
     /// The think blocks that it would drop or write twice if they were left in a reply's text.
     moved_thoughts: Vec<ThoughtFormat>,
+    /// Whether it moves the system prompt or the tools as a conversation grows.
+    moves_context: bool,
 }
 
 impl Writer {
@@ -30,7 +33,8 @@ impl Writer {
         let writes = ThoughtFormat::of(&template).is_some() && training_template::writes_reasoning(&template);
         let is_moved = |format: &ThoughtFormat| writes && !training_template::reads_inline_thoughts(&template, *format);
         let moved_thoughts = ThoughtFormat::ALL.into_iter().filter(is_moved).collect();
-        Ok(Self { marks: TurnMarks::find(&template, tokenizer)?, moved_thoughts, template })
+        let moves_context = passage::moves_context(&template);
+        Ok(Self { marks: TurnMarks::find(&template, tokenizer)?, moved_thoughts, moves_context, template })
     }
 
     /// `conversation`, with such think blocks in `reasoning_content`.
@@ -56,6 +60,8 @@ pub(super) struct Labelled {
     pub(super) example: Example,
     /// Replies whose reasoning the template did not write.
     pub(super) reasoning_left_out: usize,
+    /// Whether the template did not write the system prompt.
+    pub(super) system_left_out: bool,
     /// Whether the first release gave the same template another conversation for it.
     pub(super) has_changed: bool,
 }
@@ -104,22 +110,27 @@ impl<'a> Labeller<'a> {
         }
     }
 
-    pub(super) fn label(&self, row: &Row) -> Result<Labelled> {
-        let mut labelled = match row {
-            Row::Text(text) => self.label_plain("", text),
+    /// One row, or several if a conversation has to be [split](Passage::split).
+    pub(super) fn label(&self, row: &Row) -> Result<Vec<Labelled>> {
+        let mut rows = match row {
+            Row::Text(text) => vec![self.label_plain("", text)?],
             Row::Completion { prompt, completion, .. } if self.chat_of(row).is_none() => {
-                self.label_plain(prompt, completion)
+                vec![self.label_plain(prompt, completion)?]
             }
-            Row::Chat(chat) | Row::Completion { chat, .. } => self.label_chat(chat),
-        }?;
-        if let Some(id) = self.tokenizer.without_row.filter(|id| labelled.example.tokens.contains(id)) {
-            let token = self.tokenizer.spelling(id).unwrap_or_default();
-            return Err(Error::Tokenizer(format!("the model has no embedding for {token}; take it out of the text")));
+            Row::Chat(chat) | Row::Completion { chat, .. } => self.label_chat(chat)?,
+        };
+        for Labelled { example, .. } in &mut rows {
+            if let Some(id) = self.tokenizer.without_row.filter(|id| example.tokens.contains(id)) {
+                let token = self.tokenizer.spelling(id).unwrap_or_default();
+                return Err(Error::Tokenizer(format!(
+                    "the model has no embedding for {token}; take it out of the text"
+                )));
+            }
+            if let Some(first) = example.labelled.first_mut() {
+                *first = false;
+            }
         }
-        if let Some(first) = labelled.example.labelled.first_mut() {
-            *first = false;
-        }
-        Ok(labelled)
+        Ok(rows)
     }
 
     fn label_plain(&self, prompt: &str, completion: &str) -> Result<Labelled> {
@@ -137,46 +148,68 @@ impl<'a> Labeller<'a> {
         Ok(Labelled { example: Example { tokens, labelled }, ..Labelled::default() })
     }
 
-    fn label_chat(&self, chat: &Chat) -> Result<Labelled> {
+    fn label_chat(&self, chat: &Chat) -> Result<Vec<Labelled>> {
         let for_tools = self.with_tools.as_ref().filter(|_| !chat.conversation.tools.is_empty());
         let writer = for_tools.unwrap_or(&self.chat).as_ref().map_err(|cause| Error::Template(cause.to_string()))?;
         if !chat.learnt.contains(&true) {
-            return Ok(Labelled::default());
+            return Ok(vec![Labelled::default()]);
         }
         let conversation = writer.prepare(&chat.conversation);
         let has_changed = chat.has_bare_tools || for_tools.is_some() || matches!(conversation, Cow::Owned(_));
         let (text, spans) = writer.marks.render(&writer.template, &conversation)?;
-        let encoding = self.tokenizer.encode_with_offsets(&text, false)?;
+        let turns = chat.conversation.messages.iter().enumerate().filter(|(_, turn)| turn.role == Role::Assistant);
+        let replies = spans.into_iter().zip(turns).map(|(span, (turn, message))| Reply { span, turn, message });
+        let replies = replies.zip(&chat.learnt).filter_map(|(reply, learnt)| learnt.then_some(reply));
+        let whole = Passage { text, replies: replies.collect() };
+        check_replies(&whole)?;
+        if writer.moves_context {
+            let passages = whole.split(&writer.template, &conversation)?;
+            if passages.iter().any(|passage| !whole.text.starts_with(&passage.text)) {
+                return passages.iter().map(|passage| self.label_passage(passage, chat, true)).collect();
+            }
+        }
+        Ok(vec![self.label_passage(&whole, chat, has_changed)?])
+    }
+
+    fn label_passage(&self, Passage { text, replies }: &Passage, chat: &Chat, has_changed: bool) -> Result<Labelled> {
+        let encoding = self.tokenizer.encode_with_offsets(text, false)?;
         let offsets = encoding.get_offsets();
         let mut labelled = vec![false; offsets.len()];
         let mut reasoning_left_out = 0;
-        for ((span, reply), _) in spans.into_iter().zip(chat.replies()).zip(&chat.learnt).filter(|(_, learnt)| **learnt)
-        {
-            let written = &text[span.clone()];
-            if let Some(call) = reply.tool_calls.iter().find(|call| !written.contains(&call.name)) {
-                return Err(Error::Template(format!(
-                    "the model's chat template does not write the call of the tool {:?}; use a model made for tools",
-                    call.name
-                )));
-            }
-            if is_misplaced(reply, written, &text[span.end..]) {
-                let problem =
-                    "the model's chat template writes a reply after the end of its turn; use a newer template";
-                return Err(Error::Template(problem.into()));
-            }
-            let left_out = reply.reasoning().is_some_and(|thought| !written.contains(thought));
+        for Reply { span, message, .. } in replies {
+            let left_out = message.reasoning().is_some_and(|thought| !text[span.clone()].contains(thought));
             reasoning_left_out += usize::from(left_out);
             // A token that straddles the edge holds some of the reply, so it counts.
             let first = offsets.partition_point(|&(_, end)| end <= span.start);
             let count = offsets[first..].partition_point(|&(start, _)| start < span.end);
             labelled[first..first + count].fill(true);
         }
+        let system = chat.conversation.messages.first().filter(|first| first.role == Role::System);
         Ok(Labelled {
             example: Example { tokens: encoding.get_ids().to_vec(), labelled },
             reasoning_left_out,
+            system_left_out: system.is_some_and(|system| !text.contains(system.content.trim())),
             has_changed,
         })
     }
+}
+
+/// Refuses a reply that the template did not write in its place.
+fn check_replies(Passage { text, replies }: &Passage) -> Result<()> {
+    for Reply { span, message, .. } in replies {
+        let written = &text[span.clone()];
+        if let Some(call) = message.tool_calls.iter().find(|call| !written.contains(&call.name)) {
+            return Err(Error::Template(format!(
+                "the model's chat template does not write the call of the tool {:?}; use a model made for tools",
+                call.name
+            )));
+        }
+        if is_misplaced(message, written, &text[span.end..]) {
+            let problem = "the model's chat template writes a reply after the end of its turn; use a newer template";
+            return Err(Error::Template(problem.into()));
+        }
+    }
+    Ok(())
 }
 
 /// Whether the text of `reply` comes `after` what was taken for it. Gemma 4's early templates end the turn after any

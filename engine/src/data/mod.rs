@@ -6,6 +6,7 @@ mod example;
 mod json;
 mod labels;
 mod parquet;
+mod passage;
 mod report;
 mod row;
 mod source;

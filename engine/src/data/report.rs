@@ -27,6 +27,10 @@ pub struct Report {
     pub rows_without_reply: usize,
     /// Replies whose reasoning the chat template does not write.
     pub reasoning_left_out: usize,
+    /// Rows whose system prompt the chat template does not write.
+    pub system_left_out: usize,
+    /// Conversations that became several rows, because the chat template moves the system prompt or the tools.
+    pub conversations_split: usize,
     /// Whether the template's empty think block was taken out, because no row has reasoning.
     pub think_block_removed: bool,
     /// Whether the template was changed to think by default and to write the thoughts, because rows have reasoning.
@@ -47,6 +51,11 @@ impl fmt::Display for Report {
             (&*format!("rows dropped, as {length} cuts them before any reply"), self.rows_cut_before_reply),
             ("rows dropped, as they have no reply or text", self.rows_without_reply),
             ("replies whose reasoning the chat template leaves out", self.reasoning_left_out),
+            ("rows whose system prompt the chat template leaves out", self.system_left_out),
+            (
+                "conversations split, as the chat template moves the system prompt or the tools",
+                self.conversations_split,
+            ),
         ];
         for (note, count) in notes.into_iter().filter(|&(_, count)| count > 0) {
             write!(f, "\n{note}: {count}")?;

@@ -197,7 +197,7 @@ impl Chat {
                 Value::Array(several) => calls.extend(several),
                 one => calls.push(one),
             },
-            Some((key, content)) => message.content = parse_content(key, content)?,
+            Some((key, content)) => read_content(key, content, &mut message)?,
             None if calls.is_empty() => return Err("it has no `content` or `value`".into()),
             None => {}
         }
@@ -214,7 +214,22 @@ impl Chat {
     }
 }
 
-fn parse_content(key: &str, content: &Value) -> Result<String, String> {
+/// Parts of the type `thinking` become the assistant's reasoning, and the others its text.
+fn read_content(key: &str, content: &Value, message: &mut Message) -> Result<(), String> {
+    let is_thought = |part: &&Value| part["type"] == "thinking" && !part["thinking"].is_null();
+    let Some(parts) = content.as_array().filter(|_| message.role == Role::Assistant) else {
+        return parse_text(key, content).map(|text| message.content = text);
+    };
+    let thoughts = parts.iter().filter(is_thought).map(|part| parse_text("thinking", &part["thinking"]));
+    let thought = thoughts.collect::<Result<String, _>>()?;
+    if !thought.trim().is_empty() && message.reasoning_content.get_or_insert_with(|| thought.clone()) != &thought {
+        return Err("it has `reasoning_content` and a different part of type \"thinking\"; keep one".into());
+    }
+    message.content = parse_text(key, &parts.iter().filter(|part| !is_thought(part)).cloned().collect())?;
+    Ok(())
+}
+
+fn parse_text(key: &str, content: &Value) -> Result<String, String> {
     fn text_of(part: &Value) -> Result<&str, String> {
         part.as_str().or(part["text"].as_str()).ok_or_else(|| match part["type"].as_str() {
             Some(kind) if kind != "text" => format!("it has a part of type {kind:?}, but only text can be learnt"),

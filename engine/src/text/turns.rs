@@ -12,7 +12,7 @@ use super::{ChatTemplate, Conversation, Message, Role, ThoughtFormat, Tokenizer,
 use crate::{Error, Result};
 
 /// The texts of a probe's turns: user, assistant, user, assistant. No template has them, and none alters them.
-pub(super) const PROBES: [&str; 4] = ["Qzxjone", "Qzxjtwo", "Qzxjthree", "Qzxjfour"];
+pub(crate) const PROBES: [&str; 4] = ["Qzxjone", "Qzxjtwo", "Qzxjthree", "Qzxjfour"];
 
 /// The id of a probe's call.
 const PROBE_ID: &str = "call00001";

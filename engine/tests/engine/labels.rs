@@ -113,6 +113,19 @@ fn reasoning_is_learnt_where_the_template_writes_it() {
 }
 
 #[test]
+fn parts_of_the_type_thinking_are_reasoning() {
+    let (tokenizer, mut row) = (tokenizer(THINKING), chat(&[("user", "Two?"), ("assistant", "")]));
+    for thought in [json!("Cool"), json!([{"type": "text", "text": "Cool"}])] {
+        row["messages"][1]["content"] =
+            json!([{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Blue"}]);
+        let dataset = load(&tokenizer, &[row.clone()]).unwrap();
+        assert_eq!(learnt(&tokenizer, &dataset), ["<think>\nCool\n</think>\n\nBlue<|im_end|>"]);
+    }
+    row["messages"][1]["reasoning_content"] = json!("Warm");
+    assert_refused(load(&tokenizer, &[row]), &["turn 2", "keep one"]);
+}
+
+#[test]
 fn a_template_that_cuts_thoughts_out_and_opens_one_learns_what_it_serves() {
     let source = CHATML.replace("m.content", "m.content.split('</think>')[-1]");
     let tokenizer = tokenizer(&source.replace("assistant\n{% endif", "assistant\n<think>\n{% endif"));

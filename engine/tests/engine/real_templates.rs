@@ -25,7 +25,9 @@ fn real(name: &str) -> Tokenizer {
     match name {
         _ if name.starts_with("gemma4") => with_marks(&source, &gemma4),
         _ if name.starts_with("mistral") => with_marks(&source, &["[INST]", "<a>", "<b>", "[/INST]"]),
-        _ if name.starts_with("phi4_mini") => with_marks(&source, &["<|user|>", "<|end|>", "<a>", "<|assistant|>"]),
+        _ if name.starts_with("phi3") || name.starts_with("phi4_mini") => {
+            with_marks(&source, &["<|user|>", "<|end|>", "<a>", "<|assistant|>"])
+        }
         _ if name.starts_with("deepseek") => {
             with_marks(&source, &["<｜User｜>", "<｜end▁of▁sentence｜>", "<a>", "<｜Assistant｜>"])
         }
@@ -173,26 +175,36 @@ fn tool_call_formats_are_recognised() {
 #[test]
 #[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
 fn every_template_of_a_supported_family_learns_what_follows_the_prompt_that_it_serves() {
-    let families = ["qwen2", "qwen3", "llama3", "smollm2", "gemma4", "deepseek_r1_distill"];
+    let families = ["qwen2", "qwen3", "llama3", "smollm2", "gemma4", "deepseek_r1_distill", "mistral", "phi"];
     let names = fs::read_dir(folder()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let names = names.filter_map(|name| name.strip_suffix(".jinja").map(String::from));
     let names = Vec::from_iter(names.filter(|name| families.iter().any(|family| name.starts_with(family))));
     assert!(names.len() > 60);
-    let turns = [(Role::System, "Be brief"), (Role::User, "3+4?")];
-    let plain = chat(&[("system", "Be brief"), ("user", "3+4?"), ("assistant", "7")]);
-    let [mut apart, mut inline] = [plain.clone(), plain.clone()];
-    apart["messages"][2]["reasoning_content"] = json!("Add.");
-    inline["messages"][2]["content"] = json!("<think>\nAdd.\n</think>\n\n7");
     let mut faults = Vec::new();
     for name in &names {
+        // This one rejects a system prompt.
+        let first = usize::from(name.starts_with("mistral_v3"));
+        let turns = &[(Role::System, "Be brief"), (Role::User, "3+4?")][first..];
+        let plain = chat(&[("system", "Be brief"), ("user", "3+4?"), ("assistant", "7")][first..]);
+        let [mut apart, mut inline] = [plain.clone(), plain.clone()];
+        apart["messages"][turns.len()]["reasoning_content"] = json!("Add.");
+        inline["messages"][turns.len()]["content"] = json!("<think>\nAdd.\n</think>\n\n7");
         let tokenizer = real(name);
-        let knows_thoughts =
-            ["</think>", "<channel|>"].iter().any(|mark| tokenizer.template().unwrap().source().contains(mark));
+        let knows_thoughts = ["</think>", "<channel|>", "[/THINK]"]
+            .iter()
+            .any(|mark| tokenizer.template().unwrap().source().contains(mark));
+        // Templates that only drop old thoughts keep a conversation in one row.
+        let mut long = tool_use();
+        long["messages"][1]["reasoning_content"] = json!("Add.");
+        long["messages"].as_array_mut().unwrap().extend_from_slice(&plain["messages"].as_array().unwrap()[1 - first..]);
+        if [colours(), long].into_iter().any(|row| load(&tokenizer, &[row]).is_ok_and(|data| data.examples.len() > 1)) {
+            faults.push(format!("{name}: a conversation is split"));
+        }
         for rows in
             [vec![plain.clone()], vec![apart.clone()], vec![inline.clone()], vec![plain.clone(), inline.clone()]]
         {
             let dataset = load(&tokenizer, &rows).unwrap_or_else(|error| panic!("{name}: {error}"));
-            let question = Vec::from_iter(turns.map(|(role, text)| Message::new(role, text))).into();
+            let question = Vec::from_iter(turns.iter().map(|&(role, text)| Message::new(role, text))).into();
             let prompt = dataset.template.as_ref().unwrap().render_prompt(&question).unwrap();
             for ((row, example), reply) in rows.iter().zip(&dataset.examples).zip(learnt(&tokenizer, &dataset)) {
                 let text = tokenizer.decode(&example.tokens).unwrap();
