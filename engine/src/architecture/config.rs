@@ -116,6 +116,16 @@ impl ModelConfig {
         self.attentions().find(|shape| shape.window.is_none()).or(self.attentions().next())
     }
 
+    /// Says which of LongRoPE's factors are in use, if the model has them. `what` has a length of `positions`, and decides that.
+    pub(crate) fn log_long_rope(&self, what: &str, positions: usize) {
+        let Some(long) = self.attentions().find_map(|shape| shape.rope.long.as_ref()) else { return };
+        let (factors, relation) = if long.applies_to(positions) { ("long", "over") } else { ("short", "within") };
+        let original = long.original_positions;
+        tracing::info!(
+            "LongRoPE uses its {factors} factors: {what} has {positions} tokens, {relation} the original {original}"
+        );
+    }
+
     /// With the context that its YaRN reaches. Those who add YaRN to a config seldom raise the length beside it.
     pub(super) fn with_stretched_context(self) -> Self {
         let stretched = self.main_attention().and_then(|shape| shape.rope.yarn()).map_or(0, Yarn::positions);

@@ -121,6 +121,8 @@ impl<'a> GgufConfig<'a> {
         let theta = self.positive(&format!("rope.freq_base{suffix}"), Some(10_000.0))?;
         let attention_factor = self.positive("rope.scaling.attn_factor", Some(1.0))?;
         let rope = Rope { width, theta, scaling: self.rope_scaling()?, divisors: None, long: None, attention_factor };
+        let names = ["rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.freq_base"];
+        rope.check_yarn(names.map(|name| format!("`{}`", self.key(name))))?;
         Ok(AttentionShape {
             qkv_bias: self.has(WeightRole::Query.in_layer(layer).bias()),
             output_bias: self.has(WeightRole::AttentionOutput.in_layer(layer).bias()),

@@ -1,6 +1,7 @@
 //! The settings of rotary position embeddings.
 
 use std::f32::consts::TAU;
+use std::fmt::Display;
 
 use super::Yarn;
 use super::config::{limit, within};
@@ -33,11 +34,18 @@ pub struct LongRope {
     pub divisors: Vec<f32>,
 }
 
+impl LongRope {
+    /// Whether these are the divisors of a context of `positions`.
+    pub(super) fn applies_to(&self, positions: usize) -> bool {
+        positions > self.original_positions
+    }
+}
+
 impl Rope {
     /// This RoPE in a context of `positions`. As in llama.cpp, a context has one set of divisors however little of it is
     /// used, so that cached keys stay valid while a sequence grows.
     pub fn in_context(&self, positions: usize) -> Self {
-        let long = self.long.as_ref().filter(|long| positions > long.original_positions);
+        let long = self.long.as_ref().filter(|long| long.applies_to(positions));
         Self {
             divisors: long.map(|long| &long.divisors).or(self.divisors.as_ref()).cloned(),
             long: None,
@@ -59,6 +67,17 @@ impl Rope {
 
     pub(super) fn yarn(&self) -> Option<&Yarn> {
         if let RopeScaling::Yarn(yarn) = &self.scaling { Some(yarn) } else { None }
+    }
+
+    /// Refuses settings with which YaRN cannot tell fast pairs from slow ones. It takes the names of the two betas and the base.
+    pub(super) fn check_yarn(&self, [fast, slow, base]: [impl Display; 3]) -> Result<(), String> {
+        match self.yarn() {
+            Some(Yarn { beta_fast, beta_slow, .. }) if beta_fast < beta_slow => {
+                Err(format!("{fast} ({beta_fast}) must not be below {slow} ({beta_slow})"))
+            }
+            Some(_) if self.theta <= 1.0 => Err(format!("{base} is {}, but must be above 1 with YaRN", self.theta)),
+            _ => Ok(()),
+        }
     }
 
     /// What turns each unscaled frequency into its own. As in llama.cpp's files, a huge one stops a pair.
@@ -181,14 +200,15 @@ pub(super) fn parse(config: &ConfigJson, head_dim: usize) -> Result<Rope, String
             return Err(format!("RoPE scaling of type {other:?} is not supported, only {known}"));
         }
     };
-    Ok(Rope {
+    let parsed = Rope {
         width,
         theta: positive("rope_theta", either("rope_theta")?.unwrap_or(10_000.0))?,
         scaling,
         divisors,
         long,
         attention_factor,
-    })
+    };
+    parsed.check_yarn(["`beta_fast`", "`beta_slow`", "`rope_theta`"]).map(|()| parsed)
 }
 
 fn parse_yarn(config: &ConfigJson, rope: &Object) -> Result<Yarn, String> {
@@ -207,9 +227,6 @@ fn parse_yarn(config: &ConfigJson, rope: &Object) -> Result<Yarn, String> {
         given("mscale")?.zip(given("mscale_all_dim")?).unwrap_or((usual.mscale, usual.mscale_all_dim));
     let (beta_fast, beta_slow) =
         (given("beta_fast")?.unwrap_or(usual.beta_fast), given("beta_slow")?.unwrap_or(usual.beta_slow));
-    if beta_fast < beta_slow {
-        return Err(format!("`beta_fast` ({beta_fast}) must not be below `beta_slow` ({beta_slow})"));
-    }
     let truncate = optional(rope, "truncate")?.unwrap_or(usual.truncate);
     Ok(Yarn { beta_fast, beta_slow, truncate, mscale, mscale_all_dim, ..usual })
 }

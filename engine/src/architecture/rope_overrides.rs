@@ -47,6 +47,8 @@ impl ModelConfig {
             return Err(Error::Setting("the model has no attention, and so no RoPE to change".into()));
         };
         let (new, positions) = overrides.apply(&old, self.max_positions);
+        let names = ["yarn_beta_fast", "yarn_beta_slow", "rope_freq_base"].map(Setting);
+        new.check_yarn(names).map_err(Error::Setting)?;
         self.max_positions = positions.clamp(self.max_positions, limit::POSITIONS);
         for mixer in &mut self.mixers {
             if let Mixer::Attention(shape) = mixer

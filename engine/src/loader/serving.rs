@@ -170,6 +170,7 @@ impl Models {
         tracing::info!("plan: {} on {}{host}", plan.device, device.name());
         let service = setup.service();
         let layout = Layout { host_caches: plan.affordable(&service.layout, &supply), ..service.layout };
+        folder.config().log_long_rope("a slot's context", layout.context);
         if layout.host_caches.prompt_cache_bytes < budget.host_caches.prompt_cache_bytes {
             let (setting, bytes) = (Setting("cache_ram"), Bytes(layout.host_caches.prompt_cache_bytes));
             tracing::info!("{setting} is cut to {bytes}, half of the memory to spare");

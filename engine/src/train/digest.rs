@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use crate::architecture::ModelConfig;
+use crate::architecture::{AttentionShape, ModelConfig, RopeScaling};
 use crate::data::Example;
 use crate::formats::Weights;
 use crate::{Error, Result};
@@ -32,6 +32,11 @@ pub fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String> {
         let slowest_rotation = first.rope.frequencies().last().copied().unwrap_or_default();
         hasher.update(format!("{} {:.3e} {slowest_rotation:.3e}", first.heads, config.norm_eps).as_bytes());
     }
+    for (index, shape) in config.attentions().enumerate() {
+        for (name, value) in position_settings(shape) {
+            hasher.update(format!("{index} {name} {value}").as_bytes());
+        }
+    }
     for (name, shape) in BTreeMap::from_iter(config.tensors()) {
         let tensor = weights.stored(&name, &shape)?;
         let (bytes, sample) = (tensor.bytes(), SAMPLE_BYTES.min(tensor.bytes().len()));
@@ -39,6 +44,25 @@ pub fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String> {
         hasher.update(&bytes[bytes.len() - sample..]);
     }
     Ok(format!("{:08x}", hasher.finalize()))
+}
+
+/// How a layer treats positions, beyond its slowest rotation. A model that the first release could train has none of these.
+fn position_settings(shape: &AttentionShape) -> Vec<(&'static str, String)> {
+    let AttentionShape { rope, window, query_scale, value_norm, .. } = shape;
+    // That release trained Gemma 4, the one family with a norm on its values, and left its window out.
+    let mut settings = Vec::from_iter(window.filter(|_| !value_norm).map(|window| ("window", window.to_string())));
+    settings.extend(query_scale.map(|scale| ("query scale", format!("{:.3e} {}", scale.beta, scale.period))));
+    settings.extend((rope.magnitude() != 1.0).then(|| ("magnitude", format!("{:.3e}", rope.magnitude()))));
+    if let RopeScaling::Yarn(yarn) = rope.scaling {
+        let blend = format!("{} {} {} {}", yarn.original_positions, yarn.beta_fast, yarn.beta_slow, yarn.truncate);
+        settings.push(("yarn", blend));
+    }
+    if let Some(long) = &rope.long {
+        settings.push(("original context", long.original_positions.to_string()));
+        let divisors = rope.divisors.iter().flatten().chain(&long.divisors);
+        settings.extend(divisors.map(|divisor| ("divisor", divisor.to_string())));
+    }
+    settings
 }
 
 /// The CRC-32 of each file of tensors in `folder`, by name.

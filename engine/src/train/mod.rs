@@ -172,6 +172,7 @@ impl<'a> Trainer<'a> {
         let adapter_files = if has_adapters { job.model.tokenizer_files(job.template)? } else { SideFiles::default() };
         let base = job.model.weights()?;
         job.warn_of_unlearnable_tokens(&base)?;
+        job.model.config().log_long_rope("the longest row", job.rows.longest());
         let model_digest = digest::of_model(job.model.config(), &base)?;
         let lora_targets = job.model.config().resolve_lora_targets(&job.settings.lora_targets);
         let settings = Settings { lora_targets, ..job.settings.clone() };

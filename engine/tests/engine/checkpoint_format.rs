@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use approx::abs_diff_eq;
 use lanefuse::Device;
 use lanefuse_engine::train::{Job, LogEntry, Optim, Resume, Saving, Settings};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::fixtures::{assert_refused, with};
 use crate::tiny_model::write_model;
 use crate::training::{full, fused, job, lora, random_rows, run};
 
@@ -46,6 +47,49 @@ fn checkpoints_of_version_1_go_on_as_an_unbroken_run_does() {
             assert!(near, "{name}: {resumed:?} {unbroken:?}");
         }
     }
+}
+
+/// Trains a model whose config has `before`, and goes on with the same weights under a config that has `after`.
+fn resume_with(before: Value, after: Value) -> lanefuse_engine::Result<Vec<LogEntry>> {
+    let (folder, device, rows, settings) = (TempDir::new().unwrap(), Device::cpu(), random_rows(6, 12), full());
+    let train = |name: &str, changes, resume| {
+        let model = write_model(&folder.path().join(name), changes, 1);
+        let job = Job { saving: Saving::Steps(2), ..job(&device, &model, &rows, &settings) };
+        run(job, &folder.path().join(name).with_extension("out"), resume)
+    };
+    train("before", before, None).unwrap();
+    let resume = Resume::From(folder.path().join("before.out/checkpoint-2"));
+    train("after", after, Some(&resume))
+}
+
+#[test]
+fn a_model_that_treats_positions_otherwise_is_another_model() {
+    let long_rope = |long: f32, original: usize| {
+        let (short, long) = ([1.0; 8], [long; 8]);
+        json!({"rope_scaling": {"rope_type": "longrope", "short_factor": short, "long_factor": long,
+                                "attention_factor": 1, "original_max_position_embeddings": original}})
+    };
+    let yarn = |changes| json!({"rope_scaling": with(json!({"rope_type": "yarn", "factor": 4}), changes)});
+    let window = |size: usize| json!({"use_sliding_window": true, "max_window_layers": 1, "sliding_window": size});
+    for (before, after) in [
+        (long_rope(2.0, 4), long_rope(3.0, 4)),
+        (long_rope(2.0, 4), long_rope(2.0, 64)),
+        (yarn(json!({})), yarn(json!({"attention_factor": 2}))),
+        (yarn(json!({})), yarn(json!({"beta_fast": 8}))),
+        (window(4), window(5)),
+    ] {
+        assert_eq!(resume_with(before.clone(), before.clone()).unwrap().len(), 4);
+        assert_refused(resume_with(before, after), &["is not the model"]);
+    }
+}
+
+#[test]
+fn gemma4s_window_stays_out_of_its_digest_as_in_version_1() {
+    let gemma = |window: usize| {
+        json!({"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "global_head_dim": 16, "sliding_window": window,
+               "layer_types": ["sliding_attention", "full_attention"]})
+    };
+    assert_eq!(resume_with(gemma(4), gemma(5)).unwrap().len(), 4);
 }
 
 #[test]

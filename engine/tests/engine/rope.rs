@@ -125,6 +125,21 @@ fn overrides_give_what_a_config_would() {
 }
 
 #[test]
+fn yarn_that_cannot_tell_fast_pairs_from_slow_ones_is_refused_from_every_source() {
+    let none = RopeOverrides::default();
+    let swapped = RopeOverrides { beta_fast: Some(1.0), beta_slow: Some(32.0), ..none };
+    for overrides in [swapped, RopeOverrides { beta_slow: Some(33.0), ..none }] {
+        assert_refused(overridden(yarn(json!({})), overrides), &["beta_fast", "must not be below"]);
+    }
+    assert_refused(overridden(yarn(json!({})), RopeOverrides { freq_base: Some(1.0), ..none }), &["above 1"]);
+    assert_refused(read(yarn(json!({"beta_slow": 33}))), &["`beta_fast` (32) must not be below"]);
+    assert_refused(read(yarn(json!({"rope_theta": 1}))), &["`rope_theta`", "above 1"]);
+    let mut file = exported(&numbered_model(yarn(json!({})), 1.0), None, "f32").unwrap();
+    file.metadata["llama.rope.freq_base"] = json!(1.0);
+    assert_refused(file.open(), &["llama.rope.freq_base", "above 1"]);
+}
+
+#[test]
 fn sliding_layers_with_a_rope_of_their_own_keep_it() {
     let gemma = json!({"model_type": "gemma3_text", "head_dim": 8, "sliding_window_pattern": 2});
     let config = overridden(gemma, RopeOverrides { scale: Some(4.0), ..Default::default() }).unwrap();
