@@ -13,7 +13,7 @@ pub use self::adapter::export_adapter;
 use self::progress::Progress;
 use self::random::RandomWeights;
 use crate::architecture::{Description, FileType, ModelConfig, WeightId, WeightRole};
-use crate::files::gguf::vocabulary;
+use crate::files::gguf::{spaces, vocabulary};
 use crate::files::{Adapter, LoraWeights, ModelFolder};
 use crate::formats::atomic::Sink;
 use crate::formats::gguf::{Metadata, TensorInfo, TensorType, Value, writer};
@@ -155,7 +155,7 @@ fn other_metadata(
     // The folder's name alone: the rest of a path is nobody else's business.
     let name = Path::new(model.name()).file_name().unwrap_or_default().to_string_lossy();
     let mut metadata = Vec::from([
-        ("general.name".into(), Value::String(name.into())),
+        ("general.name".into(), Value::String(spaces::model_name(&name, tokenizer))),
         ("general.quantization_version".into(), Value::U32(2)),
     ]);
     metadata.extend(file_type.number().map(|number| ("general.file_type".into(), Value::U32(number))));

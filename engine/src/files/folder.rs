@@ -18,6 +18,8 @@ pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
+/// Where older multimodal models keep the template of their processor.
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
 /// A model's files. Of a folder, only `config.json` has to exist: the others are read, or downloaded, when they are
@@ -194,6 +196,9 @@ impl ModelFolder {
         }
         let mut settings = self.object(SPECIAL_TOKENS)?;
         settings.extend(self.object(TOKENIZER_CONFIG)?);
+        if templates.is_none() && json::present(&settings, "chat_template").is_none() {
+            settings.extend(self.object(PROCESSOR_TEMPLATE)?.remove_entry("chat_template"));
+        }
         let path = self.required_file(TOKENIZER)?;
         let mut tokenizer = Tokenizer::read(&path, &settings, self.config.vocabulary, templates, self.eos_tokens()?)?;
         tokenizer.suppressed = json::one_or_many(&self.object(GENERATION_CONFIG)?, "suppress_tokens")

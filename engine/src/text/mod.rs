@@ -6,6 +6,7 @@ mod long_text;
 mod message;
 mod python;
 mod stops;
+pub(crate) mod tekken;
 mod template;
 mod thoughts;
 mod tokenizer;

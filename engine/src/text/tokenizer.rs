@@ -171,6 +171,11 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
     }
 
+    /// The same, with how each is matched.
+    pub(crate) fn added_definitions(&self) -> impl Iterator<Item = &tokenizers::AddedToken> {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().values()
+    }
+
     /// Their ids.
     pub(crate) fn added_ids(&self) -> impl Iterator<Item = u32> {
         self.inner.get_added_vocabulary().get_vocab().values().copied()

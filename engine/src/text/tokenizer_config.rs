@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use super::{TemplateSources, Tokenizer};
+use super::{TemplateSources, Tokenizer, tekken};
 use crate::formats::json::{self, Object};
 use crate::{Error, Result};
 
@@ -45,7 +45,8 @@ impl Tokenizer {
         }
         let splits_special_tokens = settings.get("split_special_tokens") == Some(&Value::Bool(true));
         inner.set_encode_special_tokens(splits_special_tokens);
-        let is_amended = splits_special_tokens || inner.get_added_tokens_decoder() != before;
+        let is_fixed = tekken::fix_regex(&mut inner, settings).map_err(damaged)?;
+        let is_amended = splits_special_tokens || is_fixed || inner.get_added_tokens_decoder() != before;
 
         let special_tokens = named.into_iter().map(|(name, token)| (name.clone(), token.content)).collect();
         let templates = templates.unwrap_or_else(|| listed_templates(settings));

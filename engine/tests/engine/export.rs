@@ -142,6 +142,17 @@ fn an_adapter_alone_has_the_row_order_of_its_base() {
 }
 
 #[test]
+fn a_multimodal_mistral_and_its_adapter_have_the_architecture_that_llama_cpps_converter_gives() {
+    let text = with(config(), json!({"model_type": "mistral", "sliding_window": null}));
+    let folder = numbered_model(json!({"model_type": "mistral3", "text_config": text}), 1.0);
+    let (base, adapter) = (exported(&folder, None, "f32").unwrap(), key_adapter(&folder, 1.0));
+    for file in [&base, &exported_alone(&folder, &adapter, "f32").unwrap()] {
+        assert_eq!(file.metadata["general.architecture"], "mistral3");
+    }
+    assert_eq!(base.first_column("blk.0.attn_k.weight"), INTERLEAVED);
+}
+
+#[test]
 fn an_adapter_with_an_alpha_of_zero_still_adds_nothing() {
     let folder = numbered_model(json!({}), 1.0);
     let adapter = key_adapter(&folder, 1.0);

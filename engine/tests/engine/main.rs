@@ -27,6 +27,7 @@ mod states;
 mod templates;
 mod text;
 mod tiny_model;
+mod tokenizer_quirks;
 mod tool_schemas;
 mod training;
 mod training_memory;

@@ -4,11 +4,12 @@ use lanefuse_engine::architecture::QueryScale;
 use lanefuse_engine::reply::CallFormat::{Mistral, MistralList};
 use lanefuse_engine::reply::{CallFormat, Calls, Part, Shape, Tool};
 use lanefuse_engine::text::{Message, Role, Thinking, ThoughtFormat, ToolCall};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::config::{attention, read};
 use crate::export::{exported, numbered_model};
 use crate::fixtures::*;
+use crate::labels::{colours, tool_use};
 use crate::replies::{is_allowed, parse, parts_of};
 
 /// As the older Mistrals' templates do, this lists calls, insists on their ids, and writes the id after a result.
@@ -28,7 +29,7 @@ fn windows_and_text_models_are_as_in_transformers() {
     let mixed = json!({"model_type": "ministral", "layer_types": ["full_attention", "sliding_attention"]});
     assert_eq!(windows(mixed), [None, Some(4096)]);
 
-    for (inner, architecture) in [("mistral", "llama"), ("ministral3", "mistral3")] {
+    for (inner, architecture) in [("mistral", "mistral3"), ("ministral3", "mistral3")] {
         // transformers writes the outer `true` even for a model with a head of its own.
         let text = with(config(), json!({"model_type": inner, "tie_word_embeddings": false}));
         let found = read(json!({"model_type": "mistral3", "tie_word_embeddings": true, "text_config": text})).unwrap();
@@ -120,4 +121,45 @@ fn of_several_results_only_the_last_leads_to_a_reply() {
     let call = |number| format!(r#"{{"name": "f", "arguments": {{}}, "id": "00000000{number}"}}"#);
     let calls = format!("[TOOL_CALLS][{}, {}]</s>", call(1), call(2));
     assert_eq!(learnt(&tokenizer, &load(&tokenizer, &[row]).unwrap()), [&calls, "3</s>"]);
+}
+
+/// As Mistral-Nemo's template does, this writes the tools before the user's latest turn, and the system prompt only into a
+/// user's turn that is the last message.
+const MOVING: &str = r"{% set questions = messages | selectattr('role', 'eq', 'user') | list %}{% for m in messages %}
+{%- if m.role == 'user' %}{{ '[TOOLS]' if tools and m == questions[-1] else '' }}[INST]
+    {{- messages[0].content ~ ': ' if loop.last and messages[0].role == 'system' else '' }}{{ m.content }}[/INST]
+{%- elif m.role == 'tool' %}[RESULT]{{ m.content }}[/RESULT]
+{%- elif m.role == 'assistant' %}{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}</s>
+{%- endif %}{% endfor %}";
+
+#[test]
+fn where_a_template_moves_the_system_prompt_or_the_tools_each_reply_follows_its_own_prompt() {
+    let tokenizer = tokenizer(MOVING);
+    let check = |row: &Value, expected: &[&str]| {
+        let dataset = load(&tokenizer, std::slice::from_ref(row)).unwrap();
+        let rows = dataset.examples.iter().map(|row| row.preview(&tokenizer, "«", "»").unwrap());
+        assert_eq!(Vec::from_iter(rows), expected);
+        assert_eq!(dataset.report.conversations_split, usize::from(expected.len() > 1));
+        dataset.report.system_left_out
+    };
+    let mut row = colours();
+    let rows =
+        ["[INST]Be brief: One?[/INST]«Red</s>»", "[INST]One?[/INST]Red</s>[INST]Be brief: Two?[/INST]«Blue</s>»"];
+    assert_eq!(check(&row, &rows), 0);
+    row["messages"][2]["weight"] = json!(0);
+    check(&row, &rows[1..]);
+    let mut row = colours();
+    row["messages"].as_array_mut().unwrap().remove(0);
+    check(&row, &["[INST]One?[/INST]«Red</s>»[INST]Two?[/INST]«Blue</s>»"]);
+
+    let mut row = tool_use();
+    let first = "[TOOLS][INST]1+2?[/INST]«add</s>»[RESULT]3[/RESULT]«3</s>»";
+    check(&row, &[first]);
+    let mut instructed = row.clone();
+    instructed["system"] = json!("Add");
+    let rows = ["[TOOLS][INST]Add: 1+2?[/INST]«add</s>»", "[TOOLS][INST]1+2?[/INST]add</s>[RESULT]3[/RESULT]«3</s>»"];
+    assert_eq!(check(&instructed, &rows), 1);
+    let more = [json!({"role": "user", "content": "Sure?"}), json!({"role": "assistant", "content": "Yes"})];
+    row["messages"].as_array_mut().unwrap().extend(more);
+    check(&row, &[first, "[INST]1+2?[/INST]add</s>[RESULT]3[/RESULT]3</s>[TOOLS][INST]Sure?[/INST]«Yes</s>»"]);
 }

@@ -100,3 +100,40 @@ fn only_gemma_3s_image_token_may_lack_an_embedding_and_no_row_may_hold_it() {
     workspace.write_rows("rows.jsonl", &[("sky", "blue"), ("<image_soft_token>", "a cat")]);
     workspace.refused(&format!("{train} image --dry-run"), &["line 2", "no embedding for <image_soft_token>"]);
 }
+
+#[test]
+fn the_log_says_which_of_long_ropes_factors_are_in_use() {
+    let (workspace, short, long) = (Workspace::new(), [1; 8], [2; 8]);
+    let rope = json!({"rope_type": "longrope", "short_factor": short, "long_factor": long,
+                      "original_max_position_embeddings": 256});
+    tiny_model::write_model(&workspace.path("model"), json!({"rope_scaling": rope}), 1);
+    let log = workspace.log(&format!("{TRAIN} {LORA} --output-dir out"));
+    assert!(log.contains("LongRoPE uses its short factors: the longest row"), "{log}");
+    for (tokens, factors) in [(6, "short factors"), (300, "long factors")] {
+        let log = workspace.log(&format!("generate --model out --prompt sky --temp 0 -n {tokens}"));
+        assert!(log.contains(factors), "{log}");
+    }
+}
+
+#[test]
+fn export_warns_of_what_changes_a_models_tokens() {
+    let (workspace, folder) = (Workspace::new(), crate::fixtures::model_folder(json!({})));
+    fs::rename(folder.path(), workspace.path("shape")).unwrap();
+    let export = "export --model shape --random-weights --output model.gguf --overwrite";
+    assert!(!workspace.log(export).contains("warning"));
+
+    let path = workspace.path("shape/tokenizer.json");
+    let mut definition = read_json(&path);
+    for (at, mark) in (2..).zip(["[INST]", "[AVAILABLE_TOOLS]", "[TOOL_CALLS]"]) {
+        definition["added_tokens"][at]["content"] = json!(mark);
+    }
+    definition["added_tokens"][2]["lstrip"] = json!(true);
+    let qwen = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    definition["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
+        {"type": "Split", "pattern": {"Regex": qwen}, "behavior": "Isolated", "invert": false},
+        {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false},
+    ]});
+    crate::fixtures::write_json(path, &definition);
+    let log = workspace.log(export);
+    assert!(log.contains("1 of the added tokens, such as [INST],") && log.contains("fix_mistral_regex"), "{log}");
+}

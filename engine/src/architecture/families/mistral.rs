@@ -1,10 +1,10 @@
 //! Mistral, and the first Ministral and Devstral: a Llama without biases, and with a sliding window in some releases.
 //!
-//! llama.cpp has no architecture for it, so its GGUF files are Llama's.
+//! llama.cpp has no architecture for it, so its GGUF files are Llama's, or Ministral 3's if the model is multimodal.
 
 use serde_json::json;
 
-use super::{Family, llama};
+use super::{Family, llama, ministral3};
 use crate::architecture::config_json::{ConfigJson, FULL_ATTENTION, SLIDING_ATTENTION};
 use crate::architecture::{AttentionShape, ModelConfig};
 
@@ -21,6 +21,10 @@ pub(super) const FAMILY: Family = Family {
     ..llama::FAMILY
 };
 
+/// The same within a multimodal model. An adapter loads in llama.cpp only if it names the architecture of its base, so this
+/// has the one that llama.cpp's converter writes.
+const NESTED: Family = Family { name: ministral3::FAMILY.name, to_gguf: ministral3::FAMILY.to_gguf, ..FAMILY };
+
 /// The `model_type` of Mistral's multimodal models, and that of their text model unless `text_config` names another.
 pub(super) const MULTIMODAL: (&str, &str) = ("mistral3", "mistral");
 
@@ -31,5 +35,5 @@ fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
         let window = window.filter(|_| kinds.as_ref().is_none_or(|kinds| kinds[layer] == SLIDING_ATTENTION));
         Ok((AttentionShape { window, ..attention.clone() }.into(), dense.into()))
     })?;
-    Ok(ModelConfig { nested: json.is_multimodal(), ..config })
+    Ok(if json.is_multimodal() { ModelConfig { family: &NESTED, nested: true, ..config } } else { config })
 }

@@ -4,6 +4,7 @@ mod fused;
 mod origin;
 mod reader;
 mod rope;
+pub(crate) mod spaces;
 mod splitting;
 mod tokenizer;
 pub(crate) mod vocabulary;

@@ -2,6 +2,8 @@
 
 use serde_json::Value as Json;
 
+use crate::text::tekken::TEKKEN;
+
 pub(super) struct SplittingRule {
     /// What `tokenizer.ggml.pre` may call it. Exports use the first.
     pub(super) names: &'static [&'static str],
@@ -19,13 +21,6 @@ const QWEN2: &str =
 const QWEN35: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-/// A word ends where a capital follows a small letter. llama.cpp knows the case of ASCII letters alone, so this is the
-/// tokenizer's own expression, which the models were trained with.
-const TEKKEN: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 /// As [`TEKKEN`], with endings such as `'s` kept on their words, and numbers of up to three digits.
 const GPT_4O: &str = concat!(

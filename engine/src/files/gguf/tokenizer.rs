@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 
+use super::spaces;
 use super::splitting::SplittingRule;
 use super::vocabulary::TokenKind;
 use crate::formats::gguf::header::{Item, Settings};
@@ -67,10 +68,8 @@ pub(super) fn read(settings: &Settings, rows: usize, templates: Option<TemplateS
     // In Gemma 4's vocabulary, `</s>` is a tag of HTML.
     let has_html = texts.contains(&"<|tool_response>");
     let end_tokens = Vec::from_iter(END_TOKENS.into_iter().filter(|&text| !(has_html && text == "</s>")));
-    // Phi-3's marks swallow the white space after them. No key says so, and llama.cpp goes by the model's name.
-    let name = settings.get::<&str>("general.name")?.unwrap_or_default().to_lowercase();
-    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
-    let swallows_space = |text| is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&text);
+    let is_phi3 = spaces::names_phi3(settings.get("general.name")?.unwrap_or_default());
+    let swallows_space = |text| is_phi3 && spaces::strips_in_phi3(text);
     let (mut ids, mut added) = (Vocab::default(), Vec::new());
     for ((&text, kind), id) in texts.iter().zip(kinds).zip(0..) {
         let is = |expected: TokenKind| kind == expected as u32;

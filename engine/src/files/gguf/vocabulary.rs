@@ -2,6 +2,7 @@
 
 use serde_json::Value as Json;
 
+use super::spaces;
 use super::splitting::SplittingRule;
 use crate::Result;
 use crate::formats::gguf::{Metadata, Value};
@@ -34,8 +35,8 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
     let merges = list(&definition["model"]["merges"]).filter_map(|pair| pair[0].as_str().zip(pair[1].as_str()));
     let listed = Value::Array(merges.clone().map(|(left, right)| Value::String(format!("{left} {right}"))).collect());
     let falls_back = definition["model"]["byte_fallback"] == true;
-    let prefixed = steps(&definition["normalizer"]).iter().any(|step| step["type"] == "Prepend")
-        || definition["pre_tokenizer"].get("prepend_scheme").is_some_and(|scheme| scheme != "never");
+    let splits = steps(&definition["pre_tokenizer"]);
+    let prefixed = falls_back && spaces::adds_prefix(tokenizer, steps(&definition["normalizer"]), splits);
     // Gemma's tokenizer is the one that splits at spaces after it has replaced them all.
     let is_gemma = falls_back && !prefixed && definition["pre_tokenizer"]["pattern"]["String"] == " ";
     let mut settings = if is_gemma {
@@ -55,8 +56,7 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
             ("add_space_prefix", Value::Bool(prefixed)),
         ]
     } else {
-        let (splits, ignores_merges) =
-            (steps(&definition["pre_tokenizer"]), definition["model"]["ignore_merges"] == true);
+        let ignores_merges = definition["model"]["ignore_merges"] == true;
         let Some(rule) = SplittingRule::of_steps(splits, ignores_merges) else { return Ok(None) };
         vec![("model", text("gpt2")), ("pre", text(rule.names[0])), ("merges", listed)]
     };
