@@ -264,7 +264,8 @@ def test_the_command_line_for_offloaded_experts_works_unchanged_on_a_simulated_r
     (folder / "model.safetensors").unlink()
     config = json.loads((Path(__file__).parents[1] / "shapes/qwen3.5-35b-a3b/config.json").read_text())
     config |= {"vocab_size": 288, "hidden_size": 64, "num_hidden_layers": 24, "eos_token_id": IDS["<|im_end|>"]}
-    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "initializer_range": 0.05}
+    # With larger weights these 24 layers amplify any rounding: at 0.05 a q8_0 cache alone moves a logprob by 0.17.
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "initializer_range": 0.0125}
     config |= {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
     config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_experts": 8, "num_experts_per_tok": 2}
     config |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
