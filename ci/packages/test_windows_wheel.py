@@ -1,6 +1,7 @@
 """The Windows wheel's native module, in conda-forge's Python for Windows under Wine, without PyTorch."""
 
 import json
+import shutil
 import subprocess
 import zipfile
 
@@ -32,6 +33,8 @@ def test_its_module_loads_computes_and_raises(given, tmp_path):
     subprocess.run(
         ["micromamba", "create", "--yes", "--quiet", f"--prefix={python}", *channel, "python=3.10"], check=True
     )
+    # On Linux, micromamba puts pip in a `lib` of its own, which Wine would take for Python's `Lib`.
+    shutil.rmtree(python / "lib")
     with zipfile.ZipFile(given) as wheel:
         wheel.extractall(tmp_path / "site")
     (tmp_path / "script.py").write_text(SCRIPT)
