@@ -42,6 +42,9 @@ def test_its_module_loads_computes_and_raises(given, tmp_path):
     with wine.booted(tmp_path / "home") as environment:
         arguments = [wine.windows_path(tmp_path / name) for name in ("script.py", "site/lanefuse")]
         command = ["wine", python / "python.exe", *arguments]
-        out, error = json.loads(subprocess.check_output(command, env=environment, input=b""))
+        # Under Wine, Python starts only if all three of its streams are pipes.
+        done = subprocess.run(command, env=environment, input="", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    out, error = json.loads(done.stdout)
     assert out == [1] * 8 + [2] * 8
     assert "no HIP runtime was found" in error
