@@ -4,7 +4,6 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use lanefuse::Device;
-use lanefuse::internal::set_aside;
 
 use crate::data::Dataset;
 use crate::files::ModelFolder;
@@ -167,7 +166,7 @@ impl FineTune {
             save_total_limit: 0,
         };
         // What an earlier model has left in the device's cache would not count as free.
-        set_aside(device, 0)?;
+        device.release_cache();
         let mut trainer =
             start_training(job, &self.output_dir, self.resume_from_checkpoint.then_some(&Resume::Latest))?;
         while let Some(progress) = trainer.step()? {

@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use lanefuse::Device;
-use lanefuse::internal::set_aside;
 
 use crate::files::{Adapter, ModelFolder, SamplingDefaults};
 use crate::generate::{Event, RequestId, Scheduler};
@@ -53,7 +52,7 @@ impl ModelOptions {
         let (name, budget) = (folder.name().into(), CacheBudget::for_chat(self.ctx_size, folder.config()));
 
         // What an earlier model has left in the device's cache would not count as free.
-        set_aside(device, 0)?;
+        device.release_cache();
         let models =
             Models { device: device.clone(), folder, adapter, draft: None, options: ServingOptions::new(device) };
         let parts = Parts { loaded: models.load(budget)?, tokenizer };
