@@ -56,6 +56,13 @@ impl Checker {
         ensure!(self, value.is_finite() && value >= 0.0, "{name} must be finite and not negative, but is {value}");
         Ok(())
     }
+
+    /// An option that is not set passes.
+    pub fn positive(self, name: &str, value: impl Into<Option<f32>>) -> Result<()> {
+        let Some(value) = value.into() else { return Ok(()) };
+        ensure!(self, value.is_normal() && value > 0.0, "{name} must be finite and positive, but is {value}");
+        Ok(())
+    }
 }
 
 impl Matrix {

@@ -192,9 +192,7 @@ impl<'a> LinearCrossEntropy<'a> {
         CHECK.one_per_row("targets", targets, DType::U32, rows)?;
         losses.map_or(Ok(()), |losses| CHECK.one_per_row("losses", losses, DType::F32, rows))?;
         ensure!(CHECK, chunk_rows != Some(0), "chunk_rows must be at least 1");
-        if let Some(cap) = soft_cap {
-            ensure!(CHECK, cap.is_normal() && cap > 0.0, "soft_cap must be finite and positive, but is {cap}");
-        }
+        CHECK.positive("soft_cap", soft_cap)?;
         if let Some(Gradients { of_losses, of_hidden, of_weight }) = gradients {
             CHECK.is("loss_gradients", of_losses, DType::F32, &[rows])?;
             check_gradient("hidden_gradient", of_hidden, &[dtype], [rows, width])?;

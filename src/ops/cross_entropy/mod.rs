@@ -5,7 +5,7 @@ mod linear;
 
 pub use linear::{LinearCrossEntropy, head_chunk};
 
-use crate::checker::{Checker, ensure};
+use crate::checker::Checker;
 use crate::params::decoder::{CrossEntropyParams, Matrix};
 use crate::runtime::rowwise::MAX_ROWS;
 use crate::runtime::{Host, Op, Operands, Plan};
@@ -54,9 +54,7 @@ impl Op for CrossEntropy<'_> {
         check.dense_rows("logits", self.logits)?;
         check.one_per_row("targets", self.targets, DType::U32, rows)?;
         check.one_per_row("losses", self.losses, DType::F32, rows)?;
-        if let Some(cap) = self.soft_cap {
-            ensure!(check, cap.is_normal() && cap > 0.0, "soft_cap must be finite and positive, but is {cap}");
-        }
+        check.positive("soft_cap", self.soft_cap)?;
         if let Some(gradients) = self.loss_gradients {
             check.one_per_row("loss_gradients", gradients, DType::F32, rows)?;
         }

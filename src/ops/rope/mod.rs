@@ -52,7 +52,7 @@ impl<'a> Rope<'a> {
     /// The table for positions from 0 up to `positions`, in which pair `i` has the frequency `theta^(-2i / rotated)`. One
     /// table serves all layers and steps.
     pub fn table(device: &Device, positions: usize, rotated: usize, theta: f32) -> Result<Tensor> {
-        ensure!(CHECK, theta.is_normal() && theta > 0.0, "theta must be finite and positive, but is {theta}");
+        CHECK.positive("theta", theta)?;
         ensure!(CHECK, rotated.is_multiple_of(2), "the rotated elements come in pairs, but are {rotated}");
         CHECK.at_most("the number of rotated elements", rotated, MAX_HEAD_SIZE)?;
         let frequency = |pair: usize| theta.powf((2 * pair) as f32 / rotated as f32).recip();
