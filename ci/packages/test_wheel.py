@@ -1,6 +1,5 @@
 """What every wheel holds, and what it must not."""
 
-import hashlib
 import os
 import re
 import zipfile
@@ -8,7 +7,7 @@ import zipfile
 import pytest
 
 from program import ROOT
-from test_archive import MOST_BYTES
+from test_archive import test_it_is_small_and_has_its_checksum  # noqa: F401 (pytest runs it on the wheel)
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +19,6 @@ def files(given):
 def file_named(files, pattern):
     (content,) = (content for name, content in files.items() if re.fullmatch(pattern, name))
     return content
-
-
-def test_it_is_small_and_has_its_checksum(given):
-    assert given.stat().st_size < MOST_BYTES
-    line = f"{hashlib.sha256(given.read_bytes()).hexdigest()}  {given.name}"
-    assert line in given.with_name("SHA256SUMS").read_text().splitlines()
 
 
 def test_it_holds_the_licences(files):
