@@ -138,6 +138,16 @@ impl LoraConfig {
         atomic::write_json(&folder.join(FILE), &options)
     }
 
+    /// The rank of the modules that no pattern gives another.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The alpha of the modules that no pattern gives another.
+    pub fn alpha(&self) -> f64 {
+        self.alpha
+    }
+
     /// The probability that training drops an element of an adapter's input.
     pub fn dropout(&self) -> f32 {
         self.dropout

@@ -24,8 +24,8 @@ pub enum Mode {
     Inference,
     /// A backward pass will follow.
     Training {
-        /// What LoRA's dropout draws from.
-        noise: Noise,
+        /// What LoRA's dropout draws from; `None` turns it off.
+        noise: Option<Noise>,
         /// Whether to keep only each layer's input, and compute the rest again.
         checkpointing: bool,
     },
@@ -33,7 +33,7 @@ pub enum Mode {
 
 impl Mode {
     pub(super) fn noise(self) -> Option<Noise> {
-        if let Self::Training { noise, .. } = self { Some(noise) } else { None }
+        if let Self::Training { noise, .. } = self { noise } else { None }
     }
 }
 

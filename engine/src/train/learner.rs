@@ -132,7 +132,8 @@ impl Learner {
                 .try_for_each(NamedWeight::clear_gradient)
         };
         let losses = in_passes(model, rows, self.pass_tokens, |pass| {
-            let (noise, checkpointing) = (Noise { seed, first_token: pass.first_token as u64 }, self.checkpointing);
+            let (noise, checkpointing) =
+                (Some(Noise { seed, first_token: pass.first_token as u64 }), self.checkpointing);
             let forward = model.forward(pass.rows, Mode::Training { noise, checkpointing }.into())?;
             // The objective of supervised fine-tuning: every labelled token of the step counts alike.
             forward.backward(&vec![1.0 / pass.labels_in_all as f32; pass.losses.len()], &pass.losses, &mut on_gradient)

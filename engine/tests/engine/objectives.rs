@@ -5,7 +5,7 @@ use lanefuse::internal::Random;
 use lanefuse::{DType, Device, Tensor};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::files::LoraConfig;
-use lanefuse_engine::model::{Blueprint, Gradients, Lora, Mode, Model, Noise, PassOptions, Source, Split};
+use lanefuse_engine::model::{Blueprint, Gradients, Lora, Mode, Model, PassOptions, Source, Split};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -13,7 +13,7 @@ use crate::fixtures::assert_refused;
 use crate::tiny_model::write_model;
 use crate::training::random_row;
 
-const TRAINING: Mode = Mode::Training { noise: Noise { seed: 0, first_token: 0 }, checkpointing: false };
+const TRAINING: Mode = Mode::Training { noise: None, checkpointing: false };
 
 fn with_blueprint(test: impl FnOnce(Blueprint)) {
     let folder = TempDir::new().unwrap();

@@ -38,7 +38,7 @@ fn learn(model: &Model) -> f64 {
     let row = Example { tokens: (1..25).collect(), labelled: (0..24).map(|at| at > 0).collect() };
     let losses = Tensor::empty(model.device(), DType::F32, &[23]).unwrap();
     let noise = Noise { seed: 0, first_token: 0 };
-    let forward = model.forward(&[&row], Mode::Training { noise, checkpointing: true }.into()).unwrap();
+    let forward = model.forward(&[&row], Mode::Training { noise: Some(noise), checkpointing: true }.into()).unwrap();
     forward.backward(&[1.0; 23], &losses, |_| Ok(())).unwrap();
     losses.to_vec::<f32>().unwrap().into_iter().map(f64::from).sum()
 }

@@ -100,7 +100,8 @@ fn an_adapter_learns_the_same_on_quantised_weights_and_loads_on_both() {
         }
         let model = Model::new(&Device::cpu(), Blueprint { lora, ..base }).unwrap();
         let (noise, losses) = (Noise { seed: 0, first_token: 0 }, Tensor::empty(model.device(), DType::F32, &[23]));
-        let forward = model.forward(&[&row], Mode::Training { noise, checkpointing: true }.into()).unwrap();
+        let forward =
+            model.forward(&[&row], Mode::Training { noise: Some(noise), checkpointing: true }.into()).unwrap();
         forward.backward(&[1.0; 23], &losses.unwrap(), |_| Ok(())).unwrap();
         model
     });
