@@ -3,6 +3,7 @@
 mod arguments;
 mod child;
 mod commands;
+mod data;
 mod global;
 mod interrupt;
 mod log;

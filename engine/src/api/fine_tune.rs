@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use lanefuse::Device;
 
-use crate::data::Dataset;
+use crate::data::{DataFiles, Dataset};
 use crate::files::ModelFolder;
 use crate::loader::{load_training_data, start_training};
 use crate::train::{Job, Length, MAX_LENGTHS, Resume, Rows, Saving, Settings, defaults};
@@ -150,7 +150,7 @@ impl FineTune {
         let length = self.max_steps.map_or(Length::Epochs(self.num_train_epochs), Length::Steps).validate()?;
         let model = ModelFolder::open(&self.model)?;
         let Dataset { examples, template, has_changed, .. } =
-            load_training_data(&[&self.data], &model, &model.tokenizer()?, self.max_length)?;
+            load_training_data(&DataFiles::find(&[&self.data], &[])?, &model, &model.tokenizer()?, self.max_length)?;
         let job = Job {
             device,
             model: &model,

@@ -3,18 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use rayon::prelude::*;
-
 use super::labels::{Labelled, Labeller};
 use super::row::Row;
-use super::source::{self, Record};
-use super::{Example, Report};
+use super::source::Record;
+use super::{DataFiles, Example, Report};
 use crate::text::{ChatTemplate, Role, Tokenizer};
 use crate::{Error, Result, Setting};
 
-/// Rows are tokenised in parallel, a batch at a time, so that only their tokens pile up and never their text.
-const BATCH_ROWS: usize = 4096;
-const BATCH_BYTES: usize = 8 << 20;
 const MAX_LISTED_COLUMNS: usize = 32;
 
 /// A tokenised dataset.
@@ -32,13 +27,13 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads files of JSON, JSON Lines or Parquet, and cuts each row to `max_length` tokens.
-    pub fn load(paths: &[impl AsRef<Path>], tokenizer: &Tokenizer, max_length: usize) -> Result<Self> {
+    /// Reads the rows of `files`, and cuts each row to `max_length` tokens.
+    pub fn load(files: &DataFiles, tokenizer: &Tokenizer, max_length: usize) -> Result<Self> {
         let labeller = Labeller::new(tokenizer, None);
         let [plain, thinking] = [false, true].map(|has_reasoning| labeller.training_template(has_reasoning));
-        let has_reasoning = if plain.is_some() || thinking.is_some() { has_reasoning(paths, &labeller)? } else { None };
+        let has_reasoning = if plain.is_some() || thinking.is_some() { has_reasoning(files, &labeller)? } else { None };
         let template = has_reasoning.and_then(|has_reasoning| if has_reasoning { thinking } else { plain });
-        let mut dataset = Self::load_with_template(paths, tokenizer, template.as_ref(), max_length)?;
+        let mut dataset = Self::load_with_template(files, tokenizer, template.as_ref(), max_length)?;
         if template.is_some() {
             dataset.report.think_block_removed = has_reasoning == Some(false);
             dataset.report.thinking_turned_on = has_reasoning == Some(true);
@@ -50,43 +45,28 @@ impl Dataset {
     /// As [`load`](Self::load), with `template` (or else the model's own) exactly as it is. Evaluation data takes the
     /// template of the training data.
     pub fn load_with_template(
-        paths: &[impl AsRef<Path>],
+        files: &DataFiles,
         tokenizer: &Tokenizer,
         template: Option<&ChatTemplate>,
         max_length: usize,
     ) -> Result<Self> {
         let labeller = Labeller::new(tokenizer, template);
         let template = template.or(tokenizer.template().ok()).cloned();
-        let has_changed = tokenizer.is_amended || paths.len() > 1;
+        let has_changed = tokenizer.is_amended || files.paths().len() > 1;
         let mut dataset = Self { examples: Vec::new(), report: Report::default(), template, has_changed };
-        paths.iter().try_for_each(|path| dataset.add_file(path.as_ref(), &labeller, max_length))?;
+        files.paths().iter().try_for_each(|path| dataset.add_file(files, path, &labeller, max_length))?;
         Ok(dataset)
     }
 
-    fn add_file(&mut self, path: &Path, labeller: &Labeller, max_length: usize) -> Result<()> {
+    fn add_file(&mut self, files: &DataFiles, path: &Path, labeller: &Labeller, max_length: usize) -> Result<()> {
         let before = self.report.clone();
-        let mut tokenise = |batch: Vec<Record>| {
-            let label = |record: Record| {
-                let (row, mut ignored) = record.parse(path)?;
-                ignored.extend(unwritten(&row, labeller).map(String::from));
-                let labelled = labeller.label(&row).map_err(|cause| record.position.error(path, cause.to_string()))?;
-                Ok((labelled, ignored))
-            };
-            let rows: Vec<Result<_>> = batch.into_par_iter().map(label).collect();
-            rows.into_iter().try_for_each(|row| row.map(|(rows, ignored)| self.add_row(rows, ignored, max_length)))
+        let label = |record: &Record| {
+            let (row, mut ignored) = record.parse(path)?;
+            ignored.extend(unwritten(&row, labeller).map(String::from));
+            let labelled = labeller.label(&row).map_err(|cause| record.position.error(path, cause.to_string()))?;
+            Ok((labelled, ignored))
         };
-        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
-        let read = source::read(path, &mut |record| {
-            batch_bytes += record.bytes;
-            batch.push(record);
-            if batch.len() < BATCH_ROWS && batch_bytes < BATCH_BYTES {
-                return Ok(());
-            }
-            batch_bytes = 0;
-            tokenise(std::mem::take(&mut batch))
-        });
-        // In this order, the first faulty row is the one that is reported.
-        tokenise(batch).and(read)?;
+        files.map_rows(path, label, |(rows, ignored)| self.add_row(rows, ignored, max_length))?;
 
         let problem = match self.report {
             Report { rows, .. } if rows > before.rows => return Ok(()),
@@ -150,15 +130,14 @@ fn unwritten(row: &Row, labeller: &Labeller) -> impl Iterator<Item = &'static st
 }
 
 /// Whether any conversation has reasoning; `None` if no row is a conversation.
-fn has_reasoning(paths: &[impl AsRef<Path>], labeller: &Labeller) -> Result<Option<bool>> {
+fn has_reasoning(files: &DataFiles, labeller: &Labeller) -> Result<Option<bool>> {
     let mut found = None;
-    for path in paths.iter().map(AsRef::as_ref) {
-        source::read(path, &mut |record| {
-            if let Some(chat) = labeller.chat_of(&record.parse(path)?.0) {
-                *found.get_or_insert(false) |= chat.replies().any(|reply| reply.reasoning().is_some());
-            }
-            Ok(())
-        })?;
+    for path in files.paths() {
+        let of_row = |record: &Record| {
+            let (row, _) = record.parse(path)?;
+            Ok(labeller.chat_of(&row).map(|chat| chat.replies().any(|reply| reply.reasoning().is_some())))
+        };
+        files.map_rows(path, of_row, |of_row| found = found.max(of_row))?;
     }
     Ok(found)
 }

@@ -3,14 +3,18 @@
 mod columns;
 mod dataset;
 mod example;
+mod files;
 mod json;
 mod labels;
 mod parquet;
 mod passage;
+mod renaming;
 mod report;
 mod row;
 mod source;
 
 pub use dataset::Dataset;
 pub use example::Example;
+pub use files::DataFiles;
+pub use renaming::Renaming;
 pub use report::Report;

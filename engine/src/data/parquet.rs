@@ -15,13 +15,19 @@ use parquet::schema::types::Type;
 use serde_json::Value;
 
 use super::columns::MEANINGFUL;
+use super::renaming::Renaming;
 use super::row::COLUMNS;
 use super::source::{MAX_ROW_BYTES, Record, too_long};
 use crate::error::Position;
 use crate::{Error, Result};
 
-pub(super) fn read(path: &Path, file: File, visit: &mut dyn FnMut(Record) -> Result<()>) -> Result<()> {
-    let (mut rows, layout) = guarded(|| open(file)).map_err(|problem| Error::file(path, problem))?;
+pub(super) fn read(
+    path: &Path,
+    file: File,
+    renamings: &[Renaming],
+    visit: &mut dyn FnMut(Record) -> Result<()>,
+) -> Result<()> {
+    let (mut rows, layout) = guarded(|| open(file, renamings)).map_err(|problem| Error::file(path, problem))?;
     for row in 1.. {
         let position = Position { row, line: None };
         let refuse = |problem| position.error(path, problem);
@@ -47,10 +53,14 @@ struct Layout {
     json: Vec<Vec<String>>,
 }
 
-fn open(file: File) -> Result<(RowIter<'static>, Layout), ParquetError> {
+fn open(file: File, renamings: &[Renaming]) -> Result<(RowIter<'static>, Layout), ParquetError> {
     let reader = SerializedFileReader::new(file)?;
     let metadata = reader.metadata().file_metadata();
-    let matters = |name: &str| COLUMNS.contains(&name) || MEANINGFUL.iter().any(|(known, _)| *known == name);
+    let matters = |name: &str| {
+        COLUMNS.contains(&name)
+            || MEANINGFUL.iter().any(|(known, _)| *known == name)
+            || renamings.iter().any(|renaming| renaming.in_file == name)
+    };
     let (used, skipped): (Vec<_>, Vec<_>) =
         metadata.schema().get_fields().iter().cloned().partition(|column| matters(column.name()));
     let mut layout = Layout { skipped: skipped.iter().map(|column| column.name().into()).collect(), json: Vec::new() };

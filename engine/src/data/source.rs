@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::renaming::Renaming;
 use super::row::Row;
 use super::{json, parquet};
 use crate::error::Position;
@@ -35,7 +36,7 @@ pub(super) fn too_long() -> String {
 }
 
 /// Calls `visit` with each row in turn, until the first error.
-pub(super) fn read(path: &Path, visit: &mut dyn FnMut(Record) -> Result<()>) -> Result<()> {
+pub(super) fn read(path: &Path, renamings: &[Renaming], visit: &mut dyn FnMut(Record) -> Result<()>) -> Result<()> {
     let failed = Error::io("read", path);
     // A dataset may be read twice, which a pipe would not allow.
     if !fs::metadata(path).map_err(&failed)?.is_file() {
@@ -44,5 +45,5 @@ pub(super) fn read(path: &Path, visit: &mut dyn FnMut(Record) -> Result<()>) -> 
     let mut file = File::open(path).map_err(&failed)?;
     let mut magic = Vec::new();
     file.by_ref().take(4).read_to_end(&mut magic).and_then(|_| file.rewind()).map_err(&failed)?;
-    if magic == b"PAR1" { parquet::read(path, file, visit) } else { json::read(path, file, visit) }
+    if magic == b"PAR1" { parquet::read(path, file, renamings, visit) } else { json::read(path, file, visit) }
 }

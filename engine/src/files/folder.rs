@@ -28,6 +28,8 @@ pub struct ModelFolder {
     name: String,
     source: Source,
     config: ModelConfig,
+    /// The chat template that the user gave in place of its own.
+    template: Option<TemplateSources>,
 }
 
 enum Source {
@@ -70,7 +72,7 @@ impl ModelFolder {
         let refuse = |problem: &str| Error::Model { model: name.clone(), problem: problem.into() };
         let open_gguf = |file: &Path| {
             let (model, config) = GgufModel::open(file, whole)?;
-            Ok(Self { name: name.clone(), source: Source::Gguf(model), config })
+            Ok(Self { name: name.clone(), source: Source::Gguf(model), config, template: None })
         };
         let source = if path.is_dir() {
             Source::Local(path.into())
@@ -102,12 +104,21 @@ impl ModelFolder {
                 _ => "the folder has no config.json; pass one that a model was saved into",
             }));
         };
-        Ok(Self { config: ModelConfig::read(&config)?, name, source })
+        Ok(Self { config: ModelConfig::read(&config)?, name, source, template: None })
     }
 
     /// The same model with its RoPE changed, for running it. Its files stay as they are.
     pub fn with_rope(mut self, overrides: &RopeOverrides) -> Result<Self> {
         self.config.override_rope(overrides).map(|()| self)
+    }
+
+    /// The same model with the chat template in the file `path`, which outranks its own and an adapter's.
+    pub fn with_template_file(self, path: &Path) -> Result<Self> {
+        let template = TemplateSources::single(&json::read_text(path)?);
+        if template.is_empty() {
+            return Err(Error::file(path, "is empty, but must hold a chat template in Jinja"));
+        }
+        Ok(Self { template: Some(template), ..self })
     }
 
     /// The path or the id that it was opened by.
@@ -187,7 +198,7 @@ impl ModelFolder {
     pub fn adapted_tokenizer(&self, adapter: Option<&Adapter>) -> Result<Tokenizer> {
         let of_adapter =
             |name: &str| Ok(adapter.map(|adapter| adapter.folder().join(name)).filter(|path| path.exists()));
-        let templates = match read_templates(of_adapter)? {
+        let templates = match self.template.clone().or(read_templates(of_adapter)?) {
             None => read_templates(|name| self.file(name))?,
             adapted => adapted,
         };

@@ -5,7 +5,7 @@ use std::path::Path;
 use lanefuse::Device;
 
 use crate::architecture::FileType;
-use crate::data::Dataset;
+use crate::data::{DataFiles, Dataset};
 use crate::files::ModelFolder;
 use crate::memory::Supply;
 use crate::text::Tokenizer;
@@ -19,12 +19,12 @@ const MAX_PASS_TOKENS: usize = 1 << 16;
 
 /// Reads the rows that `model` is to learn, and logs what became of them.
 pub fn load_training_data(
-    paths: &[impl AsRef<Path>],
+    files: &DataFiles,
     model: &ModelFolder,
     tokenizer: &Tokenizer,
     max_length: usize,
 ) -> Result<Dataset> {
-    let dataset = Dataset::load(paths, tokenizer, max_length)?;
+    let dataset = Dataset::load(files, tokenizer, max_length)?;
     tracing::info!("data: {}", dataset.report);
     let positions = model.config().max_positions;
     if dataset.report.longest_row.min(max_length) > positions {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use lanefuse_engine::Result;
-use lanefuse_engine::data::Dataset;
+use lanefuse_engine::data::{DataFiles, Dataset};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::text::Tokenizer;
 use serde_json::{Value, json};
@@ -121,7 +121,7 @@ pub fn chat(turns: &[(&str, &str)]) -> Value {
 pub fn load_bytes(tokenizer: &Tokenizer, bytes: impl AsRef<[u8]>, max_length: usize) -> Result<Dataset> {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("rows"), bytes).unwrap();
-    Dataset::load(&[folder.path().join("rows")], tokenizer, max_length)
+    Dataset::load(&DataFiles::find(&[folder.path().join("rows")], &[])?, tokenizer, max_length)
 }
 
 pub fn load(tokenizer: &Tokenizer, rows: &[Value]) -> Result<Dataset> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use lanefuse_engine::data::Dataset;
+use lanefuse_engine::data::{DataFiles, Dataset};
 use parquet::basic::Compression;
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::file::properties::WriterProperties;
@@ -182,7 +182,10 @@ fn a_malformed_row_is_refused_with_its_place() {
     assert_refused(load_bytes(&tokenizer, format!("{{\"text\": \"{}", "a".repeat(17 << 20)), 99), &["16 MiB"]);
     assert_refused(load_bytes(&tokenizer, "", 99), &["has no rows"]);
     assert_refused(load_bytes(&tokenizer, "[]", 99), &["has no rows"]);
-    assert_refused(Dataset::load(&["absent.json"], &tokenizer, 99), &["cannot read absent.json"]);
+    assert_refused(
+        DataFiles::find(&["absent.json"], &[]).and_then(|files| Dataset::load(&files, &tokenizer, 99)),
+        &["cannot read absent.json"],
+    );
 }
 
 #[test]
@@ -196,5 +199,8 @@ fn rows_keep_their_order_across_batches() {
 #[test]
 fn the_sample_dataset_loads() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/data/lanefuse.jsonl");
-    assert_eq!(Dataset::load(&[path], &tokenizer(CHATML), 512).unwrap().report.rows, 24);
+    assert_eq!(
+        Dataset::load(&DataFiles::find(&[path], &[]).unwrap(), &tokenizer(CHATML), 512).unwrap().report.rows,
+        24
+    );
 }

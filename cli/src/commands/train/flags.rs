@@ -9,6 +9,7 @@ use lanefuse::Device;
 use lanefuse_engine::train::{Length, MAX_LENGTHS, Optim, Precision, Resume, Saving, Schedule, Settings, defaults};
 use serde::de::DeserializeOwned;
 
+use crate::data::DataFlags;
 use crate::size;
 
 /// Parses one of `names` as the engine's enum that is stored under that name.
@@ -140,9 +141,8 @@ pub struct Train {
     /// A TOML file of flags; those on the command line take precedence
     #[arg(long)]
     pub config: Option<PathBuf>,
-    /// The rows to learn from: JSON, JSON Lines or Parquet; repeat it for several files
-    #[arg(long)]
-    pub data: Vec<PathBuf>,
+    #[command(flatten)]
+    pub data: DataFlags,
     /// A new or empty folder for the result and the checkpoints
     #[arg(long)]
     pub output_dir: Option<PathBuf>,

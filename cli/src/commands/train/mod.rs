@@ -7,7 +7,7 @@ mod flags;
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use display::Display;
 pub use flags::{StepFlags, Train};
 use lanefuse_engine::Bytes;
@@ -28,19 +28,20 @@ impl Train {
         // These may come from the config, so the parser cannot require them.
         let model =
             self.step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
-        ensure!(!self.data.is_empty(), "--data is required: a file of JSON, JSON Lines or Parquet");
+        self.data.check()?;
         let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
         let output = if self.dry_run { None } else { Some(output?) };
         let device = global.open_device()?;
         let (settings, length) = (self.step.settings(&device)?, self.length()?);
 
-        let model = ModelFolder::open(model)?;
+        let model = self.data.with_template(ModelFolder::open(model)?)?;
         let (tokenizer, max_length) = (model.tokenizer()?, self.step.max_length);
         let Dataset { examples, report, template, has_changed, .. } =
-            load_training_data(&self.data, &model, &tokenizer, max_length)?;
+            load_training_data(&self.data.files()?, &model, &tokenizer, max_length)?;
         let rows = match (&self.eval_data[..], self.eval_split) {
             (paths @ [_, ..], _) => {
-                let held_out = Dataset::load_with_template(paths, &tokenizer, template.as_ref(), max_length)?;
+                let files = self.data.other_files(paths)?;
+                let held_out = Dataset::load_with_template(&files, &tokenizer, template.as_ref(), max_length)?;
                 tracing::info!("evaluation data: {}", held_out.report);
                 Rows { training: examples, evaluation: held_out.examples }
             }

@@ -1,0 +1,64 @@
+//! Finds the files of a dataset, and streams their rows.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::renaming::{Renaming, rename};
+use super::source::{self, Record};
+use crate::{Error, Result, Setting};
+
+/// Rows are converted in parallel, a batch at a time, so that only their tokens pile up and never their text.
+const BATCH_ROWS: usize = 4096;
+const BATCH_BYTES: usize = 8 << 20;
+
+/// The files of a dataset, and the names to read their columns under.
+#[derive(Clone, Debug)]
+pub struct DataFiles {
+    paths: Vec<PathBuf>,
+    renamings: Vec<Renaming>,
+}
+
+impl DataFiles {
+    /// The files that `sources` name, in their order.
+    pub fn find(sources: &[impl AsRef<Path>], renamings: &[Renaming]) -> Result<Self> {
+        for (index, Renaming { name, .. }) in renamings.iter().enumerate() {
+            if renamings[..index].iter().any(|earlier| earlier.name == *name) {
+                return Err(Error::Setting(format!("{} gives `{name}` twice; keep one", Setting("columns"))));
+            }
+        }
+        let paths = sources.iter().map(|source| source.as_ref().into()).collect();
+        Ok(Self { paths, renamings: renamings.to_vec() })
+    }
+
+    pub(super) fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// Passes each row of `path`, one of the files, through `convert` in parallel, and gives the results to `accept` in
+    /// the file's order. The first faulty row is the one that is reported.
+    pub(super) fn map_rows<T: Send>(
+        &self,
+        path: &Path,
+        convert: impl Fn(&Record) -> Result<T> + Sync,
+        mut accept: impl FnMut(T),
+    ) -> Result<()> {
+        let mut flush = |batch: Vec<Record>| {
+            let rows: Vec<_> = batch.into_par_iter().map(|record| convert(&record)).collect();
+            rows.into_iter().try_for_each(|row| row.map(&mut accept))
+        };
+        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+        let mut found = vec![false; self.renamings.len()];
+        let read = source::read(path, &self.renamings, &mut |mut record| {
+            rename(&mut record.value, &self.renamings, &mut found);
+            batch_bytes += record.bytes;
+            batch.push(record);
+            if batch.len() < BATCH_ROWS && batch_bytes < BATCH_BYTES {
+                return Ok(());
+            }
+            batch_bytes = 0;
+            flush(std::mem::take(&mut batch))
+        });
+        flush(batch).and(read)
+    }
+}
