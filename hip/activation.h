@@ -1,6 +1,7 @@
 // SiLU and GELU's tanh form are both x * sigmoid(a x + b x^3), and an output gate is the sigmoid alone.
 #pragma once
 #include "arch/arch.h"
+#include "params/activation.h"
 
 struct Activated {
   float value, slope;
@@ -13,4 +14,20 @@ struct Activated {
     value = times_x ? gate * sigmoid : sigmoid;
     slope = times_x ? sigmoid + x * steepness : steepness;
   }
+};
+
+// The two factors of a gated activation. The limits are applied by selection, which lets a NaN through.
+struct Gated {
+  bool cuts_gate, cuts_up;
+  Activated gate;
+  float up;
+
+  DEVICE Gated(const Curve &c, float x, float y)
+      : cuts_gate(x > c.limit), cuts_up(__builtin_fabsf(y) > c.limit),
+        gate(cuts_gate ? c.limit : x, c.linear, c.cubic, c.times_x),
+        up((cuts_up ? __builtin_copysignf(c.limit, y) : y) + c.up_offset) {}
+
+  DEVICE float value() const { return gate.value * up; }
+  DEVICE float gate_gradient(float gradient) const { return cuts_gate ? 0 : gradient * gate.slope * up; }
+  DEVICE float up_gradient(float gradient) const { return cuts_up ? 0 : gradient * gate.value; }
 };

@@ -137,7 +137,7 @@ template <int rows> struct DecodeAttention : Kernel {
 
     float total = reduce_lanes<1, softmax_lanes>(softmax.total, Sum{});
     if (softmax.lane == 0 && softmax.row < block.live_rows) {
-      shared.total[softmax.row] = total;
+      shared.total[softmax.row] = total + sink_weight(p.sinks, block.head(softmax.row), softmax.largest);
       block.write_statistics(softmax.row, softmax.largest, total);
     }
     UNROLL
@@ -176,16 +176,16 @@ struct DecodeCombine : Kernel {
     i64 first_result = i64(u32(block_x())) * splits;
     Vec<float, 2> mine = {-infinity, 0};
     if (thread_index() < splits) mine = load<2>(p.results.statistics + 2 * (first_result + thread_index()));
-    float weight = fast_exp(mine.x - shared.reduce(mine.x, Max{}));
+    float largest = shared.reduce(mine.x, Max{}), weight = fast_exp(mine.x - largest);
     shared.weights[thread_index()] = weight;
-    float inverse = fast_rcp(shared.reduce(weight * mine.y, Sum{}));
+    u32 query = u32(block_x()) / p.heads, head = u32(block_x()) % p.heads;
+    float inverse = fast_rcp(shared.reduce(weight * mine.y, Sum{}) + sink_weight(p.sinks, head, largest));
 
     for (int column = thread_index(); column < p.head; column += threads) {
       const float *sums = p.results.sums + first_result * p.head + column;
       float sum = 0;
       UNROLL_BY(16)
       for (int split = 0; split < splits; split++) sum += shared.weights[split] * sums[split * p.head];
-      u32 query = u32(block_x()) / p.heads, head = u32(block_x()) % p.heads;
       with_element(p.out, query, head, column, [&](auto *to) INLINE { *to = sum * inverse; });
     }
   }

@@ -1,6 +1,6 @@
 // Decode attention on the matrix unit: see decode_attention.hip for the maths and the splits.
 //
-// Each step copies 16 KiB of keys and 16 KiB of values through registers into LDS, while the step before it is
+// Each step copies up to 16 KiB of keys and as many of values through registers into LDS, while the step before it is
 // multiplied. A wave takes 16 rows. If there are more waves than that needs, those with the same rows divide the
 // values' columns among them. They all compute the same scores, which costs less than exchanging them, because with so
 // few rows the kernel is bound by memory.
@@ -46,8 +46,8 @@ struct QuantisedPieces {
 template <class Unit, class Pieces, int head, int rows> struct DecodeAttentionMma : Kernel {
   using Params = DecodeAttentionParams;
   using T = typename Unit::Input;
-  static constexpr int waves = has_little_lds ? 8 : 4, threads = waves * wave_size, resident_blocks = 2;
-  static constexpr int step = 8192 / head, pieces = head / piece_size, tile[2] = {rows, step};
+  static constexpr int waves = has_little_lds && head > 64 ? 8 : 4, threads = waves * wave_size, resident_blocks = 2;
+  static constexpr int step = min(64, 8192 / head), pieces = head / piece_size, tile[2] = {rows, step};
   static constexpr int parts = waves / (rows / fragment), columns = head / parts, per_thread = step * pieces / threads;
   // Keeps the smallest weights that matter above the subnormals of f16.
   static constexpr float weight_scale = 0x1p14f;
@@ -119,9 +119,9 @@ template <class Unit, class Pieces, int head, int rows> struct DecodeAttentionMm
     }
   };
 
-  // 16 lanes take a row. Scaled by a power of two to a largest element near 2^14, a row of bf16 fits f16.
+  // Up to 16 lanes take a row. Scaled by a power of two to a largest element near 2^14, a row of bf16 fits f16.
   static DEVICE void load_queries(const Params &p, const Block &block, Shared &shared) {
-    constexpr int lanes = 16, count = pieces / lanes;
+    constexpr int lanes = min(16, pieces), count = pieces / lanes;
     ROLLED
     for (int row = thread_index() / lanes; row < rows; row += threads / lanes) {
       auto piece = [](int i) INLINE { return i * lanes + thread_index() % lanes; };
@@ -216,6 +216,7 @@ template <class Unit, class Pieces, int head, int rows> struct DecodeAttentionMm
       totals[i] = Unit::reduce_row(totals[i], Sum{});
       if (row < block.live_rows && wave_column == 0 && Scores::column(0) == 0)
         block.write_statistics(row, largest[i], totals[i] / weight_scale);
+      totals[i] += sink_weight(p.sinks, block.head(row), largest[i]) * weight_scale;
     }
     out.update([&](int i, int, float sum)
                    INLINE { return sum * (p.results.sums ? 1 / weight_scale : fast_rcp(totals[i])); });
@@ -234,6 +235,7 @@ template <class Unit, class Pieces, int head, int rows> struct DecodeAttentionMm
   MMA_KERNEL(decode_attention_mma_quantised_##head##_x##rows,                                                          \
              DecodeAttentionMma<RadeonLike<MatrixUnit<f16>>, QuantisedPieces, head, rows>)
 
+VARIANTS(64, 16)
 VARIANTS(128, 16)
 VARIANTS(128, 64)
 VARIANTS(256, 16)

@@ -3,6 +3,7 @@
 //
 // A block serves one row of the output, and the time goes into reading the weights. A team of 8 lanes takes two of the
 // expert's rows, with one group for each lane, because experts are too narrow to occupy a whole wave. No LDS.
+#include "params/experts.h"
 #include "quant_dot.h"
 
 struct ExpertMatvec : Kernel {

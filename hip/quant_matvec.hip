@@ -198,8 +198,7 @@ struct OneRow : Kernel {
     if (!p.gates) return store_to<1>(product.out, 0, column, sum + bias + addend);
     if (lane() % 2) return;
     with_floats(product.out, [&]<class T>(T *out) INLINE {
-      Activated activated(as_stored<T>(sum), p.gate_linear, p.gate_cubic, p.gate_times_x);
-      out[pair] = as_stored<T>(activated.value * as_stored<T>(up));
+      out[pair] = as_stored<T>(Gated(p.curve, as_stored<T>(sum), as_stored<T>(up)).value());
     });
   }
 };

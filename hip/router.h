@@ -13,13 +13,14 @@ DEVICE float shared_gate(const Choices &c, u32 token) {
 }
 
 // A whole wave calls this. Each of its first lanes has one of the choices, and the others a logit of minus infinity.
-DEVICE void write_choices(const Choices &c, u32 token, u32 expert, float logit) {
+// `scale` multiplies the weight after the softmax.
+DEVICE void write_choices(const Choices &c, u32 token, u32 expert, float logit, float scale = 1) {
   u32 lane = lane_index();
   float largest = reduce_wave(logit, Max{}), weight = fast_exp(logit - largest);
   float sum = c.normalise ? weight : 0;
   if (!c.normalise)
     for (u32 other = lane; other < c.expert_count; other += wave_size)
       sum += fast_exp(finite_logit(c, token, other) - largest);
-  weight /= reduce_wave(sum, Sum{});
+  weight = weight / reduce_wave(sum, Sum{}) * scale;
   if (lane < c.chosen) c.experts[token * c.chosen + lane] = expert, c.weights[token * c.chosen + lane] = weight;
 }

@@ -9,6 +9,12 @@ template <class T> DEVICE u64 start_of_row(const T &p, u32 row) { return u64(row
 
 DEVICE u32 row_of(const Choices &c, u32 pair) { return min(c.rows[pair], c.tokens * c.chosen - 1); }
 
+DEVICE u32 expert_of(const Choices &c, u32 pair) { return min(c.experts[pair], c.expert_count - 1); }
+
+template <class T> DEVICE float scale_of(const ExpertOutputs &outputs, u32 expert) {
+  return outputs.scales ? float(static_cast<const T *>(outputs.scales)[expert]) : 1;
+}
+
 struct WaveKernel : Kernel {
   static constexpr int waves = 2, threads = waves * wave_size;
   static constexpr int tile[2] = {waves, 1};
@@ -108,9 +114,20 @@ template <class T> struct CombineExperts : ChunkKernel {
       return load_floats<chunk>(static_cast<const T *>(matrix) + start_of_row(p, row) + column);
     };
     Floats sum = 0;
-    UNROLL_BY(4)
-    for (u32 pair = token * c.chosen; pair < (token + 1) * c.chosen; pair++)
-      sum += (c.weights ? c.weights[pair] : 1) * chunk_of(p.rows, row_of(c, pair));
+    auto add_rows = [&, token = token](auto output_of) INLINE {
+      UNROLL_BY(4)
+      for (u32 pair = token * c.chosen; pair < (token + 1) * c.chosen; pair++)
+        sum += (c.weights ? c.weights[pair] : 1) * output_of(pair, chunk_of(p.rows, row_of(c, pair)));
+    };
+    // The branch is outside the loop, so that several rows are in flight at once.
+    if (p.outputs.biases)
+      add_rows([&](u32 pair, Floats row) INLINE {
+        return scale_of<T>(p.outputs, expert_of(c, pair)) * (row + chunk_of(p.outputs.biases, expert_of(c, pair)));
+      });
+    else if (p.outputs.scales)
+      add_rows([&](u32 pair, Floats row) INLINE { return scale_of<T>(p.outputs, expert_of(c, pair)) * row; });
+    else
+      add_rows([](u32, Floats row) INLINE { return row; });
     if (p.shared) sum += shared_gate(c, token) * chunk_of(p.shared, token);
     if (p.addend) sum += chunk_of(p.addend, token);
     store_floats<chunk>(static_cast<T *>(p.out) + start_of_row(p, token) + column, sum);
@@ -122,14 +139,16 @@ template <class T> struct CombineExperts : ChunkKernel {
 template <class T> struct CombineExpertsBackward : WaveKernel {
   using Params = CombineBackwardParams;
 
-  // Overwrites a row with its gradient, and returns the gradient of its weight.
-  static DEVICE float back_through(const Params &p, u32 token, void *matrix, u32 row, float weight) {
+  // Overwrites a row with its gradient, and returns the gradient of its weight. The bias may be null.
+  static DEVICE float back_through(const Params &p, u32 token, void *matrix, u32 row, float weight,
+                                   const T *bias = nullptr) {
     const T *gradient = static_cast<const T *>(p.gradient) + start_of_row(p, token);
     T *values = static_cast<T *>(matrix) + start_of_row(p, row);
     float sum = 0;
     for (u32 column = lane_index() * chunk; column < p.width; column += wave_size * chunk) {
-      Floats incoming = load_floats<chunk>(gradient + column);
-      sum += sum_of(incoming * load_floats<chunk>(values + column));
+      Floats incoming = load_floats<chunk>(gradient + column), output = load_floats<chunk>(values + column);
+      if (bias) output += load_floats<chunk>(bias + column);
+      sum += sum_of(incoming * output);
       store_floats<chunk>(values + column, weight * incoming);
     }
     return reduce_wave(sum, Sum{});
@@ -139,7 +158,6 @@ template <class T> struct CombineExpertsBackward : WaveKernel {
     const Choices &c = p.choices;
     u32 token = item(), lane = lane_index(), first = token * c.chosen;
     if (token >= c.tokens) return;
-    auto expert_of = [&](u32 choice) INLINE { return min(c.experts[first + choice], c.expert_count - 1); };
     auto write = [&](u32 logit, float value) INLINE {
       store_floats<1>(static_cast<T *>(p.logit_gradient) + u64(token) * c.logit_count + logit, value);
     };
@@ -147,24 +165,42 @@ template <class T> struct CombineExpertsBackward : WaveKernel {
     float mine = 0, mean = 0;
     ROLLED
     for (u32 choice = 0; choice < c.chosen; choice++) {
-      float weight = c.weights[first + choice],
-            slope = back_through(p, token, p.rows, row_of(c, first + choice), weight);
+      u32 expert = expert_of(c, first + choice), row = row_of(c, first + choice);
+      float weight = c.weights[first + choice], scale = scale_of<T>(p.outputs, expert);
+      const T *bias = p.outputs.biases ? static_cast<const T *>(p.outputs.biases) + start_of_row(p, expert) : nullptr;
+      float unscaled = back_through(p, token, p.rows, row, weight * scale, bias), slope = scale * unscaled;
+      if (p.scale_terms && lane == 0) p.scale_terms[row] = weight * unscaled;
       mine = choice == lane ? slope : mine, mean += weight * slope;
     }
     if (p.shared) {
       float gate = shared_gate(c, token), slope = back_through(p, token, p.shared, token, gate);
       if (lane == 0) write(c.expert_count, slope * gate * (1 - gate));
     }
-    if (lane < c.chosen) write(expert_of(lane), c.weights[first + lane] * (mine - mean));
+    if (lane < c.chosen) write(expert_of(c, first + lane), c.weights[first + lane] * (mine - mean));
 
     // Any probability follows from the likeliest expert's.
-    float largest = finite_logit(c, token, expert_of(0)), factor = c.normalise ? 0 : -mean * c.weights[first];
+    float largest = finite_logit(c, token, expert_of(c, first)), factor = c.normalise ? 0 : -mean * c.weights[first];
     ROLLED
     for (u32 expert = lane; expert < c.expert_count; expert += wave_size) {
       bool chosen = false;
-      for (u32 choice = 0; choice < c.chosen; choice++) chosen |= expert_of(choice) == expert;
+      for (u32 choice = 0; choice < c.chosen; choice++) chosen |= expert_of(c, first + choice) == expert;
       if (!chosen) write(expert, factor * fast_exp(finite_logit(c, token, expert) - largest));
     }
+  }
+};
+
+template <class T> struct ScaleGradient : WaveKernel {
+  using Params = ScaleGradientParams;
+
+  static DEVICE void run(const Params &p, Shared &) {
+    u32 expert = item();
+    if (expert >= p.expert_count) return;
+    float sum = 0;
+    for (u32 row = p.offsets[expert] + lane_index(); row < p.offsets[expert + 1]; row += wave_size)
+      sum += p.scale_terms[row];
+    sum = reduce_wave(sum, Sum{});
+    T *gradient = static_cast<T *>(p.gradient) + expert;
+    if (lane_index() == 0) *gradient = T(float(*gradient) + sum);
   }
 };
 
@@ -172,3 +208,4 @@ KERNEL(choose_experts, ChooseExperts)
 KERNEL(sort_pairs, SortPairs)
 KERNEL_FOR_FLOATS(combine_experts, CombineExperts)
 KERNEL_FOR_FLOATS(combine_experts_backward, CombineExpertsBackward)
+KERNEL_FOR_FLOATS(expert_scale_gradient, ScaleGradient)

@@ -2,6 +2,11 @@
 #pragma once
 #include "../kv_cache.h"
 
+// What a head's sink adds to the sum of the weights. If that overflows, the output is rightly zero.
+DEVICE float sink_weight(const float *sinks, int head, float largest) {
+  return sinks ? fast_exp(sinks[head] - largest) : 0;
+}
+
 // A row is one head of one query. A block takes up to `rows` rows that belong to one sequence and share one head of the
 // cache, and so reads the cache once for all of them. Grid y is that head, and z the split of the keys.
 template <int rows, int step> struct DecodeBlock {

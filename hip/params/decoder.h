@@ -1,5 +1,6 @@
 // The decoder's ops that are bound by memory. An optional pointer is null when absent.
 #pragma once
+#include "activation.h"
 
 // A matrix with dense rows. The stride is in elements.
 struct Matrix {
@@ -101,9 +102,10 @@ struct ActivationParams {
   // A row is one head of one token.
   struct Chunks chunks;
   unsigned heads;
-  // The activation is sigmoid(linear * x + cubic * x^3), or x times that.
-  float linear, cubic;
-  int times_x;
+  struct Curve curve;
+  // Optional: each row's expert, whose biases are first added to the row's gates and ups.
+  const unsigned *row_experts;
+  struct Matrix gate_biases, up_biases;
 };
 
 struct ScaleParams {

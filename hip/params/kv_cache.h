@@ -62,6 +62,8 @@ struct DecodeAttentionParams {
   // The starts are optional.
   const unsigned *page_tables, *query_starts, *lengths;
   long long table_stride;
+  // Optional: one more score in each softmax of a head, which has no value.
+  const float *sinks;
   // Upper bounds on the queries of all sequences together, on the queries of one sequence, and on one sequence's
   // tokens.
   unsigned tokens, most_queries, longest;
@@ -75,5 +77,6 @@ struct DecodeAttentionParams {
 struct DecodeCombineParams {
   struct SplitResults results;
   struct FloatHeads out;
+  const float *sinks;
   int heads, head;
 };

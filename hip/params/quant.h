@@ -1,6 +1,6 @@
 #pragma once
+#include "activation.h"
 #include "matmul.h"
-#include "router.h"
 
 // Numbered as in GGUF files.
 enum QuantId {
@@ -113,11 +113,9 @@ struct QuantRowParams {
   // The norm's weight may be null. The bias and the addend have the input's type.
   struct NormedRow input;
   unsigned float_id;
-  // If this is not 0, the weights have this many rows of gates, followed by as many rows of ups. See ActivationParams
-  // for the rest.
+  // If this is not 0, the weights have this many rows of gates, followed by as many rows of ups.
   unsigned gates;
-  float gate_linear, gate_cubic;
-  int gate_times_x;
+  struct Curve curve;
   // The number of blocks that share the weights' rows, and the most pairs of rows that one team takes, which is at most
   // 16.
   unsigned blocks, rounds;
@@ -144,52 +142,6 @@ struct QuantMatmulParams {
   // The number along x of this launch's first block. A long grid is launched in parts.
   unsigned first_block;
   struct Epilogue epilogue;
-};
-
-struct ExpertMatvecParams {
-  // The weights hold `experts` experts from `first_expert` on, one below the other, with `outputs` rows each.
-  struct QuantWeights weights;
-  struct QuantInput input;
-  struct FloatRows out;
-  // See router.h. Without `row_tokens`, the input has a row for each row of the output.
-  const unsigned *row_tokens, *row_experts;
-  unsigned first_expert, experts, outputs, input_rows;
-};
-
-struct RouterLogitsParams {
-  struct NormedRow input;
-  // [logit_count] rows of the input's type.
-  const void *router;
-  long long input_stride, router_stride;
-  float *logits;
-  struct QuantInput rounded;
-  unsigned groups, logit_count;
-};
-
-// Expert e has `width` gates from row e * expert_rows of `gates`, and its ups start `first_up` rows later in `ups`.
-// Both are of one type.
-struct GatedExperts {
-  struct QuantWeights gates, ups;
-  unsigned width, expert_rows, first_up;
-};
-
-struct ExpertGateUpParams {
-  // The routed experts, and the shared one.
-  struct GatedExperts experts[2];
-  struct Choices choices;
-  struct QuantInput input;
-  // [tokens][all_widths]: the slots side by side.
-  float *activations;
-  unsigned all_widths;
-};
-
-struct ExpertDownParams {
-  // Without a shared expert, `shared` has no rows.
-  struct QuantWeights routed, shared;
-  struct Choices choices;
-  const float *activations;
-  struct FloatRows residual, out;
-  unsigned all_widths, outputs;
 };
 
 struct RepackParams {

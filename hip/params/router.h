@@ -23,9 +23,16 @@ struct SortPairsParams {
   unsigned *row_tokens, *row_experts;
 };
 
+// An expert's row counts as scale * (row + bias). Both are optional, and have the rows' type.
+struct ExpertOutputs {
+  // [expert_count] and [expert_count][width]
+  const void *scales, *biases;
+};
+
 struct CombineParams {
   // Without weights, the plain sum.
   struct Choices choices;
+  struct ExpertOutputs outputs;
   const void *rows, *shared, *addend;
   void *out;
   unsigned width;
@@ -33,9 +40,20 @@ struct CombineParams {
 
 struct CombineBackwardParams {
   struct Choices choices;
+  struct ExpertOutputs outputs;
   const void *gradient;
   // Both are overwritten with their gradients.
   void *rows, *shared;
   void *logit_gradient;
+  // Optional: what each row adds to the gradient of its expert's scale.
+  float *scale_terms;
   unsigned width;
+};
+
+struct ScaleGradientParams {
+  const unsigned *offsets;
+  const float *scale_terms;
+  // It is added to.
+  void *gradient;
+  unsigned expert_count;
 };

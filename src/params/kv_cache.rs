@@ -74,6 +74,7 @@ pub struct DecodeAttentionParams {
     pub query_starts: *const core::ffi::c_uint,
     pub lengths: *const core::ffi::c_uint,
     pub table_stride: core::ffi::c_longlong,
+    pub sinks: *const f32,
     pub tokens: core::ffi::c_uint,
     pub most_queries: core::ffi::c_uint,
     pub longest: core::ffi::c_uint,
@@ -89,6 +90,7 @@ pub struct DecodeAttentionParams {
 pub struct DecodeCombineParams {
     pub results: SplitResults,
     pub out: FloatHeads,
+    pub sinks: *const f32,
     pub heads: core::ffi::c_int,
     pub head: core::ffi::c_int,
 }

@@ -1,8 +1,10 @@
 //! The kernels' argument structs. `ci/bindings` generates this folder from `hip/params/`.
 
+pub mod activation;
 pub mod attention;
 pub mod copy;
 pub mod decoder;
+pub mod experts;
 pub mod kv_cache;
 pub mod matmul;
 pub mod optimizer;

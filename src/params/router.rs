@@ -25,8 +25,15 @@ pub struct SortPairsParams {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct ExpertOutputs {
+    pub scales: *const core::ffi::c_void,
+    pub biases: *const core::ffi::c_void,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct CombineParams {
     pub choices: Choices,
+    pub outputs: ExpertOutputs,
     pub rows: *const core::ffi::c_void,
     pub shared: *const core::ffi::c_void,
     pub addend: *const core::ffi::c_void,
@@ -37,9 +44,19 @@ pub struct CombineParams {
 #[derive(Copy, Clone)]
 pub struct CombineBackwardParams {
     pub choices: Choices,
+    pub outputs: ExpertOutputs,
     pub gradient: *const core::ffi::c_void,
     pub rows: *mut core::ffi::c_void,
     pub shared: *mut core::ffi::c_void,
     pub logit_gradient: *mut core::ffi::c_void,
+    pub scale_terms: *mut f32,
     pub width: core::ffi::c_uint,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ScaleGradientParams {
+    pub offsets: *const core::ffi::c_uint,
+    pub scale_terms: *const f32,
+    pub gradient: *mut core::ffi::c_void,
+    pub expert_count: core::ffi::c_uint,
 }

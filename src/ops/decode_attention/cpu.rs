@@ -46,11 +46,13 @@ pub fn attend(host: &Host, args: &DecodeAttention, out: &Tensor) {
     };
     let groups: Vec<_> = queries.par_chunks(group * cache.head).enumerate().map(of_group).collect();
 
+    let sinks = args.sinks.map(|sinks| host.floats(sinks));
     host.write_rows(out, |row, out| {
         let partials = groups[row / group].iter().map(|split| &split[row % group]);
         let largest = partials.clone().map(|partial| partial.largest).fold(f32::NEG_INFINITY, f32::max);
         let weight = |partial: &Partial| (partial.largest - largest).exp();
-        let total: f32 = partials.clone().map(|partial| weight(partial) * partial.total).sum();
+        let of_sink = sinks.as_ref().map_or(0.0, |sinks| (sinks[row % sinks.len()] - largest).exp());
+        let total = partials.clone().map(|partial| weight(partial) * partial.total).sum::<f32>() + of_sink;
         out.fill(0.0);
         partials.for_each(|partial| add_weighted(out, &[weight(partial)], &partial.sums));
         out.iter_mut().for_each(|sum| *sum /= total);

@@ -58,6 +58,7 @@ pub struct DecodeAttention<'a> {
     scale: f32,
     window: Option<usize>,
     soft_cap: Option<f32>,
+    sinks: Option<&'a Tensor>,
 }
 
 impl<'a> DecodeAttention<'a> {
@@ -74,6 +75,7 @@ impl<'a> DecodeAttention<'a> {
             scale: 1.0 / (cache.head as f32).sqrt(),
             window: None,
             soft_cap: None,
+            sinks: None,
         }
     }
 
@@ -107,6 +109,12 @@ impl<'a> DecodeAttention<'a> {
         Self { soft_cap: cap.into(), ..self }
     }
 
+    /// Adds a learnt score to every softmax of each head, as [`Attention::sinks`](crate::Attention::sinks) does. `sinks` is
+    /// contiguous f32 of the shape `[heads]`.
+    pub fn sinks(self, sinks: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { sinks: sinks.into(), ..self }
+    }
+
     /// Queues the attention. `out` has the queries' shape, and any float type.
     pub fn run(self, out: &Tensor) -> Result<()> {
         out.device().run(&Attend { args: self, out })
@@ -138,7 +146,8 @@ impl Op for Attend<'_> {
     fn operands(&self) -> Operands<'_> {
         let DecodeAttention { queries, cache, page_tables, query_starts, lengths, .. } = self.args;
         let inputs = cache.as_input().reads("queries", queries).reads("page_tables", page_tables);
-        inputs.reads("query_starts", query_starts).reads("lengths", lengths).writes("out", self.out)
+        let inputs = inputs.reads("query_starts", query_starts).reads("lengths", lengths);
+        inputs.reads("sinks", self.args.sinks).writes("out", self.out)
     }
 
     fn check(&self, check: Checker) -> Result<()> {
@@ -171,7 +180,7 @@ impl Op for Attend<'_> {
         if let Some(cap) = self.args.soft_cap {
             ensure!(check, cap.is_normal() && cap > 0.0, "soft_cap must be positive and finite, but is {cap}");
         }
-        Ok(())
+        self.args.sinks.map_or(Ok(()), |sinks| check.one_per_row("sinks", sinks, DType::F32, heads))
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {

@@ -23,7 +23,8 @@ fn mma_source(queries: DType, types: [CacheType; 2]) -> Option<&'static str> {
 pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()> {
     let (cache, dtype, sequences) = (args.cache, args.queries.dtype(), args.lengths.len());
     let (tokens, heads) = (out.shape()[0], out.shape()[1]);
-    let (rows, head) = (args.max_queries * args.group(), cache.head.next_power_of_two().max(128));
+    let rows = args.max_queries * args.group();
+    let head = cache.head.next_power_of_two().max(if rows <= 16 { 64 } else { 128 });
     let source = mma_source(dtype, cache.types()).filter(|_| out.dtype() == dtype);
     let kernel_name = |variant: &str| match source.filter(|_| variant == "mma") {
         Some(source) => format!("decode_attention_mma_{source}_{head}_x{}", if rows <= 16 { 16 } else { 8192 / head }),
@@ -60,6 +61,7 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
         query_starts: Tensor::pointer_or_null(args.query_starts),
         lengths: args.lengths.pointer(),
         table_stride: args.page_tables.strides()[0] as i64,
+        sinks: Tensor::pointer_or_null(args.sinks),
         tokens: tokens as u32,
         most_queries: args.max_queries as u32,
         longest: args.length_limit() as u32,
@@ -77,6 +79,7 @@ pub fn plan(args: &DecodeAttention, out: &Tensor, plan: &mut Plan) -> Result<()>
         return Ok(());
     }
     plan.moves_bytes(out.len() * splits * size_of::<f32>());
-    let params = DecodeCombineParams { results, out: params.out, heads: heads as i32, head: cache.head as i32 };
+    let DecodeAttentionParams { out, sinks, .. } = params;
+    let params = DecodeCombineParams { results, out, sinks, heads: heads as i32, head: cache.head as i32 };
     plan.launch(combine, [tokens * heads, 1, 1], params)
 }

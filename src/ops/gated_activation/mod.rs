@@ -2,8 +2,10 @@
 
 mod cpu;
 
+use super::router::Assignment;
 use crate::checker::Checker;
-use crate::params::decoder::{ActivationParams, Chunks, Heads};
+use crate::params::activation::Curve;
+use crate::params::decoder::{ActivationParams, Chunks, Heads, Matrix};
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{Result, Tensor};
 
@@ -17,22 +19,22 @@ pub enum Activation {
     GeluTanh,
     /// `1 / (1 + exp(-x))`.
     Sigmoid,
-}
-
-/// `sigmoid(linear * x + cubic * x³)`, or `x` times that.
-#[derive(Clone, Copy)]
-pub(super) struct Curve {
-    pub linear: f32,
-    pub cubic: f32,
-    pub times_x: bool,
+    /// gpt-oss's `x * sigmoid(1.702 * x)`, for gates that are cut off at 7. It multiplies `clamp(up, -7, 7) + 1`.
+    #[doc(hidden)]
+    ClampedSwiglu,
 }
 
 impl Activation {
     /// GELU has this form since `(1 + tanh(u)) / 2` is `sigmoid(2u)`.
     pub(super) fn curve(self) -> Curve {
         let root = (8.0 / std::f32::consts::PI).sqrt();
-        let (linear, cubic) = if self == Self::GeluTanh { (root, root * 0.044_715) } else { (1.0, 0.0) };
-        Curve { linear, cubic, times_x: self != Self::Sigmoid }
+        let silu = Curve { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0, times_x: 1 };
+        match self {
+            Self::Silu => silu,
+            Self::GeluTanh => Curve { linear: root, cubic: root * 0.044_715, ..silu },
+            Self::Sigmoid => Curve { times_x: 0, ..silu },
+            Self::ClampedSwiglu => Curve { linear: 1.702, limit: 7.0, up_offset: 1.0, ..silu },
+        }
     }
 }
 
@@ -58,12 +60,20 @@ pub struct GatedActivation<'a> {
     kind: Activation,
     gates: &'a Tensor,
     ups: &'a Tensor,
+    biases: Option<(&'a Assignment, [&'a Tensor; 2])>,
 }
 
 impl<'a> GatedActivation<'a> {
     /// `gates` go through `activation`, and `ups` do not.
     pub fn new(activation: Activation, gates: &'a Tensor, ups: &'a Tensor) -> Self {
-        Self { kind: activation, gates, ups }
+        Self { kind: activation, gates, ups, biases: None }
+    }
+
+    /// First adds to each of the assignment's rows its expert's biases: those of the gates and those of the ups, each
+    /// `[experts, width]`.
+    #[doc(hidden)]
+    pub fn expert_biases(self, assignment: &'a Assignment, biases: Option<[&'a Tensor; 2]>) -> Self {
+        Self { biases: biases.map(|biases| (assignment, biases)), ..self }
     }
 
     /// Queues the op. `out` may be `ups` itself.
@@ -88,7 +98,22 @@ impl<'a> GatedActivation<'a> {
         self.gates.device().run(&Backward { gate: self, out_gradient, gradients })
     }
 
+    /// The operands that are only ever read.
+    fn bias_operands(self) -> Operands<'a> {
+        self.biases.map_or_else(Operands::default, |(assignment, [of_gates, of_ups])| {
+            let operands = Operands::default().reads("the assignment", &assignment.storage);
+            operands.reads("the gates' biases", of_gates).reads("the ups' biases", of_ups)
+        })
+    }
+
     fn check(self, check: Checker, others: &[(&str, &Tensor)]) -> Result<()> {
+        if let Some((assignment, biases)) = self.biases {
+            let (dtype, [_, width]) = (self.gates.dtype(), check.rank("gates", self.gates)?);
+            check.is("gates", self.gates, dtype, &[assignment.rows(), width])?;
+            biases
+                .into_iter()
+                .try_for_each(|of| check.chunked_as("the biases", of, dtype, [assignment.experts, width]))?;
+        }
         [("gates", self.gates), ("ups", self.ups)].iter().chain(others).try_for_each(|&(name, tensor)| {
             check.is(name, tensor, self.gates.dtype(), self.gates.shape())?;
             match tensor.shape().len() {
@@ -102,7 +127,8 @@ impl<'a> GatedActivation<'a> {
     fn launch(self, plan: &mut Plan, name: &str, out: &Tensor, gradients: [&Tensor; 2]) -> Result<()> {
         let view = |tensor: &Tensor| tensor.with_rank(3).map(|tensor| Heads::of(&tensor));
         let (kernel, shaped) = (plan.kernel_for(name, out.dtype())?, out.with_rank(3)?);
-        let ([tokens, heads, size], curve) = ([0, 1, 2].map(|axis| shaped.shape()[axis]), self.kind.curve());
+        let ([tokens, heads, size], (assignment, biases)) =
+            ([0, 1, 2].map(|axis| shaped.shape()[axis]), self.biases.unzip());
         let params = ActivationParams {
             gates: view(self.gates)?,
             ups: view(self.ups)?,
@@ -111,9 +137,10 @@ impl<'a> GatedActivation<'a> {
             ups_gradient: view(gradients[1])?,
             chunks: Chunks::new(tokens * heads, size),
             heads: heads as u32,
-            linear: curve.linear,
-            cubic: curve.cubic,
-            times_x: curve.times_x.into(),
+            curve: self.kind.curve(),
+            row_experts: Tensor::pointer_or_null(assignment.map(|assignment| &assignment.row_experts)),
+            gate_biases: Matrix::of(biases.map(|biases| biases[0])),
+            up_biases: Matrix::of(biases.map(|biases| biases[1])),
         };
         plan.moves_bytes(out.bytes() * if name.ends_with("backward") { 5 } else { 3 });
         plan.launch(kernel, params.chunks.blocks(kernel), params)
@@ -130,7 +157,7 @@ impl Op for Forward<'_> {
 
     fn operands(&self) -> Operands<'_> {
         let GatedActivation { gates, ups, .. } = self.gate;
-        Operands::default().reads("gates", gates).reads_or_is("ups", ups, self.out).writes("out", self.out)
+        self.gate.bias_operands().reads("gates", gates).reads_or_is("ups", ups, self.out).writes("out", self.out)
     }
 
     fn check(&self, check: Checker) -> Result<()> {
@@ -158,7 +185,7 @@ impl Op for Backward<'_> {
 
     fn operands(&self) -> Operands<'_> {
         let (GatedActivation { gates, ups, .. }, [of_gates, of_ups]) = (self.gate, self.gradients);
-        let inputs = Operands::default().reads_or_is("gates", gates, of_gates).reads_or_is("ups", ups, of_ups);
+        let inputs = self.gate.bias_operands().reads_or_is("gates", gates, of_gates).reads_or_is("ups", ups, of_ups);
         inputs
             .reads("out_gradient", self.out_gradient)
             .writes("the gates' gradient", of_gates)

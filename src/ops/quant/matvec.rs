@@ -39,10 +39,23 @@ pub struct PostNorm<'a> {
     pub scale: f32,
 }
 
-impl PostNorm<'_> {
+impl<'a> PostNorm<'a> {
     /// Writes it to `out`.
     pub fn run(self, out: &Tensor) -> Result<()> {
         self.norm.of(self.x).run_onto(self.residual, self.scale, out)
+    }
+
+    /// Adds the operands of an op's `input`, which the op writes if there is a post norm.
+    pub(super) fn add_operands(post_norm: Option<Self>, input: &'a Tensor, operands: Operands<'a>) -> Operands<'a> {
+        let Some(Self { norm, x, residual, .. }) = post_norm else { return operands.reads("input", input) };
+        let operands = operands.reads("the post norm's weight", norm.weight).reads("x", x);
+        operands.reads("residual", residual).writes("input", input)
+    }
+
+    pub(super) fn check(self, check: Checker, dtype: DType, shape: [usize; 2]) -> Result<()> {
+        check.chunked_as("x", self.x, dtype, shape)?;
+        check.chunked_as("residual", self.residual, dtype, shape)?;
+        self.norm.check(check, self.x).map(drop)
     }
 }
 
@@ -162,15 +175,12 @@ impl<'a> Matvec<'a> {
         // multiple of that which can hold the sums.
         let ([teams, most_pairs], pairs) = (kernel.tile, self.product.matrix.rows.div_ceil(2));
         let blocks = pairs.div_ceil(most_pairs).next_multiple_of(plan.compute_units()).min(pairs);
-        let curve = self.gate.unwrap_or(Activation::Silu).curve();
         let params = QuantRowParams {
             product,
             input: self.normed.map_or_else(|| NormedRow::of(&input), NormedInput::params),
             float_id: float_rows(&input).float_id,
             gates: self.gates() as u32,
-            gate_linear: curve.linear,
-            gate_cubic: curve.cubic,
-            gate_times_x: curve.times_x.into(),
+            curve: self.gate.unwrap_or(Activation::Silu).curve(),
             blocks: blocks as u32,
             rounds: pairs.div_ceil(blocks * teams) as u32,
         };
@@ -185,23 +195,14 @@ impl Op for Matvec<'_> {
     fn operands(&self) -> Operands<'_> {
         let operands =
             self.product.all_but_input().reads("the norm's weight", self.normed.map(|normed| normed.norm.weight));
-        match self.normed.and_then(|normed| normed.post_norm) {
-            None => operands.reads("input", self.product.input),
-            Some(PostNorm { norm, x, residual, .. }) => {
-                let operands = operands.reads("the post norm's weight", norm.weight).reads("x", x);
-                operands.reads("residual", residual).writes("input", self.product.input)
-            }
-        }
+        PostNorm::add_operands(self.normed.and_then(|normed| normed.post_norm), self.product.input, operands)
     }
 
     fn check(&self, check: Checker) -> Result<()> {
         self.product.check_with_width(check, self.product.matrix.rows - self.gates())?;
         let Some(NormedInput { norm, input, post_norm }) = self.normed else { return Ok(()) };
         let (dtype, shape) = norm.check(check, input)?;
-        let Some(PostNorm { norm, x, residual, .. }) = post_norm else { return Ok(()) };
-        check.chunked_as("x", x, dtype, shape)?;
-        check.chunked_as("residual", residual, dtype, shape)?;
-        norm.check(check, x).map(drop)
+        post_norm.map_or(Ok(()), |post_norm| post_norm.check(check, dtype, shape))
     }
 
     fn plan(&self, plan: &mut Plan) -> Result<()> {

@@ -76,6 +76,11 @@ impl Assignment {
         Embedding::new(input, &self.row_tokens).run(out)
     }
 
+    /// Adds each of the rows to its expert's row of `sums`, which makes the gradient of the experts' biases.
+    pub fn add_by_expert(&self, rows: &Tensor, sums: &Tensor) -> Result<()> {
+        Embedding::new(sums, &self.row_experts).backward(rows, sums)
+    }
+
     /// The product with a group of these rows for each expert, in either of the ways of [`Matmul::grouped`].
     pub fn grouped<'a>(&'a self, product: Matmul<'a>) -> Matmul<'a> {
         self.grouped_by(product, &self.offsets)

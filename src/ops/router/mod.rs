@@ -39,6 +39,9 @@ pub struct Routing {
     /// `[tokens, chosen]`, likeliest first.
     weights: Tensor,
     assignment: Assignment,
+    scales: Option<Tensor>,
+    scale_gradient: Option<Tensor>,
+    biases: Option<Tensor>,
 }
 
 impl Router {
@@ -61,6 +64,9 @@ impl Router {
             logits: logits.clone(),
             weights: Tensor::empty(logits.device(), DType::F32, &[tokens, chosen])?,
             assignment: Assignment::empty(logits.device(), tokens, chosen, experts)?,
+            scales: None,
+            scale_gradient: None,
+            biases: None,
         };
         logits.device().run(&routing)?;
         Ok(routing)

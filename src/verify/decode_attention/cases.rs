@@ -18,14 +18,18 @@ pub struct Problem {
     sequences: Vec<(usize, usize)>,
     window: Option<usize>,
     soft_cap: Option<f32>,
+    has_sinks: bool,
 }
 
 pub fn cases(suite: Suite) -> Vec<Case> {
     let plain = Problem::plain;
+    let with_sinks = |setup, group, sequences| Problem { has_sinks: true, ..plain(setup, group, sequences) };
     let problems = match suite {
         Suite::Small => {
             let mut problems = vec![
                 plain(Setup::new(2, 32, [Q8_0, Q4_0], DType::F32, 0), 1, &[(131, 1), (3, 1)]),
+                with_sinks(Setup::new(2, 64, [F16, F16], DType::BF16, 0), 2, &[(70, 1)][..]),
+                with_sinks(Setup::new(1, 48, [BF16, BF16], DType::BF16, 0), 3, &[(270, 1)]),
                 plain(Setup::new(1, 80, [F16, BF16], DType::BF16, 1), 2, &[(37, 2)]),
                 Problem { window: Some(20), ..plain(Setup::new(1, 64, [Q4_0, Q8_0], DType::F16, 8), 7, &[(45, 1)]) },
                 Problem { soft_cap: Some(2.0), ..plain(Setup::new(1, 16, [F32, F16], DType::F32, 0), 18, &[(9, 1)]) },
@@ -36,7 +40,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 },
             ];
             for formats in [[BF16, BF16], [F16, F16], [Q8_0, Q4_0]] {
-                let shapes = [(96, 1), (128, 6), (160, 2), (256, 6), (512, 1)];
+                let shapes = [(64, 2), (96, 1), (128, 6), (160, 2), (256, 6), (512, 1)];
                 problems.extend(
                     shapes.map(|(head, queries)| {
                         plain(Setup::new(1, head, formats, DType::BF16, 0), 3, &[(19, queries)])
@@ -46,6 +50,11 @@ pub fn cases(suite: Suite) -> Vec<Case> {
             problems
         }
         Suite::Large => vec![
+            with_sinks(Setup::new(8, 64, [F16, F16], DType::BF16, 0), 8, &[(8000, 1), (3, 2)]),
+            Problem {
+                window: Some(128),
+                ..with_sinks(Setup::new(8, 64, [Q8_0, Q8_0], DType::BF16, 0), 8, &[(700, 4)])
+            },
             plain(Setup::new(8, 128, [F16, F16], DType::BF16, 0), 4, &[(8000, 1)]),
             plain(Setup::new(4, 128, [Q8_0, Q8_0], DType::BF16, 0), 7, &[(4000, 4), (1, 1), (700, 1), (2049, 1)]),
             plain(Setup::new(4, 128, [BF16, BF16], DType::BF16, 0), 7, &[(16_400, 16)]),
@@ -76,6 +85,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                     sequences: lengths.into_iter().map(|length| (length, length.min(most_queries))).collect(),
                     window: random.flip().then(|| random.range(1..300)),
                     soft_cap: random.flip().then_some(3.0),
+                    has_sinks: random.flip(),
                 }
             };
             [1, 16].map(problem).into()
@@ -86,7 +96,7 @@ pub fn cases(suite: Suite) -> Vec<Case> {
 
 impl Problem {
     pub fn plain(setup: Setup, group: usize, sequences: &[(usize, usize)]) -> Self {
-        Self { setup, group, sequences: sequences.into(), window: None, soft_cap: None }
+        Self { setup, group, sequences: sequences.into(), window: None, soft_cap: None, has_sinks: false }
     }
 
     /// Checks each of `variants` that can run the problem.
@@ -112,7 +122,11 @@ impl Problem {
         let (starts, longest) = (upload(&starts)?, lengths.iter().copied().max().unwrap_or(0));
         let lengths = upload(&Vec::from_iter(lengths.iter().map(|&length| length as u32)))?;
         let mut attention = DecodeAttention::new(&queries, &cache, &page_tables, &lengths).max_length(longest);
-        attention = attention.scale(scale).window(self.window).soft_cap(self.soft_cap);
+        // The first sink takes about as much weight as all of the keys.
+        let level = (longest as f64).ln() + 2.0;
+        let sink_values = Vec::from_iter((0..heads).map(|head| f64::from((level - 0.7 * (head % 9) as f64) as f32)));
+        let sinks = self.has_sinks.then(|| check.tensor(DType::F32, &[heads], &sink_values)).transpose()?;
+        attention = attention.scale(scale).window(self.window).soft_cap(self.soft_cap).sinks(sinks.as_ref());
         if let Some(max_queries @ 2..) = self.sequences.iter().map(|&(_, queries)| queries).max() {
             attention = attention.query_starts(&starts, max_queries);
         }
@@ -123,7 +137,8 @@ impl Problem {
             let starts = (length.saturating_sub(self.window.unwrap_or(length))..length)
                 .map(|token| (token * kv_heads + row % heads / self.group) * head);
             let seen: Vec<_> = starts.map(|start| (&keys[start..][..head], &values[start..][..head])).collect();
-            reference::attend(query, &seen, scale.into(), self.soft_cap.map(f64::from))
+            let sink = if self.has_sinks { sink_values[row % heads] } else { f64::NEG_INFINITY };
+            reference::attend(query, &seen, scale.into(), self.soft_cap.map(f64::from), sink)
         };
         let expected: Vec<_> = query_values.par_chunks(head).enumerate().flat_map_iter(of_head).collect();
         check.each_variant(variants, |check| {

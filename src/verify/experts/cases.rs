@@ -153,6 +153,11 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 problems.extend([None, Some(26)].map(|slot| problem(IQ4_NL, BF16, work, [1024, 8], shape, slot)));
             }
             problems.push(problem(Q4_K, BF16, Transposed, [256, 8], gate, None));
+            // gpt-oss's rows are a multiple of 64 long, but not of 128.
+            let of_gpt_oss = [(Tokens, 1, None), (Rows, 70, Some(3)), (Transposed, 20, None)];
+            problems.extend(
+                of_gpt_oss.map(|(work, tokens, slot)| problem(MXFP4, BF16, work, [tokens, 4], [4, 2880, 2880], slot)),
+            );
             for quant in QuantType::ALL {
                 let of = |(tokens, slot)| problem(quant, F32, Tokens, [tokens, 4], [32, 256, 2048], slot);
                 problems.extend([(3, None), (100, Some(3))].map(of));

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-pub use self::decode::{ExpertLayer, GatedWeights};
+pub use self::decode::{ExpertLayer, ExpertOptions, GatedWeights};
 pub use self::mapped::{Blocks, MappedExperts};
 use super::cpu::{self, Loops, Planes};
 use super::matvec::round_input;
@@ -18,7 +18,7 @@ use crate::checker::{Checker, ensure};
 use crate::dispatch::tunables::VECTOR;
 use crate::ops::matmul::output::Output;
 use crate::ops::router::Assignment;
-use crate::params::quant::ExpertMatvecParams;
+use crate::params::experts::ExpertMatvecParams;
 use crate::runtime::{Host, Op, Operands, Plan};
 use crate::{DType, Result, Tensor};
 
