@@ -1,4 +1,4 @@
-//! Turns blocks that are already on the device into planes.
+//! Fills a matrix from what is already on the device: a file's blocks, or its own first rows.
 
 use super::{GROUP, QuantMatrix, file_row_bytes};
 use crate::checker::Checker;
@@ -10,6 +10,20 @@ impl QuantMatrix {
     /// Sets the first rows from the bytes of whole rows, which lie as in a file.
     pub(super) fn repack(&self, blocks: &Tensor) -> Result<()> {
         self.device().run(&Repack { matrix: self, blocks })
+    }
+
+    /// Fills the rest of the matrix with copies of its first `period` rows, for benchmarks.
+    #[doc(hidden)]
+    pub fn repeat_rows(&self, period: usize) -> Result<()> {
+        let mut filled = period;
+        while (1..self.rows).contains(&filled) {
+            let rows = filled.min(self.rows - filled);
+            self.planes
+                .iter()
+                .try_for_each(|plane| plane.narrow(0, filled, rows)?.copy_from(&plane.narrow(0, 0, rows)?))?;
+            filled += rows;
+        }
+        Ok(())
     }
 }
 
