@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import torch
@@ -25,19 +26,17 @@ def microseconds(call: Callable[[], object]) -> float:
 
 def main() -> None:
     x = torch.randn(1, 16, 4, 64, dtype=torch.bfloat16, device="cuda")
-    trained, packed = x.clone().requires_grad_(), x[0]
     bounds = torch.tensor([0, 16], dtype=torch.int32, device="cuda")
-    calls: dict[str, Callable[[], object]] = {
-        "flash_attn_func": lambda: lanefuse.flash_attn_func(x, x, x, causal=True),
-        "flash_attn_func, recorded by autograd": lambda: lanefuse.flash_attn_func(trained, x, x, causal=True),
-        "flash_attn_varlen_func": lambda: lanefuse.flash_attn_varlen_func(
-            packed, packed, packed, bounds, bounds, 16, 16
-        ),
-        "scaled_dot_product_attention": lambda: lanefuse.scaled_dot_product_attention(x, x, x),
-        "PyTorch's scaled_dot_product_attention": lambda: functional.scaled_dot_product_attention(x, x, x),
+    calls: dict[str, tuple[Callable[..., object], torch.Tensor, tuple[object, ...]]] = {
+        "flash_attn_func": (lanefuse.flash_attn_func, x, ()),
+        "flash_attn_varlen_func": (lanefuse.flash_attn_varlen_func, x[0], (bounds, bounds, 16, 16)),
+        "scaled_dot_product_attention": (lanefuse.scaled_dot_product_attention, x, ()),
+        "PyTorch's scaled_dot_product_attention": (functional.scaled_dot_product_attention, x, ()),
     }
-    for name, call in calls.items():
-        print(f"{microseconds(call):6.1f} µs  {name}")
+    for name, (attend, tensor, rest) in calls.items():
+        queries = (tensor, tensor.clone().requires_grad_())
+        plain, recorded = (microseconds(partial(attend, query, tensor, tensor, *rest)) for query in queries)
+        print(f"{name}: {plain:.1f} µs, and {recorded:.1f} µs if autograd records it")
 
 
 if __name__ == "__main__":

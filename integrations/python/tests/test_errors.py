@@ -4,6 +4,7 @@ import multiprocessing
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import lanefuse
 from lanefuse import flash_attn_func, flash_attn_varlen_func, scaled_dot_product_attention
@@ -90,6 +91,11 @@ CASES = [
 def test_it_is_named(kind, words, call):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_forward_mode_is_refused():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        flash_attn_func(forward_ad.make_dual(X, X), X, X)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system has no fork")

@@ -82,6 +82,15 @@ def test_sinks_and_their_gradient(device, dtype):
     )
 
 
+def test_sinks_alone_may_need_a_gradient(device):
+    tensors = inputs(device, torch.float32)
+    assert_as_exact(
+        lambda sinks: lanefuse.flash_attn_func(*tensors, sinks=sinks),
+        lambda sinks: plain.attention(*(tensor.to(sinks.dtype) for tensor in tensors), sinks),
+        random(device, torch.float32, [4]),
+    )
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     "rearrange",

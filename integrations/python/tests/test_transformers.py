@@ -96,7 +96,8 @@ def test_the_loss_follows_pytorchs_for_20_steps(real_device, name):
     ids, mask = batch(real_device, "right")
 
     def losses(model, module):
-        model.train().activation_checkpointing_enable()
+        # Older versions of transformers have only the second name.
+        getattr(model.train(), "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         optimizer = getattr(module, name)(model.parameters())
         for _ in range(20):
             loss = model(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100), use_cache=False).loss

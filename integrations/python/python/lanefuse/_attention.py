@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn.functional import pad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -38,20 +39,27 @@ def attention(
     Tensors are [batch, tokens, heads, size], without the batch if they are packed. `window` is how many keys a query
     sees to its left and to its right, and a negative number means all.
     """
-    _check(query, key, value, sinks, packing)
-    key_size, value_size = key.shape[-1], value.shape[-1]
+    key_size, value_size = _check_inputs(query, key, value, packing is not None)
+    if sinks is not None:
+        _check_beside(query, "sinks", sinks, FLOATS)
+        sinks = sinks.float().contiguous()
+    if packing is not None:
+        _check_packing(query, packing)
     # The kernels take one size for all three, which is a multiple of 8. Zeros change no product.
     size = (max(key_size, value_size) + 7) // 8 * 8
     if key_size != size:
         query, key = pad(query, (0, size - key_size)), pad(key, (0, size - key_size))
     if value_size != size:
         value = pad(value, (0, size - value_size))
-    if sinks is not None:
-        sinks = sinks.float().contiguous()
     bounds = (None, None, 0, 0) if packing is None else packing
     scale = key_size**-0.5 if scale is None else float(scale)
-    run = torch.ops.lanefuse.attention_forward if _needs_dispatcher(query, key, value) else _Attention.apply
-    out, log_sums = run(query, key, value, sinks, *bounds, scale, *window, float(soft_cap))
+    settings = (*bounds, scale, *window, float(soft_cap))
+    if _needs_dispatcher(query, key, value):
+        out, log_sums = torch.ops.lanefuse.attention_forward(query, key, value, sinks, *settings)
+    elif _needs_autograd(query, key, value, sinks):
+        out, log_sums = _Attention.apply(query, key, value, sinks, settings)
+    else:
+        out, log_sums = _forward(query, key, value, sinks, *settings)
     return out if value_size == size else out[..., :value_size], log_sums
 
 
@@ -75,35 +83,46 @@ def refuse_dropout(name: str, probability: float) -> None:
         raise NotImplementedError(f"lanefuse has no attention dropout, so {name} must be 0, but is {probability}")
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, packing: Packing | None) -> None:
-    """What the native module cannot see, and what must hold before the heads are padded."""
-    layout = "[batch, tokens, heads, size]" if packing is None else "[tokens, heads, size]"
-    others: list[tuple[str, Tensor, tuple[torch.dtype, ...]]] = [] if sinks is None else [("sinks", sinks, FLOATS)]
-    if packing is not None:
-        others.append(("cu_seqlens_q", packing.query_offsets, (torch.int32,)))
-        others.append(("cu_seqlens_k", packing.key_offsets, (torch.int32,)))
-        if packing.max_queries < 0 or packing.max_keys < 0:
-            raise ValueError(f"max_seqlen must not be negative, but is {min(packing.max_queries, packing.max_keys)}")
+def _check_inputs(query: Tensor, key: Tensor, value: Tensor, is_packed: bool) -> tuple[int, int]:
+    """Checks what the native module cannot see, and what must hold before the heads are padded.
+
+    Returns the head sizes of the key and of the value.
+    """
+    check_tensor("the query", query)
+    check_tensor("the key", key)
+    check_tensor("the value", value)
+    dtype, device, sizes = query.dtype, query.device, []
+    if dtype not in FLOATS:
+        raise TypeError(f"the query must be bfloat16, float16 or float32, but is {dtype}")
     for name, tensor in (("the query", query), ("the key", key), ("the value", value)):
-        check_tensor(name, tensor)
-        if tensor.dtype not in FLOATS:
-            raise TypeError(f"{name} must be bfloat16, float16 or float32, but is {tensor.dtype}")
-        if tensor.dtype != query.dtype:
-            raise TypeError(f"{name} is {tensor.dtype}, but the query is {query.dtype}")
-        if tensor.device != query.device:
-            raise ValueError(f"{name} is on {tensor.device}, but the query is on {query.device}")
-        if tensor.dim() != (4 if packing is None else 3):
-            raise ValueError(f"{name} must be {layout}, but is {list(tensor.shape)}")
-        if not 0 < tensor.shape[-1] <= MAX_HEAD_SIZE:
-            raise NotImplementedError(f"the head size must be from 1 to {MAX_HEAD_SIZE}, but is {tensor.shape[-1]}")
-    if query.shape[-1] != key.shape[-1]:
-        raise ValueError(f"the query's head size is {query.shape[-1]}, but the key's is {key.shape[-1]}")
-    for name, tensor, types in others:
-        check_tensor(name, tensor)
-        if tensor.dtype not in types:
-            raise TypeError(f"{name} must be {' or '.join(str(dtype) for dtype in types)}, but is {tensor.dtype}")
-        if tensor.device != query.device:
-            raise ValueError(f"{name} is on {tensor.device}, but the query is on {query.device}")
+        shape = tensor.shape
+        if tensor.dtype != dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but the query is {dtype}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but the query is on {device}")
+        if len(shape) != (3 if is_packed else 4):
+            raise ValueError(f"{name} must be [{'' if is_packed else 'batch, '}tokens, heads, size], but is {[*shape]}")
+        if not 0 < shape[-1] <= MAX_HEAD_SIZE:
+            raise NotImplementedError(f"the head size must be from 1 to {MAX_HEAD_SIZE}, but is {shape[-1]}")
+        sizes.append(shape[-1])
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"the query's head size is {sizes[0]}, but the key's is {sizes[1]}")
+    return sizes[1], sizes[2]
+
+
+def _check_packing(query: Tensor, packing: Packing) -> None:
+    _check_beside(query, "cu_seqlens_q", packing.query_offsets, (torch.int32,))
+    _check_beside(query, "cu_seqlens_k", packing.key_offsets, (torch.int32,))
+    if packing.max_queries < 0 or packing.max_keys < 0:
+        raise ValueError(f"max_seqlen must not be negative, but is {min(packing.max_queries, packing.max_keys)}")
+
+
+def _check_beside(query: Tensor, name: str, tensor: Tensor, types: tuple[torch.dtype, ...]) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype not in types:
+        raise TypeError(f"{name} must be {' or '.join(str(dtype) for dtype in types)}, but is {tensor.dtype}")
+    if tensor.device != query.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the query is on {query.device}")
 
 
 # Both passes take these arguments, flat, because that is what an operator of PyTorch's can take.
@@ -139,7 +158,8 @@ def _describe(
 
 def _empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     *batch, tokens, heads, _size = query.shape
-    return query.new_empty(query.shape), query.new_empty((*batch, heads, tokens), dtype=torch.float32)
+    out = torch.empty_like(query, memory_format=torch.contiguous_format)
+    return out, query.new_empty(*batch, heads, tokens, dtype=torch.float32)
 
 
 def _empty_gradients(_out: Tensor, _log_sums: Tensor, _out_gradient: Tensor, *arguments: Any) -> list[Tensor]:
@@ -170,6 +190,14 @@ def _needs_dispatcher(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
         return True
     return not _memory.PLAIN_TENSORS.issuperset(map(type, tensors))
+
+
+def _needs_autograd(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> bool:
+    """Also in forward mode, where autograd raises an error and the bare call would drop the tangents."""
+    if forward_ad._current_level >= 0:
+        return True
+    is_trained = query.requires_grad or key.requires_grad or value.requires_grad
+    return torch.is_grad_enabled() and (is_trained or (sinks is not None and sinks.requires_grad))
 
 
 _LIBRARY = torch.library.Library("lanefuse", "DEF")
@@ -208,8 +236,13 @@ torch.library.register_autograd(
 
 
 class _Attention(torch.autograd.Function):
+    """Each argument of `apply` takes time, so those that have no gradient come as one."""
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, settings: tuple[Any, ...]
+    ) -> tuple[Tensor, Tensor]:
+        arguments = (query, key, value, sinks, *settings)
         results = _forward(*arguments)
         _save(ctx, arguments, results)
         return results
@@ -218,4 +251,4 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, out_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Under create_graph, the operator leaves a node that refuses. A gradient that is all zeros may have no memory.
         is_unusual = torch.is_grad_enabled() or _needs_dispatcher(out_gradient) or out_gradient.data_ptr() == 0
-        return _gradients(torch.ops.lanefuse.attention_backward if is_unusual else _backward, ctx, out_gradient)
+        return _gradients(torch.ops.lanefuse.attention_backward if is_unusual else _backward, ctx, out_gradient)[:5]

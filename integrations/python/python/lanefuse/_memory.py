@@ -35,7 +35,8 @@ def current(device: torch.device) -> _native.Device:
         return _open("cpu")
     if device.type != "cuda":
         raise NotImplementedError(f"lanefuse runs on the devices cuda and cpu, but not on {device}")
-    return _on_stream(device.index, torch.cuda.current_stream(device.index).cuda_stream)
+    # Triton asks in this way too: torch.cuda.current_stream() takes several microseconds to wrap the same handle.
+    return _on_stream(device.index, torch._C._cuda_getCurrentRawStream(device.index))
 
 
 @cache
