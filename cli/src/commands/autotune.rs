@@ -70,7 +70,9 @@ impl Decoder {
             let Some(&AttentionShape { heads, kv_heads, head_dim, .. }) = mixer.attention() else { continue };
             let feed_forward = match feed_forward {
                 FeedForward::Dense(dense) => dense.width,
-                FeedForward::Experts(experts) => experts.shared_width.unwrap_or(experts.width),
+                FeedForward::Experts(experts) => {
+                    experts.beside.map(|dense| dense.width).or(experts.shared_width).unwrap_or(experts.width)
+                }
             };
             let decoder = Self { hidden, feed_forward, vocabulary, heads: [heads, kv_heads], head_dim };
             if !decoders.contains(&decoder) {

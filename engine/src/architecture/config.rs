@@ -57,6 +57,8 @@ pub struct ModelConfig {
     pub post_norms: bool,
     /// Whether each layer's output is multiplied by a stored number. It needs `post_norms`, whose kernel applies it.
     pub layer_scalar: bool,
+    /// The width of the input that a token brings to each layer, besides the residual stream. It needs `post_norms`.
+    pub layer_input_width: Option<usize>,
     /// What a token's embedding is multiplied by.
     pub embedding_scale: Option<f32>,
     /// The bound that `cap * tanh(logit / cap)` puts on the logits.
@@ -109,6 +111,21 @@ impl ModelConfig {
     /// The shape of each layer that has attention.
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionShape> {
         self.mixers.iter().filter_map(Mixer::attention)
+    }
+
+    /// Whether the layers before `layer` may be on another device than the rest: not if those attend to their keys.
+    pub(crate) fn can_split_at(&self, layer: usize) -> bool {
+        layer >= self.layers() || self.first_kv_source().is_none_or(|source| layer <= source)
+    }
+
+    /// The first layer whose keys and values later ones attend to.
+    pub(crate) fn first_kv_source(&self) -> Option<usize> {
+        self.attentions().filter_map(|shape| shape.kv_source).min()
+    }
+
+    /// The first layer that attends to another's keys and values. All after it do so too.
+    pub(crate) fn first_kv_sharing(&self) -> Option<usize> {
+        self.mixers.iter().position(|mixer| mixer.attention().is_some_and(|shape| shape.kv_source.is_some()))
     }
 
     /// The first attention without a window, or else the first of all. GGUF's plain keys describe this one.

@@ -113,6 +113,11 @@ impl ConfigJson {
         within(key, self.get(key)?, limit)
     }
 
+    /// The size of something that a model may lack.
+    pub(super) fn size_unless_zero(&self, key: &str, limit: usize) -> Result<Option<usize>> {
+        self.get::<usize>(key)?.filter(|&size| size != 0).map(|size| within(key, Some(size), limit)).transpose()
+    }
+
     /// Refuses a value of `key` that is none of `supported`, which all mean the same.
     pub(super) fn only(&self, key: &str, supported: &[&str]) -> Result<()> {
         match self.get::<String>(key)?.filter(|name| !supported.contains(&name.as_str())) {
@@ -232,8 +237,10 @@ impl ConfigJson {
             count,
             chosen: self.size("num_experts_per_tok", count)?,
             width: self.size("moe_intermediate_size", limit::EXPERT_WIDTH)?,
+            activation: Activation::Silu,
             normalise: true,
             shared_width: None,
+            beside: None,
             fused: true,
         })
     }
@@ -266,6 +273,7 @@ impl ConfigJson {
             norm_offset: 0.0,
             post_norms: false,
             layer_scalar: false,
+            layer_input_width: None,
             embedding_scale: None,
             logit_cap: None,
             max_positions: self.size("max_position_embeddings", limit::POSITIONS)?,

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use lanefuse::{DType, QuantType};
 
-use super::{FeedForward, ModelConfig, WeightId, WeightRole};
+use super::{AttentionShape, FeedForward, ModelConfig, WeightId, WeightRole};
 use crate::Error;
 use crate::formats::gguf::TensorType;
 
@@ -114,6 +114,8 @@ impl FileType {
             Self::F32 => return TensorType::Float(DType::F32),
             Self::F16 => return TensorType::Float(DType::F16),
             Self::Bf16 => return TensorType::Float(DType::BF16),
+            // llama-quantize leaves this one as it finds it, which in the releases is bf16.
+            _ if id.role == WeightRole::EmbeddingProjection => return TensorType::Float(DType::BF16),
             Self::Q8_0 => Q8_0,
             Self::Uniform(kind) => kind,
             Self::Q4KM => mixed(Q4_K),
@@ -141,9 +143,12 @@ impl FileType {
         let eight_experts = config.feed_forwards.iter().filter_map(FeedForward::experts).any(|shape| shape.count == 8);
         // How many query heads share a value head. The more do, the less a bigger type for the values costs.
         let sharing = config.attentions().next().map_or(1, |shape| shape.heads / shape.kv_heads);
-        // Layers whose keys are their values have no such matrix, and are not counted.
+        // Layers that have no such matrix are not counted.
         let with_values = |end: usize| {
-            config.mixers[..end].iter().filter(|mixer| !mixer.attention().is_some_and(|of| of.keys_are_values)).count()
+            config.mixers[..end]
+                .iter()
+                .filter(|mixer| mixer.attention().is_none_or(AttentionShape::projects_values))
+                .count()
         };
         let (values, down) = (
             matches!(id.role, Value | QueryKeyValue | DeltaQkv | DeltaQkvGate),
@@ -151,7 +156,7 @@ impl FileType {
         );
         Some(match (self, id.role) {
             (_, Head) => Q6_K,
-            (_, Embedding) if config.tied => Q6_K,
+            (_, Embedding | LayerEmbedding) if config.tied => Q6_K,
             (_, Key | Value | DeltaQkv) if eight_experts => Q8_0,
             (Self::Q4KM | Self::Iq4Nl, AttentionOutput) if eight_experts => Q5_K,
             (Self::Q4KM | Self::Q5KM, _) if values && is_sensitive(with_values(layer), with_values(layers)) => Q6_K,

@@ -92,6 +92,11 @@ impl<'a> GgufConfig<'a> {
         within(&key, self.settings.get::<u32>(&key)?.map(|size| size as usize).or(default), limit)
     }
 
+    /// The size of something that a model may lack.
+    pub(super) fn size_unless_zero(&self, name: &str, limit: usize) -> Result<Option<usize>> {
+        self.number(name)?.filter(|&size| size != 0.0).map(|_| self.size(name, None, limit)).transpose()
+    }
+
     pub(super) fn layer_flag(&self, name: &str, layer: usize) -> Result<Option<bool>> {
         self.of_layer(name, layer)
     }
@@ -139,12 +144,17 @@ impl<'a> GgufConfig<'a> {
 
     /// The sliding window, unless it is missing or 0.
     pub(super) fn window(&self) -> Result<Option<usize>> {
-        let name = "attention.sliding_window";
-        self.number(name)?.filter(|&window| window != 0.0).map(|_| self.size(name, None, limit::POSITIONS)).transpose()
+        self.size_unless_zero("attention.sliding_window", limit::POSITIONS)
     }
 
+    /// For a model without experts.
     pub(super) fn dense(&self, layer: usize) -> Result<DenseShape> {
         self.only("expert_count", &[0.0])?;
+        self.any_dense(layer)
+    }
+
+    /// Alone, or beside experts.
+    pub(super) fn any_dense(&self, layer: usize) -> Result<DenseShape> {
         Ok(DenseShape {
             width: self.layer_size("feed_forward_length", layer, None, limit::WIDTH)?,
             bias: self.has(WeightRole::Down.in_layer(layer).bias()),
@@ -161,8 +171,10 @@ impl<'a> GgufConfig<'a> {
             count,
             chosen: self.layer_size("expert_used_count", layer, None, count)?,
             width: self.layer_size("expert_feed_forward_length", layer, None, limit::EXPERT_WIDTH)?,
+            activation: Activation::Silu,
             normalise: true,
             shared_width: None,
+            beside: None,
             fused: self.has(WeightRole::ExpertsGateUp.in_layer(layer)),
         })
     }
@@ -192,6 +204,7 @@ impl<'a> GgufConfig<'a> {
             norm_offset: 0.0,
             post_norms: false,
             layer_scalar: false,
+            layer_input_width: None,
             embedding_scale: None,
             logit_cap: None,
             max_positions: self.size("context_length", None, limit::POSITIONS)?,
@@ -203,7 +216,7 @@ impl<'a> GgufConfig<'a> {
         })
     }
 
-    fn key(&self, name: &str) -> String {
+    pub(super) fn key(&self, name: &str) -> String {
         format!("{}.{name}", self.family.name)
     }
 

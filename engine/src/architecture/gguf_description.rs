@@ -93,15 +93,16 @@ impl Description {
                 description.rope_divisors = Some(main.rope.overall_divisors());
             }
         }
-        match config.feed_forwards[0] {
-            FeedForward::Dense(dense) => description.size("feed_forward_length", dense.width),
-            FeedForward::Experts(experts) => {
-                description.size("expert_count", experts.count);
-                description.size("expert_used_count", experts.chosen);
-                description.size("expert_feed_forward_length", experts.width);
-                if let Some(width) = experts.shared_width {
-                    description.size("expert_shared_feed_forward_length", width);
-                }
+        if config.feed_forwards[0].dense().is_some() {
+            let widths = config.feed_forwards.iter().filter_map(FeedForward::dense).map(|dense| dense.width);
+            description.sizes("feed_forward_length", widths);
+        }
+        if let Some(experts) = config.feed_forwards[0].experts() {
+            description.size("expert_count", experts.count);
+            description.size("expert_used_count", experts.chosen);
+            description.size("expert_feed_forward_length", experts.width);
+            if let Some(width) = experts.shared_width {
+                description.size("expert_shared_feed_forward_length", width);
             }
         }
         description

@@ -38,6 +38,8 @@ pub struct AttentionShape {
     pub value_norm: bool,
     /// Whether there is no `v_proj`, and the values are the keys from before their norm and RoPE.
     pub keys_are_values: bool,
+    /// The earlier layer whose keys and values it attends to. It then has no projections, norms or cache for its own.
+    pub kv_source: Option<usize>,
     /// Whether `q_proj` gives each head a query and then a gate, whose sigmoid multiplies the head's output.
     pub output_gate: bool,
     /// How queries grow with their position, if they do. It cannot go with `qk_norm` or `output_gate`.
@@ -115,7 +117,7 @@ pub struct DenseShape {
     pub fused: bool,
 }
 
-/// A mixture of experts, each a gated feed-forward with SiLU.
+/// A mixture of experts, each a gated feed-forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExpertsShape {
     /// How many there are.
@@ -124,10 +126,15 @@ pub struct ExpertsShape {
     pub chosen: usize,
     /// The inner width of each.
     pub width: usize,
+    /// What their gates go through.
+    pub activation: Activation,
     /// Whether the chosen experts' probabilities are scaled to a sum of 1.
     pub normalise: bool,
     /// The inner width of one more expert, which every token goes through behind a sigmoid gate.
     pub shared_width: Option<usize>,
+    /// A dense feed-forward whose output is added to the experts'. Each of the two then has a norm before it and after it,
+    /// the router has a norm of its own, and each expert has a scale. It cannot go with `shared_width`.
+    pub beside: Option<DenseShape>,
     /// Whether `mlp.experts.gate_up_proj` is one tensor. If not, `gate_proj` and `up_proj` may differ in type.
     pub fused: bool,
 }
@@ -147,10 +154,21 @@ impl AttentionShape {
             rope,
             value_norm: false,
             keys_are_values: false,
+            kv_source: None,
             output_gate: false,
             query_scale: None,
             fused: false,
         }
+    }
+
+    /// The key and value heads that its own projections give.
+    pub(crate) fn own_kv_heads(&self) -> usize {
+        if self.kv_source.is_some() { 0 } else { self.kv_heads }
+    }
+
+    /// Whether it has a `v_proj`, alone or fused.
+    pub(super) fn projects_values(&self) -> bool {
+        self.kv_source.is_none() && !self.keys_are_values
     }
 
     /// Refuses a RoPE that leaves a part of each head unrotated.
@@ -188,11 +206,11 @@ impl Mixer {
 }
 
 impl FeedForward {
-    /// Its shape, if it is dense.
+    /// The shape of its dense feed-forward, which may be beside experts.
     pub fn dense(&self) -> Option<&DenseShape> {
         match self {
             Self::Dense(shape) => Some(shape),
-            Self::Experts(_) => None,
+            Self::Experts(shape) => shape.beside.as_ref(),
         }
     }
 

@@ -27,6 +27,9 @@ roles! {
     Embedding: "model.embed_tokens.weight", "token_embd.weight";
     FinalNorm: "model.norm.weight", "output_norm.weight";
     Head: "lm_head.weight", "output.weight";
+    LayerEmbedding: "model.embed_tokens_per_layer.weight", "per_layer_token_embd.weight";
+    EmbeddingProjection: "model.per_layer_model_projection.weight", "per_layer_model_proj.weight";
+    EmbeddingProjectionNorm: "model.per_layer_projection_norm.weight", "per_layer_proj_norm.weight";
     // The others are named within their layer.
     MixerNorm: "input_layernorm.weight", "attn_norm.weight";
     MixerPostNorm: "post_attention_layernorm.weight", "post_attention_norm.weight";
@@ -64,6 +67,14 @@ roles! {
     SharedGate: "mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp.weight";
     SharedUp: "mlp.shared_expert.up_proj.weight", "ffn_up_shexp.weight";
     SharedDown: "mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight";
+    DensePostNorm: "post_feedforward_layernorm_1.weight", "post_ffw_norm_1.weight";
+    RouterNorm: "router.scale", "ffn_gate_inp.scale";
+    ExpertsNorm: "pre_feedforward_layernorm_2.weight", "pre_ffw_norm_2.weight";
+    ExpertScales: "router.per_expert_scale", "ffn_down_exps.scale";
+    ExpertsPostNorm: "post_feedforward_layernorm_2.weight", "post_ffw_norm_2.weight";
+    LayerInputGate: "per_layer_input_gate.weight", "inp_gate.weight";
+    LayerInputOutput: "per_layer_projection.weight", "proj.weight";
+    LayerInputPostNorm: "post_per_layer_input_norm.weight", "post_norm.weight";
 }
 
 use WeightRole::*;
@@ -83,7 +94,19 @@ impl WeightRole {
     pub fn is_offset_norm(self) -> bool {
         matches!(
             self,
-            FinalNorm | MixerNorm | MixerPostNorm | FeedForwardNorm | FeedForwardPostNorm | QueryNorm | KeyNorm
+            FinalNorm
+                | MixerNorm
+                | MixerPostNorm
+                | FeedForwardNorm
+                | FeedForwardPostNorm
+                | QueryNorm
+                | KeyNorm
+                | DensePostNorm
+                | RouterNorm
+                | ExpertsNorm
+                | ExpertsPostNorm
+                | EmbeddingProjectionNorm
+                | LayerInputPostNorm
         )
     }
 }
@@ -93,7 +116,7 @@ impl WeightRole {
 pub struct WeightId {
     /// What it does.
     pub role: WeightRole,
-    /// `None` for the embedding, the final norm and the output head.
+    /// `None` for the weights before the first layer and after the last.
     pub layer: Option<usize>,
     /// Whether it is the bias of the linear layer that `role` names, and not its matrix.
     pub is_bias: bool,

@@ -24,10 +24,17 @@ impl ModelConfig {
     /// The shape of `id` in transformers. It panics if the layer is of a kind that has no such weight.
     pub fn shape(&self, id: WeightId) -> Vec<usize> {
         let (hidden, layer) = (self.hidden, id.layer.unwrap_or(0));
+        let input_width = || self.layer_input_width.unwrap_or_else(|| panic!("the model has no {id:?}"));
         let mut shape = match id.role {
             Embedding | Head => vec![self.vocabulary, hidden],
             FinalNorm | MixerNorm | MixerPostNorm | FeedForwardNorm | FeedForwardPostNorm => vec![hidden],
+            DensePostNorm | RouterNorm | ExpertsNorm | ExpertsPostNorm | LayerInputPostNorm => vec![hidden],
             LayerScalar => vec![1],
+            LayerEmbedding => vec![self.vocabulary, self.layers() * input_width()],
+            EmbeddingProjection => vec![self.layers() * input_width(), hidden],
+            EmbeddingProjectionNorm => vec![input_width()],
+            LayerInputGate => vec![input_width(), hidden],
+            LayerInputOutput => vec![hidden, input_width()],
             role => (self.mixers[layer].shape(role, hidden).or_else(|| self.feed_forwards[layer].shape(role, hidden)))
                 .unwrap_or_else(|| panic!("the model has no {id:?}")),
         };
@@ -37,7 +44,10 @@ impl ModelConfig {
 
     /// All of its weights. Digests in checkpoints and exported files depend on this order.
     pub fn weights(&self) -> Vec<WeightId> {
-        let mut weights = vec![Embedding.into()];
+        let (mut weights, has_inputs) = (vec![Embedding.into()], self.layer_input_width.is_some());
+        if has_inputs {
+            weights.extend([LayerEmbedding, EmbeddingProjection, EmbeddingProjectionNorm].map(WeightId::from));
+        }
         for layer in 0..self.layers() {
             let (post_norms, mixer, feed_forward) = (self.post_norms, &self.mixers[layer], &self.feed_forwards[layer]);
             let own = present([
@@ -46,6 +56,7 @@ impl ModelConfig {
                 (FeedForwardNorm, true),
                 (FeedForwardPostNorm, post_norms),
                 (LayerScalar, self.layer_scalar),
+                (LayerInputPostNorm, has_inputs),
             ]);
             weights.extend(
                 [own, mixer.parameters(), feed_forward.parameters()].concat().iter().map(|role| role.in_layer(layer)),
@@ -58,19 +69,30 @@ impl ModelConfig {
         weights
     }
 
+    /// What files may hold for the layers that attend to another's keys and values. Nothing reads it.
+    pub(crate) fn unused_weights(&self) -> Vec<WeightId> {
+        let of_layer = |layer| {
+            let [key, value, norm] = [Key, Value, KeyNorm].map(|role| role.in_layer(layer));
+            [key, key.bias(), value, value.bias(), norm]
+        };
+        (self.first_kv_sharing().unwrap_or(self.layers())..self.layers()).flat_map(of_layer).collect()
+    }
+
     /// The name and the shape of each of its [`weights`](Self::weights).
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         self.weights().into_iter().map(|id| (self.name(id), self.shape(id))).collect()
     }
 
-    /// The linear layers of `layer` that LoRA may adapt: its mixer's, then its feed-forward's or its shared expert's.
+    /// The linear layers of `layer` that LoRA may adapt: its mixer's, its feed-forward's or its shared expert's, and those
+    /// around its own input.
     pub fn projections(&self, layer: usize) -> Vec<Projection> {
         let projection = |(role, bias): (WeightRole, bool)| {
             let id = role.in_layer(layer);
             let (module, shape) = (self.name(id).replace(".weight", ""), self.shape(id));
             Projection { id, module, outputs: shape[0], inputs: shape[1], bias }
         };
-        [self.mixers[layer].linears(), self.feed_forwards[layer].linears()]
+        let of_input = self.layer_input_width.map(|_| vec![(LayerInputGate, false), (LayerInputOutput, false)]);
+        [self.mixers[layer].linears(), self.feed_forwards[layer].linears(), of_input.unwrap_or_default()]
             .into_iter()
             .flatten()
             .map(projection)
@@ -102,7 +124,7 @@ impl ModelConfig {
     /// The bytes of weights that generating a token reads, with those that are not quantised in `dtype`.
     pub fn weight_bytes_per_token(&self, dtype: DType) -> usize {
         let bytes = |id: WeightId| match (self.stored_bytes(id, dtype), self.feed_forwards[id.layer.unwrap_or(0)]) {
-            (all, _) if id.role == Embedding && !self.tied => all / self.vocabulary,
+            (all, _) if id.role == LayerEmbedding || (id.role == Embedding && !self.tied) => all / self.vocabulary,
             (all, FeedForward::Experts(experts)) if id.role.is_routed_experts() => all / experts.count * experts.chosen,
             (all, _) => all,
         };
@@ -130,7 +152,7 @@ impl Mixer {
         };
         let inputs = match shape.fused {
             true => vec![QueryKeyValue],
-            false => present([(Query, true), (Key, true), (Value, !shape.keys_are_values)]),
+            false => present([(Query, true), (Key, shape.kv_source.is_none()), (Value, shape.projects_values())]),
         };
         inputs.into_iter().map(|role| (role, shape.qkv_bias)).chain([(AttentionOutput, shape.output_bias)]).collect()
     }
@@ -138,7 +160,9 @@ impl Mixer {
     /// Its weights that belong to none of its linear layers.
     fn parameters(&self) -> Vec<WeightRole> {
         match self {
-            Self::Attention(shape) => present([(QueryNorm, shape.qk_norm), (KeyNorm, shape.qk_norm)]),
+            Self::Attention(shape) => {
+                present([(QueryNorm, shape.qk_norm), (KeyNorm, shape.qk_norm && shape.kv_source.is_none())])
+            }
             Self::DeltaNet(_) => vec![DeltaConvolution, DeltaDecay, DeltaTimeBias, DeltaNorm],
         }
     }
@@ -167,11 +191,11 @@ impl Mixer {
 impl FeedForward {
     /// Its linear layers, and whether each has a bias.
     fn linears(&self) -> Vec<(WeightRole, bool)> {
-        match self {
-            Self::Dense(shape) if shape.fused => [GateUp, Down].map(|role| (role, shape.bias)).into(),
-            Self::Dense(shape) => [Gate, Up, Down].map(|role| (role, shape.bias)).into(),
-            Self::Experts(shape) if shape.shared_width.is_none() => Vec::new(),
-            Self::Experts(_) => [SharedGate, SharedUp, SharedDown].map(|role| (role, false)).into(),
+        match (self.dense(), self.experts().and_then(|shape| shape.shared_width)) {
+            (Some(shape), _) if shape.fused => [GateUp, Down].map(|role| (role, shape.bias)).into(),
+            (Some(shape), _) => [Gate, Up, Down].map(|role| (role, shape.bias)).into(),
+            (None, Some(_)) => [SharedGate, SharedUp, SharedDown].map(|role| (role, false)).into(),
+            (None, None) => Vec::new(),
         }
     }
 
@@ -180,14 +204,20 @@ impl FeedForward {
         let Self::Experts(shape) = self else { return Vec::new() };
         let experts: &[_] =
             if shape.fused { &[ExpertsGateUp, ExpertsDown] } else { &[ExpertsGate, ExpertsUp, ExpertsDown] };
-        [&present([(Router, true), (SharedRouter, shape.shared_width.is_some())]), experts].concat()
+        let beside: &[_] = if shape.beside.is_some() {
+            &[DensePostNorm, RouterNorm, ExpertsNorm, ExpertScales, ExpertsPostNorm]
+        } else {
+            &[]
+        };
+        [&present([(Router, true), (SharedRouter, shape.shared_width.is_some())]), experts, beside].concat()
     }
 
     fn shape(&self, role: WeightRole, hidden: usize) -> Option<Vec<usize>> {
         Some(match (self, role) {
-            (Self::Dense(of), Gate | Up) => vec![of.width, hidden],
-            (Self::Dense(of), GateUp) => vec![2 * of.width, hidden],
-            (Self::Dense(of), Down) => vec![hidden, of.width],
+            (_, Gate | Up) => vec![self.dense()?.width, hidden],
+            (_, GateUp) => vec![2 * self.dense()?.width, hidden],
+            (_, Down) => vec![hidden, self.dense()?.width],
+            (Self::Experts(of), ExpertScales) => vec![of.count],
             (Self::Experts(of), Router) => vec![of.count, hidden],
             (Self::Experts(of), ExpertsGateUp) => vec![of.count, 2 * of.width, hidden],
             (Self::Experts(of), ExpertsGate | ExpertsUp) => vec![of.count, of.width, hidden],

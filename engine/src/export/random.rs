@@ -67,7 +67,7 @@ impl<'a> RandomWeights<'a> {
             // Together, a state that keeps about 95% from one token to the next.
             WeightRole::DeltaDecay => Some(-1.0),
             WeightRole::DeltaTimeBias => Some(-3.0),
-            WeightRole::DeltaNorm | WeightRole::LayerScalar => Some(1.0),
+            WeightRole::DeltaNorm | WeightRole::LayerScalar | WeightRole::ExpertScales => Some(1.0),
             role if role.is_offset_norm() => Some(1.0),
             _ => id.is_bias.then_some(0.0),
         }

@@ -182,7 +182,8 @@ impl ModelFolder {
             );
         }
         // Old checkpoints store RoPE's frequencies, and some tied ones a copy of the embedding.
-        let redundant = |name: &str| name.ends_with(".inv_freq") || name == head;
+        let unused = Vec::from_iter(self.config.unused_weights().into_iter().map(|id| self.config.name(id)));
+        let redundant = |name: &str| name.ends_with(".inv_freq") || name == head || unused.iter().any(|of| of == name);
         if let Some(name) = weights.names().find(|&name| !expected.contains_key(name) && !redundant(name)) {
             return Err(self.error(format!("{CONFIG} has no place for the tensor {name:?}; are both of one model?")));
         }

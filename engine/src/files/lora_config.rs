@@ -262,7 +262,7 @@ impl Modules {
 
     fn contains(&self, module: &str) -> bool {
         match self {
-            Self::AllLinear => module.contains("_proj"),
+            Self::AllLinear => module.contains("_proj") || module.ends_with(".per_layer_input_gate"),
             Self::Named(names) => names
                 .iter()
                 .filter_map(|name| module.strip_suffix(name))

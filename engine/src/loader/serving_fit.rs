@@ -128,8 +128,13 @@ impl<'a> Setup<'a> {
     pub fn offloaded(self, supply: &Supply) -> Result<Option<Self>> {
         let with_experts =
             self.config.feed_forwards.iter().rposition(|of| of.experts().is_some()).map_or(0, |last| last + 1);
+        // Layers that share keys and values go together.
+        let whole = |layers| if self.config.can_split_at(layers) { layers } else { self.config.layers() };
         let after = |step: usize| Self {
-            split: Split { host_expert_layers: step.min(with_experts), host_layers: step.saturating_sub(with_experts) },
+            split: Split {
+                host_expert_layers: step.min(with_experts),
+                host_layers: whole(step.saturating_sub(with_experts)),
+            },
             ..self
         };
         let steps = if self.device.target().is_some() { with_experts + self.config.layers() } else { 0 };

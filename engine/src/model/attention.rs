@@ -1,4 +1,6 @@
 //! Causal self-attention with RoPE. One product gives the queries, keys and values, which stay side by side.
+//!
+//! In a layer that attends to another's keys and values, the product has no heads of those kinds.
 
 use lanefuse::internal::ops::{NormedRope, scale};
 use lanefuse::internal::{NormedInput, Rotation};
@@ -12,11 +14,13 @@ use super::tensors::empty_like;
 use super::weight::Weight;
 use crate::Result;
 use crate::architecture::AttentionShape;
-use crate::architecture::WeightRole::{self, AttentionOutput, Key, KeyNorm, Query, QueryKeyValue, QueryNorm, Value};
+use crate::architecture::WeightRole::{AttentionOutput, Key, KeyNorm, Query, QueryKeyValue, QueryNorm, Value};
 
 pub struct SelfAttention {
     layer: usize,
     shape: AttentionShape,
+    /// Whether later layers attend to its keys and values.
+    is_kv_source: bool,
     qkv: Linear,
     rotations: Tensor,
     query_scales: Option<QueryScales>,
@@ -40,9 +44,8 @@ pub struct Record {
 }
 
 struct Attended {
-    /// The queries and keys after RoPE. They replace their input, unless something needs that.
-    rotated: Tensor,
-    values: Tensor,
+    /// The queries and keys after RoPE, and the values. The first two replace their input, unless something needs that.
+    inputs: [Tensor; 3],
     log_sums: Tensor,
 }
 
@@ -57,12 +60,14 @@ struct Parts {
 impl SelfAttention {
     pub fn new(builder: &mut Builder, layer: usize, shape: &AttentionShape) -> Result<Self> {
         let config = builder.config;
-        let mut norm = |role: WeightRole| builder.weight(&[role.in_layer(layer)]);
         Ok(Self {
             layer,
             shape: shape.clone(),
-            norms: if shape.qk_norm { Some([norm(QueryNorm)?, norm(KeyNorm)?]) } else { None },
-            zeros: shape.value_norm.then(|| builder.zeros(&[shape.head_dim])).transpose()?,
+            is_kv_source: config.attentions().any(|other| other.kv_source == Some(layer)),
+            norms: shape.qk_norm.then(|| Self::norms(builder, layer, shape)).transpose()?,
+            zeros: (shape.value_norm && shape.kv_source.is_none())
+                .then(|| builder.zeros(&[shape.head_dim]))
+                .transpose()?,
             norm_offset: config.norm_offset,
             eps: config.norm_eps,
             rotations: builder.rotations(&shape.rope)?,
@@ -70,6 +75,16 @@ impl SelfAttention {
             qkv: Linear::new(builder, layer, &[Query, Key, Value, QueryKeyValue])?,
             output: Linear::new(builder, layer, &[AttentionOutput])?,
         })
+    }
+
+    /// Without keys of its own it has no norm for them, and RoPE's op gets one that it never reads.
+    fn norms(builder: &mut Builder, layer: usize, shape: &AttentionShape) -> Result<[Weight; 2]> {
+        let query = builder.weight(&[QueryNorm.in_layer(layer)])?;
+        let key = match shape.kv_source {
+            Some(_) => query.view(|like| Tensor::zeros(like.device(), like.dtype(), like.shape()))?,
+            None => builder.weight(&[KeyNorm.in_layer(layer)])?,
+        };
+        Ok([query, key])
     }
 
     pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, Record)> {
@@ -98,7 +113,8 @@ impl SelfAttention {
     }
 
     fn attend(&self, projected: &Tensor, sequences: &Sequences, pass: &Pass, mixed: &Tensor) -> Result<Attended> {
-        let (tokens, AttentionShape { heads, kv_heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
+        let (tokens, AttentionShape { heads, head_dim, .. }) = (projected.shape()[0], &self.shape);
+        let kv_heads = self.shape.own_kv_heads();
         let Parts { gates, mut values, .. } = self.parts(projected)?;
         if let Some(zeros) = &self.zeros {
             let normed = empty_like(&values, values.shape())?;
@@ -113,15 +129,23 @@ impl SelfAttention {
         for (first, unrotated) in self.rotated_heads(projected)? {
             self.rope(first, pass).forward(&unrotated, &rotated.narrow(1, first, unrotated.shape()[1])?)?;
         }
-        let [queries, keys] = self.queries_and_keys(&rotated)?;
+        let [keys, values] = match self.shape.kv_source {
+            Some(source) => pass.shared_keys.of(source),
+            None => [rotated.narrow(1, *heads, kv_heads)?, values],
+        };
+        if self.is_kv_source {
+            pass.shared_keys.keep(self.layer, [keys.clone(), values.clone()]);
+        }
+        let inputs = [rotated.narrow(1, 0, *heads)?, keys, values];
         let log_sums = Tensor::empty(mixed.device(), DType::F32, &[*heads, tokens])?;
-        self.packed([&queries, &keys, &values], sequences).forward(mixed, &log_sums)?;
-        Ok(Attended { rotated, values, log_sums })
+        self.packed(&inputs, sequences).forward(mixed, &log_sums)?;
+        Ok(Attended { inputs, log_sums })
     }
 
     pub fn backward(&self, record: Record, output_gradient: &Tensor, pass: &Pass) -> Result<Tensor> {
         let Record { qkv, projected, attended, mixed, output } = record;
-        let (Some(Attended { rotated, values, log_sums }), Mixing::Packed(sequences)) = (attended, &pass.mixing) else {
+        let (Some(Attended { inputs: attended, log_sums }), Mixing::Packed(sequences)) = (attended, &pass.mixing)
+        else {
             unreachable!("only whole sequences are trained on")
         };
         let ([tokens, all_heads], head_dim) = ([0, 1].map(|axis| projected.shape()[axis]), self.shape.head_dim);
@@ -133,12 +157,16 @@ impl SelfAttention {
             GatedActivation::new(Activation::Sigmoid, gates, &mixed)
                 .backward(&gated_gradient, [of_gates, &mixed_gradient])?;
         }
-        if self.shape.keys_are_values {
-            of.values = empty_like(&values, values.shape())?;
-        }
-        let [queries, keys] = self.queries_and_keys(&rotated)?;
-        let attention = self.packed([&queries, &keys, &values], sequences);
+        let flat_gradient = gradient.reshape(&[tokens, all_heads * head_dim])?;
+        let [of_keys, of_values] = self.key_and_value_gradients(&flat_gradient)?;
+        (of.keys, of.values) = (of_keys.unflatten(1, head_dim)?, of_values.unflatten(1, head_dim)?);
+        let attention = self.packed(&attended, sequences);
         attention.backward(&mixed, &log_sums, &mixed_gradient, [&of.queries, &of.keys, &of.values])?;
+        if let Some(source) = self.shape.kv_source {
+            pass.shared_keys.add_gradients(source, [&of_keys, &of_values])?;
+        } else if self.is_kv_source {
+            pass.shared_keys.move_gradients(self.layer, [&of_keys, &of_values])?;
+        }
 
         let norm_gradients =
             self.norms.as_ref().and_then(|[query, key]| query.gradient.as_ref().zip(key.gradient.as_ref()));
@@ -154,14 +182,23 @@ impl SelfAttention {
                 None,
             )?;
         }
-        let gradient = gradient.reshape(&[tokens, all_heads * head_dim])?;
         if self.shape.keys_are_values {
-            let width = self.shape.kv_heads * head_dim;
-            let of_keys = gradient.narrow(1, all_heads * head_dim - width, width)?;
-            scale(&of.values.reshape(&[tokens, width])?, 1.0, Some(&of_keys), &of_keys)?;
+            scale(&of_values, 1.0, Some(&of_keys), &of_keys)?;
         }
-        self.scale_queries(&gradient, pass)?;
-        self.qkv.backward(qkv, &gradient)
+        self.scale_queries(&flat_gradient, pass)?;
+        self.qkv.backward(qkv, &flat_gradient)
+    }
+
+    /// Room for them, with a row for each token: in the product's `gradient`, or apart if the product has no such heads.
+    fn key_and_value_gradients(&self, gradient: &Tensor) -> Result<[Tensor; 2]> {
+        let width = self.shape.kv_heads * self.shape.head_dim;
+        let apart = || empty_like(gradient, &[gradient.shape()[0], width]);
+        let from_end = |count: usize| gradient.narrow(1, gradient.shape()[1] - count * width, width);
+        Ok(match (self.shape.kv_source, self.shape.keys_are_values) {
+            (Some(_), _) => [apart()?, apart()?],
+            (None, true) => [from_end(1)?, apart()?],
+            (None, false) => [from_end(2)?, from_end(1)?],
+        })
     }
 
     /// In the product's output, or in its gradient. It makes no difference that this comes before RoPE.
@@ -170,14 +207,14 @@ impl SelfAttention {
         self.query_scales.as_ref().map_or(Ok(()), |scales| scales.apply(projected, width, &pass.positions))
     }
 
-    fn packed<'a>(&self, [queries, keys, values]: [&'a Tensor; 3], sequences: &'a Sequences) -> Attention<'a> {
+    fn packed<'a>(&self, [queries, keys, values]: &'a [Tensor; 3], sequences: &'a Sequences) -> Attention<'a> {
         let attention = Attention::new(queries, keys, values).causal(true).sequences(sequences);
         attention.scale(self.shape.scale).window(self.shape.window)
     }
 
     fn parts(&self, projected: &Tensor) -> Result<Parts> {
-        let AttentionShape { heads, kv_heads, output_gate, .. } = self.shape;
-        let stride = 1 + usize::from(output_gate);
+        let AttentionShape { heads, output_gate, .. } = self.shape;
+        let (stride, kv_heads) = (1 + usize::from(output_gate), self.shape.own_kv_heads());
         let of_queries = projected.narrow(1, 0, heads * stride)?.unflatten(1, stride)?;
         Ok(Parts {
             queries: of_queries.select(2, 0)?,
@@ -189,16 +226,11 @@ impl SelfAttention {
 
     /// Views of the heads that RoPE rotates, each with the index of its first head among the query and key heads.
     fn rotated_heads(&self, projected: &Tensor) -> Result<Vec<(usize, Tensor)>> {
-        let (AttentionShape { heads, kv_heads, .. }, parts) = (&self.shape, self.parts(projected)?);
+        let (heads, parts) = (self.shape.heads, self.parts(projected)?);
         Ok(match parts.gates {
-            Some(_) => vec![(0, parts.queries), (*heads, parts.keys)],
-            None => vec![(0, projected.narrow(1, 0, heads + kv_heads)?)],
+            Some(_) => vec![(0, parts.queries), (heads, parts.keys)],
+            None => vec![(0, projected.narrow(1, 0, heads + self.shape.own_kv_heads())?)],
         })
-    }
-
-    fn queries_and_keys(&self, rotated: &Tensor) -> Result<[Tensor; 2]> {
-        let AttentionShape { heads, kv_heads, .. } = self.shape;
-        Ok([rotated.narrow(1, 0, heads)?, rotated.narrow(1, heads, kv_heads)?])
     }
 
     fn rope<'a>(&'a self, first_head: usize, pass: &'a Pass) -> NormedRope<'a> {

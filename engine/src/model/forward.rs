@@ -9,9 +9,10 @@ use lanefuse::{Device, Embedding, Sequences, Tensor};
 use super::cache::{Cache, Run};
 use super::norm::Stream;
 use super::pass::{Indices, Mixing, Mode, Pass, PassOptions};
-use super::tensors::moved;
+use super::tails::Tails;
+use super::tensors::{moved, rows_of};
 use super::weight::Group;
-use super::{Model, layer};
+use super::{Model, layer, layer_inputs};
 use crate::data::Example;
 use crate::{Error, Result};
 
@@ -23,6 +24,7 @@ pub struct Forward<'a> {
     stream: Tensor,
     /// In training, each layer's input, and its record unless that is to be computed again.
     tape: Vec<(Tensor, Option<layer::Record>)>,
+    layer_inputs: Option<layer_inputs::Record>,
     /// The embedding's row that each token's gradient goes to.
     embedding_rows: Tensor,
     /// The positions whose next token is labelled, and those tokens.
@@ -46,7 +48,7 @@ impl Forward<'_> {
         out: &Tensor,
         mut on_gradient: impl FnMut(Group) -> Result<()>,
     ) -> Result<()> {
-        let Self { model, pass, stream: gradient, tape, embedding_rows, labelled, targets } = self;
+        let Self { model, pass, stream: gradient, tape, layer_inputs, embedding_rows, labelled, targets } = self;
         assert!(
             pass.is_training() && weights.len() == labelled.len(),
             "a backward pass needs training, and a weight for each label"
@@ -58,6 +60,9 @@ impl Forward<'_> {
             let record = record.map_or_else(|| layer.record(&input.clone().into(), &pass), Ok)?;
             layer.backward(&input, record, &gradient, &pass)?;
             on_gradient(Group::Layer(index))?;
+        }
+        if let Some((weights, record)) = model.layer_inputs.as_ref().zip(layer_inputs) {
+            weights.backward(record, &embedding_rows, &gradient, &pass)?;
         }
         if let Some(table) = model.embedding.trained()
             && let Some(table_gradient) = &table.gradient
@@ -86,10 +91,10 @@ impl Model {
         let ranges = [indices.add(embedding_rows), indices.add(labelled), indices.add(targets)];
         let mixing = Mixing::Packed(Sequences::new(self.device(), &lengths)?.into());
         let spans = Vec::from_iter(lengths.iter().copied().map(Span::whole));
-        let pass = self.pass(self.device(), indices, &positions, &spans, mixing, options)?;
+        let mut pass = self.pass(self.device(), indices, &positions, &spans, mixing, options)?;
         let [embedding_rows, labelled, targets] = ranges.map(|range| pass.indices(&range));
 
-        let (mut stream, mut tape) = (self.embed(&pass.indices(&tokens_range)?)?, Vec::new());
+        let ((mut stream, layer_inputs), mut tape) = (self.embed(&tokens_range, &mut pass)?, Vec::new());
         for layer in &self.layers {
             let record = layer.record(&stream.clone().into(), &pass)?;
             let input = std::mem::replace(&mut stream, layer.output(&record)?.finish()?);
@@ -102,6 +107,7 @@ impl Model {
             pass,
             stream,
             tape,
+            layer_inputs,
             embedding_rows: embedding_rows?,
             labelled: labelled?,
             targets: targets?,
@@ -112,24 +118,45 @@ impl Model {
     /// of all runs in order.
     pub fn infer(&self, cache: &Cache, runs: &[Run], wanted: &[u32]) -> Result<Tensor> {
         let tokens: Vec<u32> = runs.iter().flat_map(|run| run.tokens).copied().collect();
+        let mut layers = self.last_stage().layers.clone();
+        let first_sharing = self.config.first_kv_sharing().filter(|layer| layers.contains(layer));
+        let tails = first_sharing.and_then(|_| Tails::of(runs, wanted));
+        let (rows, wanted) = tails.as_ref().map_or((tokens.len(), wanted), |tails| (tails.rows.len(), &tails.wanted));
+        let wants_all = wanted.iter().copied().eq(0..rows as u32);
+
+        let mut indices = Indices::default();
+        let (tokens, wanted) = (self.add_tokens(&tokens, &mut indices)?, indices.add(wanted.iter().copied()));
+        let kept = indices.add(tails.iter().flat_map(|tails| &tails.rows).copied());
+        let pass_on = |device, runs: &[Run]| self.cached_pass(device, cache, runs, Indices::default());
+        let mut last_pass = self.cached_pass(self.device(), cache, runs, indices)?;
+        let pass_of_tails = tails.as_ref().map(|tails| pass_on(self.device(), &tails.runs)).transpose()?;
+        let (wanted, kept) = (last_pass.indices(&wanted)?, last_pass.indices(&kept)?);
+
+        let (mut stream, _) = self.embed(&tokens, &mut last_pass)?;
+        for stage in &self.stages[..self.stages.len() - 1] {
+            let mut pass = pass_on(&stage.device, runs)?;
+            pass.layer_inputs = last_pass.layer_inputs.clone().map(|all| moved(all, &stage.device)).transpose()?;
+            stream = self.infer_layers(&stage.layers, stream, &pass)?.finish()?;
+        }
+        if let Some((first, mut pass)) = first_sharing.zip(pass_of_tails) {
+            stream = rows_of(&self.infer_layers(&(layers.start..first), stream, &last_pass)?.finish()?, &kept)?;
+            pass.layer_inputs = last_pass.layer_inputs.as_ref().map(|all| rows_of(all, &kept)).transpose()?;
+            (layers.start, last_pass) = (if kept.is_empty() { layers.end } else { first }, pass);
+        }
+        self.head.logits(self.infer_layers(&layers, stream, &last_pass)?, (!wants_all).then_some(&wanted))
+    }
+
+    fn cached_pass<'a>(
+        &self,
+        device: &Device,
+        cache: &'a Cache,
+        runs: &[Run],
+        mut indices: Indices,
+    ) -> Result<Pass<'a>> {
         let positions: Vec<u32> = runs.iter().flat_map(|run| run.positions().map(|at| at as u32)).collect();
         let spans = Vec::from_iter(runs.iter().map(Run::span));
-        let pass_on = |device, mut indices| {
-            let metadata = cache.attention_metadata(device, runs, &mut indices);
-            self.pass(device, indices, &positions, &spans, Mixing::Cached(metadata.into()), Mode::Inference.into())
-        };
-        let mut indices = Indices::default();
-        let wants_all = wanted.iter().copied().eq(0..tokens.len() as u32);
-        let (tokens, wanted) = (self.add_tokens(&tokens, &mut indices)?, indices.add(wanted.iter().copied()));
-        let last_pass = pass_on(self.device(), indices)?;
-        let mut stream = self.embed(&last_pass.indices(&tokens)?)?;
-        for stage in &self.stages[..self.stages.len() - 1] {
-            stream =
-                self.infer_layers(&stage.layers, stream, &pass_on(&stage.device, Indices::default())?)?.finish()?;
-        }
-        let wanted = last_pass.indices(&wanted)?;
-        self.head
-            .logits(self.infer_layers(&self.last_stage().layers, stream, &last_pass)?, (!wants_all).then_some(&wanted))
+        let metadata = cache.attention_metadata(device, runs, &mut indices);
+        self.pass(device, indices, &positions, &spans, Mixing::Cached(metadata.into()), Mode::Inference.into())
     }
 
     /// Moves `input` to the pass's device, and runs it through `layers`.
@@ -167,11 +194,14 @@ impl Model {
         Ok(indices.add(tokens.iter().copied()))
     }
 
-    fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+    /// The first layer's input. If each layer has an input of its own too, the pass gets those.
+    fn embed(&self, tokens: &Range<usize>, pass: &mut Pass) -> Result<(Tensor, Option<layer_inputs::Record>)> {
+        let tokens = &pass.indices(tokens)?;
         let stream = Tensor::empty(self.device(), self.dtype(), &[tokens.len(), self.config.hidden])?;
         self.embedding.gather_rows(tokens, &stream)?;
         self.scale_embedded(&stream)?;
-        Ok(stream)
+        let record = self.layer_inputs.as_ref().map(|weights| weights.forward(tokens, &stream, pass)).transpose()?;
+        Ok((stream, record.flatten()))
     }
 
     fn scale_embedded(&self, rows: &Tensor) -> Result<()> {

@@ -1,12 +1,13 @@
 //! A decoder layer: `x += mixer(norm(x))`, then `x += feed_forward(norm(x))`.
 //!
-//! With post norms, each sublayer's output goes through another norm before it is added. A layer scalar multiplies
-//! the sum at the end.
+//! With post norms, each sublayer's output goes through another norm before it is added. A layer that has an input of
+//! its own adds that in a third step. A layer scalar multiplies the sum at the end.
 
 use lanefuse::Tensor;
 use lanefuse::internal::ops::scale;
 
 use super::builder::Builder;
+use super::layer_inputs::{GateRecord, InputGate};
 use super::norm::{Norm, Stream};
 use super::pass::Pass;
 use super::sublayers::{FeedForward, FeedForwardRecord, Mixer, MixerRecord};
@@ -26,6 +27,7 @@ pub struct Layer {
 struct PostNorms {
     mixer: Norm,
     feed_forward: Norm,
+    input_gate: Option<InputGate>,
     scale: f32,
 }
 
@@ -36,6 +38,7 @@ pub struct Record {
     feed_forward: FeedForwardRecord,
     /// The inputs of the post norms.
     outputs: Option<[Tensor; 2]>,
+    input_gate: Option<GateRecord>,
 }
 
 impl Record {
@@ -60,6 +63,10 @@ impl Layer {
                 true => Some(PostNorms {
                     mixer: Norm::new(builder, id(WeightRole::MixerPostNorm))?,
                     feed_forward: Norm::new(builder, id(WeightRole::FeedForwardPostNorm))?,
+                    input_gate: config
+                        .layer_input_width
+                        .map(|width| InputGate::new(builder, index, width))
+                        .transpose()?,
                     scale: if config.layer_scalar { builder.constant(id(WeightRole::LayerScalar))? } else { 1.0 },
                 }),
             },
@@ -71,12 +78,22 @@ impl Layer {
         let (middle, mixed, mixer) = self.mix(input, pass)?;
         let feed_forward = self.feed_forward.record(self.feed_forward_norm.of_stream(&middle), pass)?;
         let fed = self.post.as_ref().map(|_| self.feed_forward.output(&feed_forward, None)).transpose()?;
-        Ok(Record { mixer, middle: middle.values().clone(), feed_forward, outputs: fed.map(|fed| [mixed, fed]) })
+        let input_gate = match self.post.as_ref().zip(fed.as_ref()) {
+            Some((PostNorms { feed_forward: norm, input_gate: Some(gate), .. }, fed)) => {
+                Some(gate.record(norm.onto(fed, middle.values(), 1.0)?.finish()?, pass)?)
+            }
+            _ => None,
+        };
+        let outputs = fed.map(|fed| [mixed, fed]);
+        Ok(Record { mixer, middle: middle.values().clone(), feed_forward, outputs, input_gate })
     }
 
     pub fn output(&self, record: &Record) -> Result<Stream<'_>> {
         match self.post.as_ref().zip(record.outputs.as_ref()) {
-            Some((post, [_, fed])) => post.feed_forward.onto(fed, &record.middle, post.scale),
+            Some((post, [_, fed])) => match post.input_gate.as_ref().zip(record.input_gate.as_ref()) {
+                Some((gate, record)) => gate.output(record, post.scale),
+                None => post.feed_forward.onto(fed, &record.middle, post.scale),
+            },
             None => self.feed_forward.output(&record.feed_forward, Some(&record.middle)).map(Stream::from),
         }
     }
@@ -104,18 +121,21 @@ impl Layer {
 
     /// Turns `gradient` from the output's into the input's.
     pub fn backward(&self, input: &Tensor, record: Record, gradient: &Tensor, pass: &Pass) -> Result<()> {
-        let Record { mixer, middle, feed_forward, outputs } = record.for_backward();
+        let Record { mixer, middle, feed_forward, outputs, input_gate } = record.for_backward();
         let post = self.post.as_ref().zip(outputs);
         let mut upstream = gradient.clone();
         if let Some((post, [_, fed])) = &post {
             if post.scale != 1.0 {
                 scale(gradient, post.scale, None, gradient)?;
             }
+            if let Some((gate, record)) = post.input_gate.as_ref().zip(input_gate) {
+                gate.backward(record, gradient, pass)?;
+            }
             upstream = post.feed_forward.backward(fed, gradient)?;
         }
         self.feed_forward_norm.backward_onto(
             &middle,
-            self.feed_forward.backward(feed_forward, &upstream)?,
+            self.feed_forward.backward(feed_forward, &upstream, gradient)?,
             gradient,
         )?;
         if let Some((post, [mixed, _])) = post {

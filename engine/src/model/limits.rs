@@ -8,7 +8,9 @@ type Size = (&'static str, usize, usize, usize);
 
 pub fn refuse_odd_sizes(config: &ModelConfig) -> Result<()> {
     let layers = config.mixers.iter().flat_map(of_mixer).chain(config.feed_forwards.iter().flat_map(of_feed_forward));
-    for (name, size, unit, limit) in layers.chain([("hidden_size", config.hidden, 8, usize::MAX)]) {
+    let widths =
+        [("hidden_size", config.hidden), ("hidden_size_per_layer_input", config.layer_input_width.unwrap_or(0))];
+    for (name, size, unit, limit) in layers.chain(widths.map(|(name, size)| (name, size, 8, usize::MAX))) {
         if !size.is_multiple_of(unit) {
             return Err(Error::Setting(format!(
                 "the model's {name} is {size}, but the kernels need a multiple of {unit}"
@@ -39,6 +41,7 @@ fn of_feed_forward(feed_forward: &FeedForward) -> Vec<Size> {
     match feed_forward {
         FeedForward::Dense(shape) => vec![("intermediate_size", shape.width, 8, usize::MAX)],
         FeedForward::Experts(shape) => vec![
+            ("intermediate_size", shape.beside.map_or(0, |dense| dense.width), 8, usize::MAX),
             ("moe_intermediate_size", shape.width, 8, usize::MAX),
             ("shared_expert_intermediate_size", shape.shared_width.unwrap_or(0), 8, usize::MAX),
         ],

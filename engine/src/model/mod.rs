@@ -14,6 +14,7 @@ mod forward;
 mod gradients;
 mod head;
 mod layer;
+mod layer_inputs;
 mod limits;
 mod linear;
 mod lora;
@@ -22,9 +23,11 @@ mod norm;
 mod pass;
 mod query_scale;
 mod save;
+mod shared_keys;
 mod source;
 mod stack;
 mod sublayers;
+mod tails;
 mod tensors;
 mod weight;
 
@@ -41,6 +44,7 @@ pub use weight::{Group, NamedWeight};
 use self::builder::{Builder, Stage};
 use self::head::Head;
 use self::layer::Layer;
+use self::layer_inputs::LayerInputs;
 use self::lora::Adapters;
 use self::matrix::Matrix;
 use crate::architecture::{ModelConfig, WeightRole};
@@ -54,6 +58,7 @@ pub struct Model {
     dtype: DType,
     positions: usize,
     embedding: Matrix,
+    layer_inputs: Option<LayerInputs>,
     layers: Vec<Layer>,
     head: Head,
     split: Split,
@@ -92,6 +97,13 @@ impl Model {
             }
         }
         let first = split.host_layers.min(config.layers());
+        if let Some(source) = config.first_kv_source().filter(|_| !config.can_split_at(first)) {
+            return Err(Error::Setting(format!(
+                "the layers from {source} on share keys and values, and cannot be split between devices; set {} to 0, or to {} or more",
+                Setting("n_gpu_layers"),
+                config.layers() - source
+            )));
+        }
         let cpu = || if is_dry(device) { dry_twin(&Device::cpu()) } else { Device::cpu() };
         let placement =
             (first > 0).then(|| (cpu(), 0..first)).into_iter().chain([(device.clone(), first..config.layers())]);
@@ -101,6 +113,8 @@ impl Model {
         let last = builders.len() - 1;
         builders[last].start(Group::Embedding)?;
         let embedding = builders[last].matrix(&[WeightRole::Embedding.into()])?;
+        let layer_inputs =
+            config.layer_input_width.map(|width| LayerInputs::new(&mut builders[last], width)).transpose()?;
         for builder in &mut builders {
             for index in builder.stage.layers.clone() {
                 layers.push(Layer::new(builder, index)?);
@@ -108,7 +122,8 @@ impl Model {
         }
         let head = Head::new(&mut builders[last], &embedding)?;
         let stages = builders.into_iter().map(|builder| builder.stage).collect();
-        let model = Self { config: config.clone(), stages, dtype, positions, embedding, layers, head, split };
+        let model =
+            Self { config: config.clone(), stages, dtype, positions, embedding, layer_inputs, layers, head, split };
         model.weights_changed()?;
         Ok(model)
     }

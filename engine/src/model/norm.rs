@@ -1,4 +1,4 @@
-//! An RMSNorm of the residual stream's width.
+//! An RMSNorm of whole rows, and the residual stream.
 
 use lanefuse::Tensor;
 use lanefuse::internal::ops::RmsNormLayer;
@@ -63,6 +63,11 @@ impl Norm {
     pub fn new(builder: &mut Builder, id: WeightId) -> Result<Self> {
         let config = builder.config;
         Ok(Self { weight: builder.weight(&[id])?, offset: config.norm_offset, eps: config.norm_eps })
+    }
+
+    /// The norm of its input times `factor`, which differs in its epsilon alone.
+    pub fn of_multiple(self, factor: f32) -> Self {
+        Self { eps: self.eps / factor.powi(2), ..self }
     }
 
     pub fn of<'a>(&'a self, input: &'a Tensor) -> NormedInput<'a> {

@@ -6,6 +6,7 @@ use lanefuse::internal::{Span, Spans};
 use lanefuse::{Device, Sequences, Tensor};
 
 use super::cache::AttentionMetadata;
+use super::shared_keys::SharedKeys;
 use crate::Result;
 
 /// Which random numbers dropout uses. They belong to a token's place in its step, however the step is cut into passes.
@@ -79,6 +80,10 @@ pub struct Pass<'a> {
     pub options: PassOptions,
     /// The sequences, as a recurrent layer needs them. A model without one has none.
     pub spans: Spans,
+    /// `[tokens, layers * width]`, if each layer has an input of its own. A layer's backward pass puts the gradient in its place.
+    pub layer_inputs: Option<Tensor>,
+    /// Only whole sequences need these. Other passes find them in the cache.
+    pub shared_keys: SharedKeys,
     indices: Tensor,
 }
 
@@ -93,7 +98,8 @@ impl<'a> Pass<'a> {
     ) -> Result<Self> {
         let own = indices.add(positions.iter().copied());
         let (spans, indices) = Spans::with_indices(device, spans, &indices.0)?;
-        Ok(Self { positions: indices.narrow(0, own.start, own.len())?, mixing, options, spans, indices })
+        let positions = indices.narrow(0, own.start, own.len())?;
+        Ok(Self { positions, mixing, options, spans, layer_inputs: None, shared_keys: SharedKeys::default(), indices })
     }
 
     pub fn is_training(&self) -> bool {

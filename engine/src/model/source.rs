@@ -23,7 +23,7 @@ impl Blueprint<'_> {
             (Source::Saved(weights), _) => return load(&weights.get(&config.name(id), tensor.shape())?, tensor),
             (Source::Blank, _) => return Ok(()),
             (_, role) if role.is_offset_norm() => vec![1.0 - config.norm_offset; length],
-            (_, WeightRole::DeltaNorm) => vec![1.0; length],
+            (_, WeightRole::DeltaNorm | WeightRole::ExpertScales) => vec![1.0; length],
             // With a `dt_bias` near zero, the first head remembers for hundreds of tokens and the last for a few.
             (_, WeightRole::DeltaDecay) => (0..length).map(|head| 5.0 * (head as f32 / length as f32 - 1.0)).collect(),
             (Source::Random(seed), _) => {

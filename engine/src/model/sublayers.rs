@@ -6,7 +6,7 @@ use lanefuse::internal::{ExpertLayer, NormedInput};
 use super::attention::{self, SelfAttention};
 use super::builder::Builder;
 use super::delta_net::{self, DeltaNet};
-use super::experts::{self, Experts};
+use super::experts::{self, BesideDense, Experts, beside_dense};
 use super::feed_forward::{self, Dense};
 use super::pass::Pass;
 use crate::architecture::WeightRole::{Down, Gate, GateUp, Up};
@@ -54,11 +54,13 @@ impl Mixer {
 pub enum FeedForward {
     Dense(Dense),
     Experts(Experts),
+    BesideDense(BesideDense),
 }
 
 pub enum FeedForwardRecord {
     Dense(Box<feed_forward::Record>),
     Experts(Box<experts::Record>),
+    BesideDense(Box<beside_dense::Record>),
 }
 
 impl FeedForwardRecord {
@@ -72,11 +74,12 @@ impl FeedForwardRecord {
 
 impl FeedForward {
     pub fn new(builder: &mut Builder, layer: usize) -> Result<Self> {
-        match builder.config.feed_forwards[layer] {
-            architecture::FeedForward::Dense(shape) => {
-                Dense::new(builder, layer, &[Gate, Up, GateUp], Down, shape.activation).map(Self::Dense)
-            }
-            architecture::FeedForward::Experts(shape) => Experts::new(builder, layer, shape).map(Self::Experts),
+        let shape = builder.config.feed_forwards[layer];
+        let dense = shape.dense().map(|dense| Dense::new(builder, layer, &[Gate, Up, GateUp], Down, dense.activation));
+        match (dense.transpose()?, shape.experts()) {
+            (Some(dense), None) => Ok(Self::Dense(dense)),
+            (Some(dense), Some(&shape)) => BesideDense::new(builder, layer, shape, dense).map(Self::BesideDense),
+            (None, shape) => Experts::new(builder, layer, *shape.expect("it is not dense")).map(Self::Experts),
         }
     }
 
@@ -86,6 +89,7 @@ impl FeedForward {
             Self::Experts(experts) => {
                 experts.record(input.compute()?, pass).map(Box::new).map(FeedForwardRecord::Experts)
             }
+            Self::BesideDense(both) => both.record(input, pass).map(Box::new).map(FeedForwardRecord::BesideDense),
         }
     }
 
@@ -99,14 +103,26 @@ impl FeedForward {
         match (self, record) {
             (Self::Dense(dense), FeedForwardRecord::Dense(record)) => dense.output(record, residual),
             (Self::Experts(experts), FeedForwardRecord::Experts(record)) => experts.output(record, residual),
+            (Self::BesideDense(both), FeedForwardRecord::BesideDense(record)) if residual.is_none() => {
+                both.output(record)
+            }
             _ => unreachable!("a record goes back to the feed-forward that made it"),
         }
     }
 
-    pub fn backward(&self, record: FeedForwardRecord, output_gradient: &Tensor) -> Result<Tensor> {
+    /// Returns the gradient of its normed input. What reads the stream through other norms adds to `stream_gradient`.
+    pub fn backward(
+        &self,
+        record: FeedForwardRecord,
+        output_gradient: &Tensor,
+        stream_gradient: &Tensor,
+    ) -> Result<Tensor> {
         match (self, record) {
             (Self::Dense(dense), FeedForwardRecord::Dense(record)) => dense.backward(*record, output_gradient),
             (Self::Experts(experts), FeedForwardRecord::Experts(record)) => experts.backward(*record, output_gradient),
+            (Self::BesideDense(both), FeedForwardRecord::BesideDense(record)) => {
+                both.backward(*record, output_gradient, stream_gradient)
+            }
             _ => unreachable!("a record goes back to the feed-forward that made it"),
         }
     }

@@ -1,6 +1,6 @@
 //! Makes and copies tensors.
 
-use lanefuse::{Device, Tensor};
+use lanefuse::{Device, Embedding, Tensor};
 
 use crate::{Result, formats};
 
@@ -10,6 +10,13 @@ const STAGING_ELEMENTS: usize = 1 << 24;
 /// A new tensor of the same type on the same device.
 pub fn empty_like(tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
     Ok(Tensor::empty(tensor.device(), tensor.dtype(), shape)?)
+}
+
+/// A copy of some rows of a matrix.
+pub fn rows_of(matrix: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    let rows = empty_like(matrix, &[indices.len(), matrix.shape()[1]])?;
+    Embedding::new(matrix, indices).run(&rows)?;
+    Ok(rows)
 }
 
 /// The tensor on the device `to`: a copy, unless it is there already.

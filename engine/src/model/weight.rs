@@ -8,7 +8,7 @@ use crate::architecture::{WeightId, WeightRole};
 /// Weights whose gradients are complete at the same moment of the backward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Group {
-    /// The embedding, which comes last; with it a tied output head.
+    /// The embedding, which comes last; with it a tied output head, and what makes the layers' own inputs.
     Embedding,
     /// A decoder layer.
     Layer(usize),
@@ -18,7 +18,8 @@ pub enum Group {
 
 impl Group {
     pub(super) fn of(id: WeightId) -> Self {
-        id.layer.map_or(if id.role == WeightRole::Embedding { Self::Embedding } else { Self::Head }, Self::Layer)
+        let is_of_head = matches!(id.role, WeightRole::FinalNorm | WeightRole::Head);
+        id.layer.map_or(if is_of_head { Self::Head } else { Self::Embedding }, Self::Layer)
     }
 }
 

@@ -115,7 +115,7 @@ fn what_is_not_built_is_refused_by_name() {
     ] {
         assert_refused(read(with(base, json!({key: value}))), &["config.json", key]);
     }
-    assert_refused(read(with(gemma4(), json!({"model_type": "gemma4_text"}))), &["per-layer inputs"]);
+    assert_refused(read(with(gemma4(), json!({"model_type": "gemma4_text"}))), &["vocab_size_per_layer_input"]);
     assert_refused(read(json!({"model_type": "qwen3_5"})), &["`text_config` is missing"]);
 }
 

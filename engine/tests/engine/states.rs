@@ -6,7 +6,7 @@ use lanefuse_engine::Error;
 use lanefuse_engine::generate::*;
 use serde_json::{Value, json};
 
-use crate::fixtures::with;
+use crate::fixtures::{config, with};
 use crate::scheduler::*;
 
 const KEEP: HostCacheLimits = HostCacheLimits { snapshots: 8, snapshot_step: 0, prompt_cache_bytes: 0 };
@@ -19,6 +19,16 @@ pub fn sliding() -> Value {
     })
 }
 
+/// With inputs for each layer, and two wide layers that attend to the keys and values of the first two.
+fn sharing() -> Value {
+    let changes = json!({
+        "model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": true,
+        "layer_types": (["sliding_attention", "full_attention"].repeat(2)), "attention_k_eq_v": false,
+        "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": config()["vocab_size"],
+    });
+    with(sliding(), changes)
+}
+
 pub fn recurrent() -> Value {
     json!({
         "model_type": "qwen3_5_text", "architectures": null, "head_dim": 64,
@@ -27,8 +37,8 @@ pub fn recurrent() -> Value {
     })
 }
 
-fn setups() -> [Setup; 2] {
-    [sliding(), recurrent()].map(|shape| Setup { model: model(shape, 1), ..setup() })
+fn setups() -> [Setup; 3] {
+    [sliding(), recurrent(), sharing()].map(|shape| Setup { model: model(shape, 1), ..setup() })
 }
 
 fn keeping<'a>(setup: &'a Setup, slots: usize, host_caches: HostCacheLimits) -> Scheduler<'a> {
@@ -154,16 +164,19 @@ fn an_idle_slot_is_swapped_out_before_its_pages_are_taken() {
 
 #[test]
 fn a_ring_takes_the_window_and_one_pass() {
-    let (setup, context) = (Setup { model: model(sliding(), 1), ..setup() }, CONTEXT);
-    let before = setup.model.device().memory_use().in_use;
-    let _scheduler = keeping(&setup, 1, KEEP);
-    // 19 earlier tokens and a pass of 40 make two pages. Keys and values are f32.
-    assert_eq!(setup.model.device().memory_use().in_use - before, 2 * 4 * (64 * 32 + context * 64));
+    // The layers that share keys and values take nothing.
+    for shape in [sliding(), sharing()] {
+        let setup = Setup { model: model(shape, 1), ..setup() };
+        let before = setup.model.device().memory_use().in_use;
+        let _scheduler = keeping(&setup, 1, KEEP);
+        // 19 earlier tokens and a pass of 40 make two pages. Keys and values are f32.
+        assert_eq!(setup.model.device().memory_use().in_use - before, 2 * 4 * (64 * 32 + CONTEXT * 64));
+    }
 }
 
 #[test]
 fn crowds_drafts_and_random_edits_change_no_token() {
-    for (setup, shape) in setups().into_iter().zip([sliding(), recurrent()]) {
+    for (setup, shape) in setups().into_iter().zip([sliding(), recurrent(), sharing()]) {
         let (mut random, stranger) = (Random::new(5), model(with(shape, json!({"intermediate_size": 32})), 7));
         let mut prompts = vec![text(180, 0)];
         for seed in 1..10 {

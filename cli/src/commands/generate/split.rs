@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse_engine::architecture::{ModelConfig, WeightId};
+use lanefuse_engine::architecture::{ModelConfig, WeightId, WeightRole};
 use lanefuse_engine::model::Split;
 use regex::Regex;
 
@@ -73,8 +73,9 @@ impl SplitFlags {
             let names = [name.into(), name.replace("gate_up", "gate"), name.replace("gate_up", "up")];
             names.iter().any(|name: &String| patterns.iter().any(|pattern| pattern.is_match(name)))
         };
-        let (named, others): (Vec<_>, Vec<_>) =
-            config.weights().into_iter().partition(|&id| is_named(&config.family.gguf_name(id)));
+        // The usual patterns match the experts' scales too, which are a few numbers that stay with the router.
+        let movable = config.weights().into_iter().filter(|id| id.role != WeightRole::ExpertScales);
+        let (named, others): (Vec<_>, Vec<_>) = movable.partition(|&id| is_named(&config.family.gguf_name(id)));
         let layer_of_experts = |id: &WeightId| id.layer.filter(|_| id.role.is_routed_experts());
         let layers = named.iter().filter_map(layer_of_experts).max().map(|last| last + 1);
         let is_left_out = |layer| Some(layer) < layers;

@@ -17,6 +17,7 @@ const USUAL_PERIOD: usize = 6;
 pub(super) const FAMILY: Family = Family {
     name: "gemma3",
     model_types: &[("gemma3_text", "Gemma3ForCausalLM")],
+    container: None,
     defaults: || {
         json!({
             "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,

@@ -1,5 +1,8 @@
 //! Gemma 4: sliding layers, and global ones with larger heads and a RoPE of their own. Each sublayer has a norm
 //! before it and after it.
+//!
+//! The 26B-A4B has experts beside each dense feed-forward. In the E2B and the E4B each layer has an input of its own, and
+//! the last layers attend to the keys and values of earlier ones.
 
 use std::collections::BTreeMap;
 
@@ -10,17 +13,22 @@ use super::{Family, WeightLayout};
 use crate::architecture::config::limit;
 use crate::architecture::config_json::{ConfigJson, FULL_ATTENTION, SLIDING_ATTENTION};
 use crate::architecture::{
-    AttentionShape, DenseShape, Description, GgufConfig, ModelConfig, ROPE_DIVISORS, RopeScaling, WeightRole,
+    AttentionShape, DenseShape, Description, ExpertsShape, FeedForward, GgufConfig, Mixer, ModelConfig, ROPE_DIVISORS,
+    RopeScaling, WeightRole,
 };
 use crate::formats::gguf::Value;
 use crate::formats::json::Object;
 
 /// The settings that may differ by layer.
 const PER_LAYER: [&str; 2] = ["head_dim", "num_key_value_heads"];
+/// How many of the last layers attend to the keys and values of earlier ones.
+const SHARING: &str = "num_kv_shared_layers";
+const SHARING_IN_GGUF: &str = "attention.shared_kv_layers";
 
 pub(super) const FAMILY: Family = Family {
     name: "gemma4",
     model_types: &[("gemma4_unified_text", "Gemma4UnifiedForCausalLM"), ("gemma4_text", "Gemma4ForCausalLM")],
+    container: None,
     defaults: || {
         json!({
             "vocab_size": 262_144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
@@ -33,21 +41,35 @@ pub(super) const FAMILY: Family = Family {
     from_gguf,
     to_gguf,
     weights: WeightLayout {
-        renamed: &[(WeightRole::FeedForwardNorm, ["pre_feedforward_layernorm.weight", "ffn_norm.weight"])],
+        renamed: &[
+            (WeightRole::FeedForwardNorm, ["pre_feedforward_layernorm.weight", "ffn_norm.weight"]),
+            (WeightRole::Router, ["router.proj.weight", "ffn_gate_inp.weight"]),
+            (WeightRole::ExpertsGateUp, ["experts.gate_up_proj", "ffn_gate_up_exps.weight"]),
+            (WeightRole::ExpertsGate, ["experts.gate_proj", "ffn_gate_exps.weight"]),
+            (WeightRole::ExpertsUp, ["experts.up_proj", "ffn_up_exps.weight"]),
+            (WeightRole::ExpertsDown, ["experts.down_proj", "ffn_down_exps.weight"]),
+        ],
         ..WeightLayout::USUAL
     },
 };
 
 fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
     let json = &match json.get::<String>("model_type")?.as_deref() {
-        Some("gemma4_text") => json.with_defaults(json!({"hidden_size_per_layer_input": 256, "sliding_window": 512})),
+        Some("gemma4_text") => json.with_defaults(
+            json!({"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144, "sliding_window": 512}),
+        ),
+        _ if json.flag("enable_moe_block")? || json.get("hidden_size_per_layer_input")? > Some(0) => {
+            return Err("the unified Gemma 4 has neither `enable_moe_block` nor `hidden_size_per_layer_input`".into());
+        }
         _ => json.clone(),
     };
-    refuse_unsupported(json)?;
+    if json.get::<String>("use_bidirectional_attention")?.is_some_and(|tokens| tokens != "vision") {
+        return Err("`use_bidirectional_attention` covers text, but only causal language models are supported".into());
+    }
     let (kinds, layers) = (json.layer_types(&[SLIDING_ATTENTION, FULL_ATTENTION])?, json.layers()?);
     let (bias, keys_are_values) = (json.flag("attention_bias")?, json.flag("attention_k_eq_v")?);
     let window = json.size("sliding_window", limit::POSITIONS)?;
-    let dense = json.gelu_dense()?;
+    let sharing = json.size_unless_zero(SHARING, layers)?.unwrap_or(0);
     let listed = listed_overrides(json)?;
     let config = json.without("per_layer_config").decoder(|layer| {
         // transformers makes the last layer global, whatever the list says.
@@ -67,25 +89,63 @@ fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
             keys_are_values: keys_are_values && !slides,
             ..normed(json.with_changes(own).attention()?.fully_rotated()?)
         };
-        Ok((attention.into(), dense.into()))
+        Ok((attention.into(), feed_forward_from_json(json, layer + sharing >= layers)?))
     })?;
+    let config = share_keys_and_values(config, (SHARING, sharing), |own, slides| {
+        own.iter().rposition(|mixer| mixer.attention().is_some_and(|shape| shape.window.is_some() == slides))
+    })?;
+    let layer_input_width = json.size_unless_zero("hidden_size_per_layer_input", limit::HEAD_DIM)?;
+    if layer_input_width.is_some() && json.get("vocab_size_per_layer_input")? != Some(config.vocabulary) {
+        return Err("a `vocab_size_per_layer_input` other than `vocab_size` is not supported".into());
+    }
+    // transformers has no load-balancing loss for this family.
+    let config = ModelConfig { layer_input_width, balancing_loss: false, ..config };
     finish(config, json.is_multimodal()).with_logit_cap(json.get("final_logit_softcapping")?)
 }
 
-fn refuse_unsupported(json: &ConfigJson) -> Result<(), String> {
-    let features = [("hidden_size_per_layer_input", "per-layer inputs"), ("num_kv_shared_layers", "shared KV layers")];
-    for (key, feature) in features {
-        if let Some(value @ 1..) = json.get::<usize>(key)? {
-            return Err(format!("`{key}` is {value}, but {feature} are not supported; use a Gemma 4 without them"));
-        }
+fn feed_forward_from_json(json: &ConfigJson, shares_keys: bool) -> Result<FeedForward, String> {
+    let mut dense = json.gelu_dense()?;
+    if shares_keys && json.flag("use_double_wide_mlp")? {
+        dense.width *= 2;
     }
-    if json.flag("enable_moe_block")? {
-        return Err("`enable_moe_block` is on, but Gemma 4's experts are not supported; use a dense Gemma 4".into());
+    if !json.flag("enable_moe_block")? {
+        return Ok(dense.into());
     }
-    if json.get::<String>("use_bidirectional_attention")?.is_some_and(|tokens| tokens != "vision") {
-        return Err("`use_bidirectional_attention` covers text, but only causal language models are supported".into());
+    let chosen = json.size("top_k_experts", json.size("num_experts", limit::EXPERTS)?)?;
+    let json =
+        json.without("hidden_act").with_changes(Object::from_iter([("num_experts_per_tok".into(), chosen.into())]));
+    Ok(beside(dense, json.experts()?))
+}
+
+fn beside(dense: DenseShape, experts: ExpertsShape) -> FeedForward {
+    ExpertsShape { activation: dense.activation, beside: Some(dense), ..experts }.into()
+}
+
+/// Makes the last `sharing` layers attend to the keys and values of others, as the setting `key` asks. `source` picks one
+/// among the layers before those, for a layer that slides or does not.
+fn share_keys_and_values(
+    mut config: ModelConfig,
+    (key, sharing): (&str, usize),
+    source: impl Fn(&[Mixer], bool) -> Option<usize>,
+) -> Result<ModelConfig, String> {
+    let first = config.layers().saturating_sub(sharing);
+    let (own, later) = config.mixers.split_at_mut(first);
+    let kind = |shape: &AttentionShape| (shape.window, shape.kv_heads, shape.head_dim);
+    for (layer, mixer) in (first..).zip(later) {
+        let Mixer::Attention(shape) = mixer else { continue };
+        let fits = |&index: &usize| own[index].attention().map(kind) == Some(kind(shape));
+        let found = source(own, shape.window.is_some()).filter(fits).ok_or_else(|| {
+            format!("`{key}` is {sharing}, which leaves no layer of its own kind for layer {layer} to share keys with")
+        })?;
+        (shape.kv_source, shape.keys_are_values) = (Some(found), false);
     }
-    Ok(())
+    Ok(config)
+}
+
+/// llama.cpp takes the last of the layers that have keys of their own for the global layers, and the one before it for the
+/// sliding ones.
+fn source_in_gguf(own_layers: usize, slides: bool) -> Option<usize> {
+    own_layers.checked_sub(1 + usize::from(slides))
 }
 
 /// Where `per_layer_config` is there, even empty, transformers ignores the settings of [`global_overrides`].
@@ -117,8 +177,6 @@ fn rope_parameters(json: &ConfigJson, slides: bool) -> Result<serde_json::Value,
 }
 
 fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
-    gguf.only("embedding_length_per_layer_input", &[0.0])?;
-    gguf.only("attention.shared_kv_layers", &[0.0])?;
     if !gguf.has_tensor(ROPE_DIVISORS) {
         return Err(format!("tensor {ROPE_DIVISORS:?} is missing; download the file again"));
     }
@@ -134,8 +192,20 @@ fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
         if slides {
             attention.rope.scaling = RopeScaling::None;
         }
-        Ok((attention.into(), DenseShape { activation: Activation::GeluTanh, ..gguf.dense(layer)? }.into()))
+        let gelu = |dense| DenseShape { activation: Activation::GeluTanh, ..dense };
+        let feed_forward = match gguf.has(WeightRole::Router.in_layer(layer)) {
+            true => beside(gelu(gguf.any_dense(layer)?), gguf.experts(layer)?),
+            false => gelu(gguf.dense(layer)?).into(),
+        };
+        Ok((attention.into(), feed_forward))
     })?;
+    let sharing = gguf.size_unless_zero(SHARING_IN_GGUF, config.layers())?.unwrap_or(0);
+    let config = ModelConfig {
+        layer_input_width: gguf.size_unless_zero("embedding_length_per_layer_input", limit::HEAD_DIM)?,
+        ..share_keys_and_values(config, (&gguf.key(SHARING_IN_GGUF), sharing), |own, slides| {
+            source_in_gguf(own.len(), slides)
+        })?
+    };
     // The default is llama.cpp's. The file does not say that it came from a multimodal model, but every release is one.
     finish(config, true)
         .with_logit_cap(Some(gguf.number("final_logit_softcapping")?.unwrap_or(30.0)).filter(|&cap| cap != 0.0))
@@ -158,14 +228,24 @@ fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
     {
         return Err("`head_dim` that differs between layers of one type");
     }
+    let own_layers = config.first_kv_sharing().unwrap_or(config.layers());
+    if config
+        .attentions()
+        .skip(own_layers)
+        .any(|shape| shape.kv_source != source_in_gguf(own_layers, shape.window.is_some()))
+    {
+        return Err(
+            "shared keys and values, unless a sliding and then a global layer come just before those that share",
+        );
+    }
     let mut description = Description::of(config);
     description.heads(sliding, "_swa");
     description.rope_divisors = Some(global.rope.overall_divisors());
     let pattern = config.attentions().map(|shape| Value::Bool(shape.window.is_some()));
     description.set("attention.sliding_window_pattern", Value::Array(pattern.collect()));
     description.size("attention.sliding_window", sliding.window.unwrap_or_default());
-    description.size("attention.shared_kv_layers", 0);
-    description.size("embedding_length_per_layer_input", 0);
+    description.size(SHARING_IN_GGUF, config.layers() - own_layers);
+    description.size("embedding_length_per_layer_input", config.layer_input_width.unwrap_or(0));
     description.set("final_logit_softcapping", Value::F32(config.logit_cap.unwrap_or(0.0)));
     Ok(description)
 }

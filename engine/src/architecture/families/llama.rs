@@ -9,6 +9,7 @@ use crate::architecture::{AttentionShape, DenseShape, Description, GgufConfig, M
 pub(super) const FAMILY: Family = Family {
     name: "llama",
     model_types: &[("llama", "LlamaForCausalLM")],
+    container: None,
     defaults: || json!({"max_position_embeddings": 2048}),
     from_json,
     from_gguf,

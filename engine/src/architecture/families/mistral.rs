@@ -10,6 +10,7 @@ use crate::architecture::{AttentionShape, ModelConfig};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("mistral", "MistralForCausalLM"), ("ministral", "MinistralForCausalLM")],
+    container: Some("mistral3"),
     defaults: || {
         json!({
             "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
@@ -24,9 +25,6 @@ pub(super) const FAMILY: Family = Family {
 /// The same within a multimodal model. An adapter loads in llama.cpp only if it names the architecture of its base, so this
 /// has the one that llama.cpp's converter writes.
 const NESTED: Family = Family { name: ministral3::FAMILY.name, to_gguf: ministral3::FAMILY.to_gguf, ..FAMILY };
-
-/// The `model_type` of Mistral's multimodal models, and that of their text model unless `text_config` names another.
-pub(super) const MULTIMODAL: (&str, &str) = ("mistral3", "mistral");
 
 fn from_json(json: &ConfigJson) -> Result<ModelConfig, String> {
     let (kinds, window) = (json.layer_types(&[SLIDING_ATTENTION, FULL_ATTENTION])?, json.window()?);

@@ -39,6 +39,9 @@ pub struct Family {
     pub name: &'static str,
     /// Each `model_type` of a text model, with its class in transformers. A multimodal model's lacks the `_text`.
     pub(super) model_types: &'static [(&'static str, &'static str)],
+    /// The `model_type` of a multimodal model that may hold a text model of any family. It holds one of the first of
+    /// `model_types`, unless its `text_config` names another.
+    pub(super) container: Option<&'static str>,
     /// transformers' defaults for the settings that `config.json` may leave out.
     pub(super) defaults: fn() -> serde_json::Value,
     pub(super) from_json: fn(&ConfigJson) -> Result<ModelConfig, String>,
@@ -77,13 +80,14 @@ impl Family {
         name: &str,
         inner: Option<&str>,
     ) -> Result<(&'static Self, &'static str, &'static str), String> {
-        let (container, usual_inner) = mistral::MULTIMODAL;
-        let name = if name == container { inner.unwrap_or(usual_inner) } else { name };
+        let usual = ALL.iter().find(|family| family.container == Some(name));
+        let name = usual.map_or(name, |family| inner.unwrap_or(family.model_types[0].0));
+        let containers = ALL.iter().filter_map(|family| family.container);
         let types =
             ALL.iter().flat_map(|&family| family.model_types.iter().map(move |&(kind, class)| (family, kind, class)));
         let multimodal = |model_type: &'static str| model_type.trim_end_matches("_text");
         let found = types.clone().find(|&(_, model_type, _)| name == model_type || name == multimodal(model_type));
-        found.ok_or_else(|| unknown(name, types.map(|(_, model_type, _)| multimodal(model_type)).chain([container])))
+        found.ok_or_else(|| unknown(name, types.map(|(_, model_type, _)| multimodal(model_type)).chain(containers)))
     }
 }
 

@@ -13,6 +13,7 @@ use crate::formats::json::Object;
 pub(super) const FAMILY: Family = Family {
     name: "phi3",
     model_types: &[("phi3", "Phi3ForCausalLM")],
+    container: None,
     defaults: || {
         json!({
             "vocab_size": 32_064, "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 32,

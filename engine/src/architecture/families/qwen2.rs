@@ -9,6 +9,7 @@ use crate::architecture::{AttentionShape, Description, ModelConfig};
 pub(super) const FAMILY: Family = Family {
     name: "qwen2",
     model_types: &[("qwen2", "Qwen2ForCausalLM")],
+    container: None,
     defaults: || json!({"num_key_value_heads": 32, "max_position_embeddings": 32_768}),
     from_json,
     from_gguf: llama::from_gguf,

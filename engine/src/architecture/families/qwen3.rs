@@ -9,6 +9,7 @@ use crate::architecture::{AttentionShape, Description, GgufConfig, ModelConfig};
 pub(super) const FAMILY: Family = Family {
     name: "qwen3",
     model_types: &[("qwen3", "Qwen3ForCausalLM")],
+    container: None,
     defaults: || json!({"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32_768}),
     from_json: |json| json.partly_sliding_decoder(attention_from_json(json)?, json.dense()?),
     from_gguf,

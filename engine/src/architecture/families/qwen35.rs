@@ -17,6 +17,7 @@ const LINEAR_ATTENTION: &str = "linear_attention";
 pub(super) const FAMILY: Family = Family {
     name: "qwen35",
     model_types: &[("qwen3_5_text", "Qwen3_5ForCausalLM")],
+    container: None,
     defaults: || {
         defaults(json!({
             "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 32, "num_key_value_heads": 4,

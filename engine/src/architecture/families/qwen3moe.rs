@@ -10,6 +10,7 @@ use crate::architecture::{AttentionShape, Description, ExpertsShape, FeedForward
 pub(super) const FAMILY: Family = Family {
     name: "qwen3moe",
     model_types: &[("qwen3_moe", "Qwen3MoeForCausalLM")],
+    container: None,
     defaults: || {
         json!({
             "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,

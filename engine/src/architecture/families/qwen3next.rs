@@ -11,6 +11,7 @@ use crate::architecture::{DeltaInputs, GgufConfig, Mixer, ModelConfig, WeightRol
 pub(super) const FAMILY: Family = Family {
     name: "qwen3next",
     model_types: &[("qwen3_next", "Qwen3NextForCausalLM")],
+    container: None,
     defaults: || {
         let mut defaults = qwen35::defaults(json!({
             "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 48, "num_key_value_heads": 2,

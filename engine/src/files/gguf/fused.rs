@@ -8,7 +8,8 @@ use crate::formats::weights::Entry;
 /// Replaces each of them in `stored` with its parts. An error has the tensor's name, and what is wrong with it.
 pub(super) fn split(config: &ModelConfig, stored: &mut BTreeMap<String, Entry>) -> Result<(), (String, String)> {
     let mut fused = BTreeMap::<String, Vec<WeightId>>::new();
-    for (id, whole) in config.weights().into_iter().filter_map(|id| Some((id, id.fused_gguf_name()?))) {
+    let unused = config.unused_weights().into_iter().filter(|id| !id.is_bias);
+    for (id, whole) in config.weights().into_iter().chain(unused).filter_map(|id| Some((id, id.fused_gguf_name()?))) {
         fused.entry(whole).or_default().push(id);
     }
     for (whole, parts) in fused {

@@ -115,6 +115,9 @@ impl GgufModel {
             }
             tensors.insert(name, Entry { shape, convention: config.gguf_convention(id), ..entry });
         }
+        for id in config.unused_weights() {
+            stored.remove(&config.family.gguf_name(id));
+        }
         if let Some(name) = stored.keys().next() {
             let problem = format!("has no place in a model of the architecture {}", config.family.name);
             return Err(Error::tensor(path, name, problem));

@@ -101,7 +101,8 @@ impl AttentionMetadata<'_> {
         }
     }
 
-    /// `inputs` are the queries, keys and values before RoPE. The queries are rotated in place.
+    /// `inputs` are the queries, keys and values before RoPE. The queries are rotated in place. A layer that shares another's
+    /// keys and values has none here, and finds this pass's in that layer's cache already.
     pub fn attend(
         &self,
         layer: usize,
@@ -111,13 +112,16 @@ impl AttentionMetadata<'_> {
         pass: &Pass,
         out: &Tensor,
     ) -> Result<()> {
-        let (cache, mapping) = match (&self.cache.layers[layer], &self.sliding) {
+        let (cache, mapping) = match (&self.cache.layers[shape.kv_source.unwrap_or(layer)], &self.sliding) {
             (Store::Paged(cache), _) => (cache, &self.paged),
             (Store::Sliding(cache), Some(mapping)) => (cache, mapping),
             _ => unreachable!("the cache was made for this model"),
         };
         let AttentionShape { kv_heads, head_dim, scale, window, .. } = *shape;
-        cache.write_rotated(rotation, inputs, &pass.indices(&mapping.slots)?, queries)?;
+        match shape.kv_source {
+            Some(_) => rotation.rope.forward(queries, queries)?,
+            None => cache.write_rotated(rotation, inputs, &pass.indices(&mapping.slots)?, queries)?,
+        }
         let (lengths, page_tables) = (pass.indices(&self.lengths)?, pass.indices(&mapping.page_tables)?);
         let page_tables = page_tables.reshape(&[lengths.len(), page_tables.len() / lengths.len().max(1)])?;
         for Batch { runs, tokens, length, short } in &self.batches {

@@ -44,7 +44,12 @@ pub struct Cache {
 enum Store {
     Paged(KvCache),
     Sliding(KvCache),
-    Recurrent { history: Tensor, memory: Tensor },
+    Recurrent {
+        history: Tensor,
+        memory: Tensor,
+    },
+    /// The layer reads another's.
+    Shared,
 }
 
 /// Each slot has `pages` of the sliding layers' caches to itself, and goes round and round them.
@@ -98,6 +103,7 @@ impl Cache {
         let store = |(layer, mixer): (usize, &Mixer)| -> Result<Store> {
             let device = model.device_of(layer);
             Ok(match mixer {
+                Mixer::Attention(shape) if shape.kv_source.is_some() => Store::Shared,
                 Mixer::Attention(shape) => {
                     let cache =
                         |pages| KvCache::new(device, pages * PAGE_TOKENS, shape.kv_heads, shape.head_dim, keys, values);

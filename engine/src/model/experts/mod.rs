@@ -1,11 +1,13 @@
 //! A mixture of experts: each token's few routed experts, weighted by a router, and perhaps a shared one behind a gate.
 
+pub mod beside_dense;
 mod routed;
 
 use lanefuse::internal::ops::RmsNormLayer;
 use lanefuse::internal::{ExpertLayer, Router, Routing};
-use lanefuse::{Activation, DType, Matmul, Tensor};
+use lanefuse::{DType, Matmul, Tensor};
 
+pub use self::beside_dense::BesideDense;
 use self::routed::Routed;
 use super::builder::Builder;
 use super::feed_forward::{self, Dense};
@@ -43,7 +45,7 @@ impl Experts {
             router,
             logits: builder.weight(&gates[..1 + usize::from(router.shared)])?,
             routed: Routed::new(builder, layer, shape)?,
-            shared: shared_width.map(|_| Dense::new(builder, layer, &gate_up, down, Activation::Silu)).transpose()?,
+            shared: shared_width.map(|_| Dense::new(builder, layer, &gate_up, down, shape.activation)).transpose()?,
         })
     }
 

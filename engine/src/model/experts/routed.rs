@@ -1,4 +1,4 @@
-//! The routed experts, each `down(silu(gate(x)) * up(x))`, and the choice of the device that computes them.
+//! The routed experts, each `down(activation(gate(x)) * up(x))`, and the choice of the device that computes them.
 
 use lanefuse::internal::{Assignment, ExpertInput, GatedWeights};
 use lanefuse::{Activation, Device, GatedActivation, Tensor};
@@ -18,6 +18,7 @@ pub struct Routed {
     gate_up: Vec<Stack>,
     down: Stack,
     width: usize,
+    activation: Activation,
     /// The CPU, if the weights are in its memory, and the most rows that it computes itself.
     host: Option<(Device, usize)>,
 }
@@ -43,7 +44,7 @@ impl Routed {
         let can_stream = gate_up.iter().all(|stack| matches!(stack, Stack::Mapped(_)));
         let host = host.map(|host| (host, if can_stream { MAX_HOST_ROWS * shape.count } else { usize::MAX }));
         let down = gate_up.pop().expect("it came last");
-        Ok(Self { gate_up, down, width: shape.width, host })
+        Ok(Self { gate_up, down, width: shape.width, activation: shape.activation, host })
     }
 
     /// The weights, if all are quantised and on the device.
@@ -70,7 +71,7 @@ impl Routed {
             stack.apply(&assignment, ExpertInput::Tokens(&input), &out)?;
         }
         let ([gates, ups], gated) = (split_columns(&gates_and_ups)?, rows(self.width)?);
-        GatedActivation::new(Activation::Silu, &gates, &ups).run(&gated)?;
+        GatedActivation::new(self.activation, &gates, &ups).run(&gated)?;
         let output = rows(input.shape()[1])?;
         self.down.apply(&assignment, ExpertInput::Rows(&gated), &output)?;
         let inputs = self.down.is_trained().then_some([input, gated]);
@@ -86,7 +87,7 @@ impl Routed {
         let (in_place, gated_gradient) =
             (split_columns(&gates_and_ups)?, empty_like(&rows, &[assignment.rows(), self.width])?);
         self.down.apply_transposed(&assignment, &rows, None, &gated_gradient)?;
-        GatedActivation::new(Activation::Silu, &in_place[0], &in_place[1])
+        GatedActivation::new(self.activation, &in_place[0], &in_place[1])
             .backward(&gated_gradient, in_place.each_ref())?;
 
         // `rows` has served, and holds first the inputs and then their gradients.

@@ -122,7 +122,7 @@ fn a_prediction_block_is_skipped_and_fused_experts_are_taken() {
 #[test]
 fn what_is_not_built_is_refused_by_name() {
     for (changes, key, value) in [
-        (gemma4(), "gemma4.embedding_length_per_layer_input", json!(256)),
+        (gemma4(), "gemma4.embedding_length_per_layer_input", json!(1 << 20)),
         (gemma4(), "gemma4.attention.shared_kv_layers", json!(1)),
         (gemma4(), "gemma4.expert_count", json!(128)),
         (gemma4(), "gemma4.attention.sliding_window_pattern", json!([true, true, false])),

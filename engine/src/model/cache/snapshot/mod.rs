@@ -74,7 +74,7 @@ impl StateParts {
         let (mut rings, mut recurrent, ring_pages) = (Vec::new(), Vec::new(), cache.ring.map_or(0, |ring| ring.pages));
         for store in &cache.layers {
             match store {
-                Store::Paged(_) => {}
+                Store::Paged(_) | Store::Shared => {}
                 Store::Sliding(cache) => {
                     for tensor in page_memory(cache, 0, cache.pages())? {
                         let shape = [cache.pages() / ring_pages, ring_pages, tensor.len() / cache.pages()];
