@@ -140,7 +140,7 @@ def test_a_call_goes_to_the_client_and_back_into_a_real_template(name, written, 
     template = converter.source() / f"models/templates/{name}.jinja"
     parameters = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"], "additionalProperties": False}
     request = {
-        "messages": [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Rain?"}],
+        "messages": [{"role": "system", "content": "Be dry."}, {"role": "user", "content": "Rain?"}],
         "tools": [{"type": "function", "function": {"name": "weather", "description": "", "parameters": parameters}}],
         "tool_choice": "required",
         "parallel_tool_calls": False,
@@ -158,6 +158,7 @@ def test_a_call_goes_to_the_client_and_back_into_a_real_template(name, written, 
         status, rendered = server.call("/apply-template", request)
     assert status == 200, rendered
     assert "Dry" in rendered["prompt"].partition(written + tiny.END)[2], rendered
+    assert rendered["prompt"].count("Be dry.") == 1, rendered
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,12 @@ impl<'a> Labeller<'a> {
         }
         let conversation = writer.prepare(&chat.conversation);
         let has_changed = chat.has_bare_tools || for_tools.is_some() || matches!(conversation, Cow::Owned(_));
+        if writer.template.is_harmony() {
+            let (conversation, learnt) = passage::single_calls(&conversation, &chat.learnt);
+            let passages = Passage::of_harmony(&writer.template, &conversation, &learnt)?;
+            passages.iter().try_for_each(check_replies)?;
+            return passages.iter().map(|passage| self.label_passage(passage, chat, true)).collect();
+        }
         let (text, spans) = writer.marks.render(&writer.template, &conversation)?;
         let turns = chat.conversation.messages.iter().enumerate().filter(|(_, turn)| turn.role == Role::Assistant);
         let replies = spans.into_iter().zip(turns).map(|(span, (turn, message))| Reply { span, turn, message });

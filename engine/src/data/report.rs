@@ -29,7 +29,7 @@ pub struct Report {
     pub reasoning_left_out: usize,
     /// Rows whose system prompt the chat template does not write.
     pub system_left_out: usize,
-    /// Conversations that became several rows, because the chat template moves the system prompt or the tools.
+    /// Conversations that became several rows, because the chat template rewrites earlier turns.
     pub conversations_split: usize,
     /// Whether the template's empty think block was taken out, because no row has reasoning.
     pub think_block_removed: bool,
@@ -52,10 +52,7 @@ impl fmt::Display for Report {
             ("rows dropped, as they have no reply or text", self.rows_without_reply),
             ("replies whose reasoning the chat template leaves out", self.reasoning_left_out),
             ("rows whose system prompt the chat template leaves out", self.system_left_out),
-            (
-                "conversations split, as the chat template moves the system prompt or the tools",
-                self.conversations_split,
-            ),
+            ("conversations split, as the chat template rewrites earlier turns", self.conversations_split),
         ];
         for (note, count) in notes.into_iter().filter(|&(_, count)| count > 0) {
             write!(f, "\n{note}: {count}")?;

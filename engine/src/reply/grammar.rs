@@ -1,7 +1,7 @@
 //! A reply's shape as a grammar.
 
 use super::rules::{Rules, literal};
-use super::{CallFormat, Calls, Shape, complexity, elements, gemma, json, mistral};
+use super::{CallFormat, Calls, Shape, complexity, elements, gemma, harmony, json, mistral};
 use crate::text::{Thinking, ThoughtFormat};
 use crate::{Error, Result};
 
@@ -9,7 +9,7 @@ impl Shape {
     /// The grammar, in llguidance's dialect of Lark, unless any text will do. Its tools' schemas are taken as they are,
     /// so a client's must come from [`with_safe_schemas`](Self::with_safe_schemas).
     pub fn grammar(&self) -> Result<Option<String>> {
-        if self.calls.is_none() && self.schema.is_none() {
+        if self.calls.is_none() && self.schema.is_none() && !self.is_harmony() {
             return Ok(None);
         }
         let mut rules = Rules::default();
@@ -25,6 +25,10 @@ impl Shape {
             answers.push(rules.json(schema, false)?);
         }
         let has_text = may_answer && self.schema.is_none();
+        if self.is_harmony() {
+            let start = harmony::rule(&mut rules, self, answers.pop(), has_text)?;
+            return rules.finish(&start);
+        }
         let mut after_opening = None;
         if let Some(calls) = &self.calls {
             let [whole, rest] = calls.rules(&mut rules, has_text)?;
@@ -34,7 +38,7 @@ impl Shape {
         }
         let answer = rules.rule(&answers.join(" | "))?;
         let (start, format) = match self.thinking {
-            Thinking::No => return rules.finish(&answer),
+            Thinking::No | Thinking::Closed(_) => return rules.finish(&answer),
             Thinking::Maybe(format) => (format!("{} ANY", literal(format.opening())), format),
             Thinking::Open(format) => ("ANY".into(), format),
         };
@@ -56,6 +60,7 @@ impl Calls {
     fn rules(&self, rules: &mut Rules, has_text: bool) -> Result<[String; 2]> {
         let arguments = match self.format {
             CallFormat::Tagged | CallFormat::Bare => json::rule,
+            CallFormat::Harmony => json::object_rule,
             CallFormat::Elements => elements::rule,
             CallFormat::Gemma => gemma::rule,
             CallFormat::Mistral => mistral::named_rule,

@@ -2,12 +2,14 @@
 //!
 //! A [`Shape`] says what a reply may hold. From it come both the grammar that the model is kept to and the [`Parser`]
 //! that takes the reply apart, so a call always has the one spelling that the parser knows. Each way of writing a
-//! call's arguments has a file with both its rules and its reader: `json`, `elements`, `gemma` and `mistral`.
+//! call's arguments has a file with both its rules and its reader: `json`, `elements`, `gemma` and `mistral`. In `harmony`
+//! they cover the whole reply.
 
 mod complexity;
 mod elements;
 mod gemma;
 mod grammar;
+mod harmony;
 mod json;
 mod loosen;
 mod mistral;
@@ -19,11 +21,13 @@ pub use complexity::MAX_SCHEMA_DEPTH;
 pub use parser::{Parser, Part};
 use serde_json::{Value, json};
 
+use crate::text::harmony::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
 use crate::text::{ChatTemplate, Message, Role, Thinking, ToolCall};
 use crate::{Error, Result, Setting};
 
-/// The tokens that divide a reply. They reach its text even where a tokenizer calls them special.
-pub(crate) const MARKS: [&str; 15] = [
+/// The tokens that divide a reply. They reach its text even where a tokenizer calls them special, unless they
+/// end the reply, as `<|end|>` does for Phi.
+pub(crate) const MARKS: [&str; 20] = [
     "<think>",
     "</think>",
     "<tool_call>",
@@ -39,6 +43,11 @@ pub(crate) const MARKS: [&str; 15] = [
     mistral::OPENING,
     "[CALL_ID]",
     "[ARGS]",
+    START,
+    CHANNEL,
+    CONSTRAIN,
+    MESSAGE,
+    END,
 ];
 
 /// What a reply may hold.
@@ -90,6 +99,8 @@ pub enum CallFormat {
     Mistral,
     /// Earlier Mistrals: `[TOOL_CALLS][{"name": ..., "arguments": ...}, ...]`.
     MistralList,
+    /// gpt-oss: `<|channel|>commentary to=functions.name <|constrain|>json<|message|>{...}`, once in a reply.
+    Harmony,
 }
 
 impl CallFormat {
@@ -102,11 +113,13 @@ impl CallFormat {
         let is_written = |format: &Self| {
             text.contains(format.head("probe").trim_end()) && (*format == Self::Bare || text.contains(format.opening()))
         };
-        let all = [Self::Tagged, Self::Bare, Self::Elements, Self::Gemma, Self::Mistral, Self::MistralList];
+        let all =
+            [Self::Tagged, Self::Bare, Self::Elements, Self::Gemma, Self::Mistral, Self::MistralList, Self::Harmony];
         all.into_iter().find(is_written).ok_or_else(|| {
             Error::Template(format!(
                 "the model's chat template writes tool calls in none of the supported formats, which are those of \
-                 Qwen, Hermes, Llama 3, Gemma 4 and Mistral. Leave out the tools, or pass another template with {}",
+                 Qwen, Hermes, Llama 3, Gemma 4, Mistral and gpt-oss. Leave out the tools, or pass another template \
+                 with {}",
                 Setting("chat_template_file")
             ))
         })
@@ -119,6 +132,7 @@ impl CallFormat {
             Self::Bare => "<|python_tag|>",
             Self::Gemma => "<|tool_call>",
             Self::Mistral | Self::MistralList => mistral::OPENING,
+            Self::Harmony => CHANNEL,
         }
     }
 
@@ -132,7 +146,8 @@ impl CallFormat {
         matches!(self, Self::Elements | Self::Gemma)
     }
 
-    /// A call's text from the mark up to its arguments. No tool's is the start of another's.
+    /// A call's text from the mark up to its arguments. No tool's is the start of another's, except in Harmony,
+    /// where this is the recipient in the header.
     fn head(self, name: &str) -> String {
         match self {
             Self::Tagged | Self::MistralList => format!(r#"{{"name": {}, "arguments": "#, json!(name)),
@@ -140,6 +155,7 @@ impl CallFormat {
             Self::Elements => format!("<function={name}>\n"),
             Self::Gemma => format!("call:{name}{{"),
             Self::Mistral => format!("{name}["),
+            Self::Harmony => [harmony::FUNCTION, name].concat(),
         }
     }
 
@@ -148,7 +164,7 @@ impl CallFormat {
         match self {
             Self::Tagged | Self::Elements => "</tool_call>",
             Self::Bare | Self::MistralList => "}",
-            Self::Mistral => "",
+            Self::Mistral | Self::Harmony => "",
             Self::Gemma => "<tool_call|>",
         }
     }

@@ -1,6 +1,6 @@
 //! Takes a reply apart as it arrives. The parts, joined, do not depend on where the pieces were split.
 
-use super::{CallFormat, Shape, Tool, elements, gemma, json, mistral};
+use super::{CallFormat, Shape, Tool, elements, gemma, harmony, json, mistral};
 use crate::text::{Thinking, ThoughtFormat, before_partial};
 
 /// A piece of a reply.
@@ -41,6 +41,8 @@ enum State {
     Arguments(CallFormat, Reader),
     /// After a call's arguments.
     Tail(CallFormat),
+    /// Anywhere in a reply of that format.
+    Harmony(harmony::Reader),
 }
 
 /// Turns a call's arguments into JSON.
@@ -55,7 +57,9 @@ enum Reader {
 impl Reader {
     fn new(format: CallFormat, tool: &Tool) -> Self {
         match format {
-            CallFormat::Tagged | CallFormat::Bare | CallFormat::MistralList => Self::Json(json::Reader::default()),
+            CallFormat::Tagged | CallFormat::Bare | CallFormat::MistralList | CallFormat::Harmony => {
+                Self::Json(json::Reader::default())
+            }
             CallFormat::Elements => Self::Elements(elements::Reader::new(&tool.parameters)),
             CallFormat::Gemma => Self::Gemma(gemma::Reader::default()),
             CallFormat::Mistral => Self::Mistral(mistral::Reader::default()),
@@ -76,7 +80,8 @@ impl Parser {
     /// For a reply of this shape.
     pub fn new(shape: &Shape) -> Self {
         let state = match shape.thinking {
-            Thinking::No => State::Answer,
+            _ if shape.is_harmony() => State::Harmony(harmony::Reader::new(shape)),
+            Thinking::No | Thinking::Closed(_) => State::Answer,
             Thinking::Maybe(format) => State::Start(format),
             Thinking::Open(format) => State::Thoughts(format),
         };
@@ -89,6 +94,15 @@ impl Parser {
             format: shape.calls.as_ref().map(|calls| calls.format),
             tools: tools.map(|(head, tool)| (head, tool.clone())).collect(),
         }
+    }
+
+    /// This parser, before its first piece, made to leave thoughts and their marks in the text.
+    pub fn keeping_thoughts(mut self) -> Self {
+        match &mut self.state {
+            State::Harmony(reader) => reader.keeps_thoughts = true,
+            state => (*state, self.skips_space) = (State::Answer, false),
+        }
+        self
     }
 
     /// The parts that `piece` settles.
@@ -113,6 +127,7 @@ impl Parser {
         let rest = std::mem::take(&mut self.held);
         match self.state {
             _ if rest.is_empty() => None,
+            State::Harmony(ref mut reader) => reader.finish(&rest),
             State::Thoughts(_) => Some(Part::Reasoning(rest)),
             State::Arguments(..) | State::Tail(_) => None,
             State::Start(_) | State::Answer | State::Text | State::Head(_) => Some(Part::Content(rest)),
@@ -152,6 +167,12 @@ impl Parser {
                     Some(State::Head(format))
                 }
             },
+            State::Harmony(ref mut reader) => {
+                let mut rest = self.held.as_str();
+                reader.read(&mut rest, parts);
+                self.take(self.held.len() - rest.len());
+                None
+            }
             State::Head(format) => self.read_head(format, parts),
             State::Arguments(format, ref mut reader) => {
                 let (mut rest, mut json) = (self.held.as_str(), String::new());

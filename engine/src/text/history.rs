@@ -1,6 +1,7 @@
 //! Fits a client's history to a template that takes only some orders of messages, or only some schemas.
 
 use std::collections::HashMap;
+use std::iter;
 
 use serde_json::Value;
 
@@ -12,8 +13,8 @@ use crate::{Error, Result, Setting};
 const REPAIRS: [fn(Vec<Message>) -> Vec<Message>; 6] =
     [results_beside_calls, one_system_turn, user_turn_first, one_call_a_turn, alternating_turns, no_system_turn];
 
-/// Stands in for a result, whose own text a template may escape or trim.
-const RESULT_MARK: &str = "Result7f3a9c1e";
+/// Stands in for a message's text, which a template may escape, trim or rewrite.
+const MARK: &str = "Message7f3a9c1e";
 
 impl ChatTemplate {
     /// As [`render_prompt`](Self::render_prompt), or without `add_generation_prompt` as [`render`](Self::render). If
@@ -25,7 +26,11 @@ impl ChatTemplate {
             false => self.render(conversation),
         };
         let is_settled = |rendered: &Result<String>, given: &Conversation| match rendered {
-            Ok(text) => has_system_turns(text, conversation) && self.keeps_results(given),
+            Ok(text) => {
+                has_system_turns(text, conversation)
+                    && self.keeps_system_prompt(text, given)
+                    && self.keeps_results(given)
+            }
             Err(error) => !matches!(error, Error::Template(_)),
         };
         let mut first = render(conversation);
@@ -37,6 +42,14 @@ impl ChatTemplate {
             first = render(&repaired);
             if is_settled(&first, &repaired) {
                 return first;
+            }
+        }
+        if first.is_ok()
+            && let Some(moved) = self.with_system_prompt_in_latest_turn(&repaired)
+        {
+            let rendered = render(&moved);
+            if is_settled(&rendered, &moved) {
+                return rendered;
             }
         }
         if first.is_ok() && !self.keeps_results(&repaired) {
@@ -59,6 +72,32 @@ impl ChatTemplate {
         first
     }
 
+    /// Whether `text`, which was written for `conversation`, has its first message if that is a system turn.
+    fn keeps_system_prompt(&self, text: &str, conversation: &Conversation) -> bool {
+        let system = conversation.messages.first().filter(|first| first.role == Role::System);
+        system.is_none_or(|system| text.contains(system.content.trim()) || self.writes_first(conversation.clone()))
+    }
+
+    fn writes_first(&self, mut conversation: Conversation) -> bool {
+        conversation.messages[0].content = MARK.into();
+        !self.render_prompt(&conversation).is_ok_and(|text| !text.contains(MARK))
+    }
+
+    /// Mistral-Nemo's template writes the system prompt into the user's latest turn, but only while no call follows that.
+    /// For such a template, this is `conversation` with the system prompt in that place.
+    fn with_system_prompt_in_latest_turn(&self, conversation: &Conversation) -> Option<Conversation> {
+        let Conversation { messages, tools } = conversation;
+        let latest = messages.iter().rposition(|message| message.role == Role::User)?;
+        let asked = Conversation { messages: messages[..=latest].to_vec(), tools: tools.clone() };
+        if messages[0].role != Role::System || self.writes_first(conversation.clone()) || !self.writes_first(asked) {
+            return None;
+        }
+        let mut moved = conversation.clone();
+        moved.messages[latest].content = [&messages[0].content, "\n\n", &messages[latest].content].concat();
+        moved.messages.remove(0);
+        Some(moved)
+    }
+
     fn keeps_results(&self, conversation: &Conversation) -> bool {
         let count = conversation.messages.iter().filter(|message| message.role == Role::Tool).count();
         if count == 0 {
@@ -66,8 +105,8 @@ impl ChatTemplate {
         }
         let mut marked = conversation.clone();
         let results = marked.messages.iter_mut().filter(|message| message.role == Role::Tool);
-        results.for_each(|result| result.content = RESULT_MARK.into());
-        !self.render_prompt(&marked).is_ok_and(|text| text.matches(RESULT_MARK).count() < count)
+        results.for_each(|result| result.content = MARK.into());
+        !self.render_prompt(&marked).is_ok_and(|text| text.matches(MARK).count() < count)
     }
 
     /// Replaces each tool that the template rejects with its fullest form that it takes, and says whether there was one.
@@ -136,16 +175,23 @@ fn user_turn_first(mut messages: Vec<Message>) -> Vec<Message> {
     messages
 }
 
-/// Each call is followed by the result that came in its place in the order.
-fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
+/// Each call is followed by its result. Unless their ids pair them all, that is the one in its place in the order.
+pub(crate) fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     let (mut repaired, mut rest) = (Vec::new(), messages.into_iter().peekable());
     while let Some(mut message) = rest.next() {
+        let mut results = Vec::from_iter(iter::from_fn(|| rest.next_if(|next| next.role == Role::Tool)));
+        let places: HashMap<_, _> = message.tool_calls.iter().map(|call| &call.id).zip(0..).collect();
+        if results.iter().all(|result| places.contains_key(&result.tool_call_id)) {
+            results.sort_by_key(|result| places[&result.tool_call_id]);
+        }
+        let mut results = results.into_iter();
         let further = message.tool_calls.split_off(message.tool_calls.len().min(1));
         repaired.push(message);
         for call in further {
-            repaired.extend(rest.next_if(|message| message.role == Role::Tool));
+            repaired.extend(results.next());
             repaired.push(Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") });
         }
+        repaired.extend(results);
     }
     repaired
 }

@@ -105,7 +105,9 @@ impl Message {
     pub(crate) fn thought_and_answer(&self, format: ThoughtFormat) -> (Option<&str>, &str) {
         let opened = self.content.trim_start().strip_prefix(format.opening());
         let (inline, answer) = match self.closed_block(format) {
-            Some((thought, answer)) => (Some(thought.trim_end()), answer.trim_start()),
+            Some((thought, answer)) => {
+                (Some(thought.trim_end()), answer.strip_prefix(format.gap()).unwrap_or(answer).trim_start())
+            }
             None => (opened, if opened.is_some() { "" } else { self.content.as_str() }),
         };
         let given = self.reasoning_content.as_deref().filter(|thought| !thought.trim().is_empty());
@@ -123,13 +125,14 @@ impl Message {
             return opened.split_once(format.closing());
         }
         // A reply to a prompt that opened the block has only the closing mark. Within a line, that is a mere mention.
-        let (thought, answer) = self.content.split_once(format.closing())?;
+        let (thought, answer) = self.content.split_once(format.closing()).filter(|_| format.has_own_closing())?;
         let ends_line = answer.is_empty() || answer.starts_with(['\r', '\n']);
         (!thought.contains(format.opening()) && (thought.ends_with('\n') || ends_line)).then_some((thought, answer))
     }
 
-    /// Templates test whether a member exists, so what is unused is left out.
-    pub(super) fn to_json(&self) -> Value {
+    /// Templates test whether a member exists, so what is unused is left out. Harmony's call the thoughts
+    /// `thinking`.
+    pub(super) fn to_json(&self, is_harmony: bool) -> Value {
         let role = match self.role {
             Role::System => "system",
             Role::User => "user",
@@ -138,7 +141,7 @@ impl Message {
         };
         let mut message = json!({"role": role, "content": self.content});
         let texts = [
-            ("reasoning_content", &self.reasoning_content),
+            (if is_harmony { "thinking" } else { "reasoning_content" }, &self.reasoning_content),
             ("tool_call_id", &self.tool_call_id),
             ("name", &self.name),
         ];

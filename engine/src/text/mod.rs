@@ -1,7 +1,8 @@
 //! From conversations to token ids, and back to text.
 
 mod call_ids;
-mod history;
+pub(crate) mod harmony;
+pub(crate) mod history;
 mod long_text;
 mod message;
 mod python;

@@ -8,7 +8,7 @@ use fancy_regex::Regex;
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::call_ids::with_numbered_calls;
-use super::{Conversation, Message, python};
+use super::{Conversation, ThoughtFormat, harmony, python};
 use crate::{Error, Result, cancel};
 
 /// Several times the largest conversation that a request or a row can hold.
@@ -118,6 +118,10 @@ impl ChatTemplate {
         &self.sources
     }
 
+    pub(crate) fn is_harmony(&self) -> bool {
+        ThoughtFormat::of(self) == Some(ThoughtFormat::Harmony)
+    }
+
     /// The text of a finished conversation.
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
         self.run(conversation, false)
@@ -140,7 +144,9 @@ impl ChatTemplate {
     }
 
     fn run_as_given(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
-        let messages = Vec::from_iter(conversation.messages.iter().map(Message::to_json));
+        let fitted = self.is_harmony().then(|| harmony::fitted(conversation));
+        let conversation = fitted.as_ref().unwrap_or(conversation);
+        let messages = Vec::from_iter(conversation.messages.iter().map(|message| message.to_json(fitted.is_some())));
         let tools = Some(&conversation.tools).filter(|tools| !tools.is_empty());
         let steps = step_limit(&messages, &conversation.tools);
         let given = [

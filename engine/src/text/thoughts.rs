@@ -1,6 +1,6 @@
 //! Where a reply's thoughts start and end.
 
-use super::{ChatTemplate, Message};
+use super::{ChatTemplate, Message, harmony};
 
 /// How a model marks its thoughts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,14 +12,25 @@ pub enum ThoughtFormat {
     Channel,
     /// Mistral: `[THINK]...[/THINK]`.
     Brackets,
+    /// gpt-oss: `<|channel|>analysis<|message|>...<|end|>`.
+    Harmony,
 }
 
 impl ThoughtFormat {
-    pub(crate) const ALL: [Self; 3] = [Self::Tags, Self::Channel, Self::Brackets];
+    pub(crate) const ALL: [Self; 4] = [Self::Harmony, Self::Tags, Self::Channel, Self::Brackets];
 
     /// The one that `template` knows, if any.
     pub(crate) fn of(template: &ChatTemplate) -> Option<Self> {
-        Self::ALL.into_iter().find(|format| template.source().contains(format.closing()))
+        Self::ALL.into_iter().find(|format| format.is_known_to(template))
+    }
+
+    fn is_known_to(self, template: &ChatTemplate) -> bool {
+        template.source().contains(if self.has_own_closing() { self.closing() } else { self.opening() })
+    }
+
+    /// Whether the closing mark ends nothing but thoughts. Harmony's ends any message, and Phi's turns too.
+    pub(super) fn has_own_closing(self) -> bool {
+        self != Self::Harmony
     }
 
     pub(crate) fn opening(self) -> &'static str {
@@ -27,6 +38,7 @@ impl ThoughtFormat {
             Self::Tags => "<think>",
             Self::Channel => "<|channel>thought",
             Self::Brackets => "[THINK]",
+            Self::Harmony => "<|channel|>analysis<|message|>",
         }
     }
 
@@ -35,6 +47,7 @@ impl ThoughtFormat {
             Self::Tags => "</think>",
             Self::Channel => "<channel|>",
             Self::Brackets => "[/THINK]",
+            Self::Harmony => harmony::END,
         }
     }
 
@@ -42,7 +55,7 @@ impl ThoughtFormat {
     fn padding(self) -> &'static str {
         match self {
             Self::Tags | Self::Channel => "\n",
-            Self::Brackets => "",
+            Self::Brackets | Self::Harmony => "",
         }
     }
 
@@ -61,6 +74,7 @@ impl ThoughtFormat {
         match self {
             Self::Tags => "\n\n",
             Self::Channel | Self::Brackets => "",
+            Self::Harmony => "<|start|>assistant<|channel|>final<|message|>",
         }
     }
 }
@@ -75,6 +89,8 @@ pub enum Thinking {
     Maybe(ThoughtFormat),
     /// The prompt has opened one.
     Open(ThoughtFormat),
+    /// It must not, and the format's marks still come before its answer or its call. Only Harmony has such marks.
+    Closed(ThoughtFormat),
 }
 
 impl Thinking {
@@ -83,17 +99,40 @@ impl Thinking {
         let prompt = prompt.trim_end();
         let by_format = ThoughtFormat::ALL.into_iter().find_map(|format| match prompt {
             _ if prompt.ends_with(format.opening()) => Some(Self::Open(format)),
-            _ if prompt.ends_with(format.closing()) => Some(Self::No),
-            _ => template.source().contains(format.closing()).then_some(Self::Maybe(format)),
+            _ if prompt.ends_with(harmony::FINAL) => Some(Self::No),
+            _ if prompt.ends_with(format.closing()) && format.has_own_closing() => Some(Self::No),
+            _ => format.is_known_to(template).then_some(Self::Maybe(format)),
         });
         by_format.unwrap_or_default()
     }
 
-    /// Closes a think block that `prompt` has opened, and returns what holds after that.
+    /// The format of the marks that the reply may have.
+    pub fn format(self) -> Option<ThoughtFormat> {
+        match self {
+            Self::No => None,
+            Self::Maybe(format) | Self::Open(format) | Self::Closed(format) => Some(format),
+        }
+    }
+
+    /// Closes a think block that `prompt` has opened, and returns what holds after that. Harmony's templates have no
+    /// switch and open no block, so there the prompt gets an empty one.
     pub fn skip(self, prompt: &mut String) -> Self {
-        let Self::Open(format) = self else { return self };
-        *prompt += &format.end();
-        Self::No
+        match self {
+            Self::Maybe(format @ ThoughtFormat::Harmony) if prompt.ends_with(harmony::ASSISTANT) => {
+                *prompt += format.opening();
+                Self::Open(format).skip(prompt)
+            }
+            Self::Maybe(format @ ThoughtFormat::Harmony) => Self::Closed(format),
+            Self::Open(format @ ThoughtFormat::Harmony) => {
+                prompt.extend([format.closing(), harmony::ASSISTANT]);
+                Self::Closed(format)
+            }
+            Self::Open(format) => {
+                *prompt += &format.end();
+                Self::No
+            }
+            _ => self,
+        }
     }
 
     /// Adds to `prompt` the start of a reply that the model is to go on with, and returns what holds after it.
@@ -119,6 +158,8 @@ impl Thinking {
             *prompt += &format.end();
         } else if answer.is_empty() {
             return self;
+        } else if format == ThoughtFormat::Harmony {
+            *prompt += harmony::FINAL;
         }
         *prompt += answer;
         Self::No

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::turns::TurnMarks;
-use super::{ChatTemplate, Conversation, TemplateSources};
+use super::{ChatTemplate, Conversation, TemplateSources, harmony};
 use crate::{Error, Result};
 
 /// A model's tokenizer, with its special tokens and chat template.
@@ -53,9 +53,16 @@ impl Tokenizer {
         };
         let marks = tokenizer.template.as_ref().and_then(|template| TurnMarks::find(template, &tokenizer).ok());
         tokenizer.end_of_turn = marks.and_then(|marks| tokenizer.token_id(marks.end_of_turn()?));
-        let listed = std::mem::take(&mut tokenizer.stop_tokens);
+        let mut listed = std::mem::take(&mut tokenizer.stop_tokens);
+        // As in llama.cpp, Harmony is known by its tokens, and they outrank what the model's files list.
+        let mut message_end = None;
+        if let [Some(answer), Some(call)] = harmony::STOPS.map(|token| tokenizer.token_id(token)) {
+            listed.extend([answer, call]);
+            message_end = tokenizer.token_id(harmony::END);
+            tokenizer.end_of_turn = tokenizer.end_of_turn.map(|id| if Some(id) == message_end { answer } else { id });
+        }
         for id in listed.into_iter().chain(tokenizer.special_token("eos_token")).chain(tokenizer.end_of_turn) {
-            if !tokenizer.stop_tokens.contains(&id) {
+            if !tokenizer.stop_tokens.contains(&id) && Some(id) != message_end {
                 tokenizer.stop_tokens.push(id);
             }
         }

@@ -12,6 +12,7 @@ mod fuzz;
 mod gemma3;
 mod generation;
 mod gguf;
+mod harmony;
 mod labels;
 mod layouts;
 mod mistral;

@@ -157,9 +157,30 @@ fn where_a_template_moves_the_system_prompt_or_the_tools_each_reply_follows_its_
     check(&row, &[first]);
     let mut instructed = row.clone();
     instructed["system"] = json!("Add");
-    let rows = ["[TOOLS][INST]Add: 1+2?[/INST]«add</s>»", "[TOOLS][INST]1+2?[/INST]add</s>[RESULT]3[/RESULT]«3</s>»"];
-    assert_eq!(check(&instructed, &rows), 1);
+    let rows = [
+        "[TOOLS][INST]Add: 1+2?[/INST]«add</s>»",
+        "[TOOLS][INST]Add\\n\n\\n\n1+2?[/INST]add</s>[RESULT]3[/RESULT]«3</s>»",
+    ];
+    assert_eq!(check(&instructed, &rows), 0);
     let more = [json!({"role": "user", "content": "Sure?"}), json!({"role": "assistant", "content": "Yes"})];
     row["messages"].as_array_mut().unwrap().extend(more);
     check(&row, &[first, "[INST]1+2?[/INST]add</s>[RESULT]3[/RESULT]3</s>[TOOLS][INST]Sure?[/INST]«Yes</s>»"]);
+}
+
+#[test]
+fn a_system_prompt_that_the_template_drops_is_moved_into_a_turn_of_the_users() {
+    let mut call = Message::new(Role::Assistant, "");
+    call.tool_calls.push(ToolCall { id: None, name: "f".into(), arguments: json!({}) });
+    let turns = [(Role::System, "Rule"), (Role::User, "1"), (Role::Assistant, "2"), (Role::User, "3")];
+    let turns = turns.map(|(role, text)| Message::new(role, text));
+    let history = Vec::from_iter(turns.into_iter().chain([call, Message::new(Role::Tool, "4")])).into();
+    for (source, questions) in [
+        (MOVING.into(), "[INST]1[/INST]2</s>[INST]Rule\n\n3[/INST]"),
+        // This one never writes it, and the next one rewrites it.
+        (MOVING.replace("loop.last", "false"), "[INST]Rule\n\n1[/INST]2</s>[INST]3[/INST]"),
+        (format!("{{{{ messages[0].content | replace('R', 'r') }}}}{MOVING}"), "rule[INST]1[/INST]2</s>[INST]3[/INST]"),
+    ] {
+        let prompt = tokenizer(&source).template().unwrap().render_history(&history, true).unwrap();
+        assert_eq!(prompt, format!("{questions}f</s>[RESULT]4[/RESULT]"));
+    }
 }

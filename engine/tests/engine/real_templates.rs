@@ -1,5 +1,5 @@
-//! The real templates of Qwen, Llama, Gemma, Mistral and Phi, from the folder that `LANEFUSE_TRL_TEMPLATES` names: `chat_templates`
-//! in an installed trl package. `ci/test` installs that, and runs these tests with `--ignored`.
+//! The real templates of Qwen, Llama, Gemma, Mistral, Phi and gpt-oss, from the folder that `LANEFUSE_TRL_TEMPLATES` names:
+//! `chat_templates` in an installed trl package. `ci/test` installs that, and runs these tests with `--ignored`.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -13,17 +13,32 @@ use crate::labels::{colours, tool_use};
 
 const QWEN_ELEMENTS: [&str; 7] =
     ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_6_v2", "qwen3_8", "qwen3_coder", "qwen3_coder_next"];
-const GEMMA4: [&str; 6] = ["gemma4", "gemma4_v2", "gemma4_v5", "gemma4_v6", "gemma4_v9", "gemma4_v10"];
+/// Every revision: five of E2B's and E4B's template, and five of the larger models'.
+const GEMMA4: [&str; 10] = [
+    "gemma4",
+    "gemma4_v2",
+    "gemma4_v3",
+    "gemma4_v4",
+    "gemma4_v5",
+    "gemma4_v6",
+    "gemma4_v7",
+    "gemma4_v8",
+    "gemma4_v9",
+    "gemma4_v10",
+];
 
 fn folder() -> PathBuf {
     env::var_os("LANEFUSE_TRL_TEMPLATES").expect("LANEFUSE_TRL_TEMPLATES must name trl's chat_templates").into()
 }
 
-fn real(name: &str) -> Tokenizer {
+pub fn real(name: &str) -> Tokenizer {
     let source = fs::read_to_string(folder().join(format!("{name}.jinja"))).unwrap();
     let gemma4 = ["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "<|channel>", "<channel|>", "<|\"|>"];
     match name {
         _ if name.starts_with("gemma4") => with_marks(&source, &gemma4),
+        _ if name.starts_with("gptoss") => {
+            with_marks(&source, &["<|end|>", "<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|message|>"])
+        }
         _ if name.starts_with("mistral") => with_marks(&source, &["[INST]", "<a>", "<b>", "[/INST]"]),
         _ if name.starts_with("phi3") || name.starts_with("phi4_mini") => {
             with_marks(&source, &["<|user|>", "<|end|>", "<a>", "<|assistant|>"])
@@ -141,7 +156,10 @@ fn gemma4_learns_nothing_of_the_results_inside_its_turn() {
 fn the_generation_prompt_shows_where_thoughts_are() {
     use Thinking::{Maybe, No, Open};
     use ThoughtFormat::{Channel, Tags};
-    for (name, on, off) in [("qwen3_6", Open(Tags), No), ("qwen3_coder", No, No), ("gemma4_v10", Maybe(Channel), No)] {
+    let small_gemma = ("gemma4_v5", Maybe(Channel), Maybe(Channel));
+    for (name, on, off) in
+        [("qwen3_6", Open(Tags), No), ("qwen3_coder", No, No), ("gemma4_v10", Maybe(Channel), No), small_gemma]
+    {
         let tokenizer = real(name);
         let found = [true, false].map(|thinks| {
             let template = tokenizer.template().unwrap().clone().with_variable("enable_thinking", &json!(thinks));
@@ -260,4 +278,19 @@ fn mistral_learns_its_replies_and_its_parser_reads_the_calls_that_it_learnt() {
     let parts = replies.iter().flat_map(|reply| crate::replies::parts_of(&shape, reply.strip_suffix("</s>").unwrap()));
     let call = [Part::Call("add".into()), Part::Arguments(r#"{"b": 1, "a": 2}"#.into())];
     assert_eq!(Vec::from_iter(parts), [call, [Part::Reasoning("Easy".into()), Part::Content("3".into())]].concat());
+}
+
+#[test]
+#[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+fn each_of_gemma4s_templates_writes_back_the_call_that_was_parsed() {
+    let (thought, call) =
+        ("<|channel>thought\nAdd\n<channel|>", r#"<|tool_call>call:add{a:<|"|>é<|"|>,b:[1]}<tool_call|>"#);
+    for name in GEMMA4 {
+        let template = real(name).template().unwrap().clone().with_variable("enable_thinking", &json!(true));
+        let (prompt, next) = crate::harmony::round_trip(&template, &format!("{thought}{call}"));
+        // The first revision of each writes no thoughts, and gives a result a turn of its own.
+        let is_first = ["gemma4_v2", "gemma4_v6"].contains(&name);
+        let (thought, end) = if is_first { ("", "<turn|>\n<|turn>tool\n3") } else { (thought, "<|tool_response>") };
+        assert!(next.starts_with(&format!("{prompt}{thought}{call}{end}")), "{name}: {next}");
+    }
 }

@@ -2,7 +2,7 @@
 
 use lanefuse_engine::reply::{CallFormat, Calls, Shape, Tool};
 use lanefuse_engine::text::{
-    ChatTemplate, Conversation, MAX_MESSAGES, Message, Role, Thinking, ToolCall, wrapped_tool,
+    ChatTemplate, Conversation, MAX_MESSAGES, Message, Role, Thinking, ThoughtFormat, ToolCall, wrapped_tool,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -66,6 +66,11 @@ impl Server {
         let add_generation_prompt = begun.is_some() || body.get("add_generation_prompt")?.unwrap_or(true);
         let mut text = template.render_history(&Conversation { messages, tools }, add_generation_prompt)?;
         let mut thinking = Thinking::after(&text, &template);
+        let has_builtin_tools =
+            variables.get("builtin_tools").is_some_and(|tools| !tools.is_null() && *tools != json!([]));
+        if for_reply && has_builtin_tools && thinking.format() == Some(ThoughtFormat::Harmony) {
+            return Err(ApiError::invalid("`builtin_tools` is not supported; send them as functions in `tools`"));
+        }
         if let Some(begun) = begun {
             thinking = thinking.begin(&begun, &mut text);
         }

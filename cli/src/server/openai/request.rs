@@ -6,7 +6,7 @@ use std::time::Duration;
 use lanefuse_engine::Error;
 use lanefuse_engine::generate::{Request, SamplingSettings};
 use lanefuse_engine::reply::{Parser, Shape};
-use lanefuse_engine::text::{Encoded, StopStrings, Thinking};
+use lanefuse_engine::text::{Encoded, StopStrings};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -140,10 +140,11 @@ impl Server {
             ping_interval: u64::try_from(ping_seconds).ok().filter(|&seconds| seconds > 0).map(Duration::from_secs),
             sampling,
         };
+        let mut parser = Parser::new(&shape);
         if body.get("reasoning_format")?.unwrap_or(self.reasoning_format) == ReasoningFormat::None {
-            shape.thinking = Thinking::No;
+            parser = parser.keeping_thoughts();
         }
-        Ok((request, Parser::new(&shape), options))
+        Ok((request, parser, options))
     }
 
     /// The tokens of a text that follows `before` others in a prompt. One that is far too long is not read to its end.

@@ -16,14 +16,17 @@ use crate::text::{TemplateSources, Tokenizer};
 /// The settings that name a token which ends generation.
 const END_SETTINGS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 
-/// llama.cpp takes these for control tokens that end generation, whatever the file says of them.
-const END_TOKENS: [&str; 17] = [
+/// llama.cpp takes these for control tokens that end generation, whatever the file says of them. Beside Harmony's
+/// tokens, [`Tokenizer::new`] takes `<|end|>` out again.
+const END_TOKENS: [&str; 19] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
     "<|end|>",
+    "<|return|>",
+    "<|call|>",
     "<end_of_turn>",
     "<eos>",
     "<turn|>",

@@ -62,7 +62,7 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
     };
 
     let (texts, kinds) =
-        tokens(&definition, rows).map(|(text, kind)| (Value::String(text), Value::I32(kind as i32))).unzip();
+        tokens(tokenizer, &definition, rows).map(|(text, kind)| (Value::String(text), Value::I32(kind as i32))).unzip();
     settings.extend([("tokens", Value::Array(texts)), ("token_type", Value::Array(kinds))]);
 
     let bos = tokenizer.special_token("bos_token");
@@ -96,7 +96,7 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
     Ok(Some(metadata))
 }
 
-fn tokens(definition: &Json, rows: usize) -> impl Iterator<Item = (String, TokenKind)> {
+fn tokens(tokenizer: &Tokenizer, definition: &Json, rows: usize) -> impl Iterator<Item = (String, TokenKind)> {
     let model = &definition["model"];
     let is_byte = |text: &str| model["byte_fallback"] == true && text.len() == 6 && text.starts_with("<0x");
     let learnt = model["vocab"].as_object().into_iter().flatten();
@@ -105,7 +105,8 @@ fn tokens(definition: &Json, rows: usize) -> impl Iterator<Item = (String, Token
     let added = list(&definition["added_tokens"]).filter_map(|token| {
         let text = token["content"].as_str()?;
         // llama.cpp hides control tokens, and those that divide a reply must reach whoever takes it apart.
-        let is_hidden = token["special"] == true && !MARKS.contains(&text);
+        let is_stop = tokenizer.stop_tokens().iter().any(|&stop| token["id"] == stop);
+        let is_hidden = token["special"] == true && (is_stop || !MARKS.contains(&text));
         Some((&token["id"], text, if is_hidden { TokenKind::Control } else { TokenKind::UserDefined }))
     });
     let mut tokens = Vec::from_iter((0..rows).map(|id| (format!("[PAD{id}]"), TokenKind::Unused)));
