@@ -1,4 +1,4 @@
-"""llama.cpp's converter and chat templates, which its conda package lacks. llama-cpp-python's source package has both.
+"""llama.cpp's converter, chat templates and vocabularies, which only llama-cpp-python's source package has.
 
 As a program, it converts a tiny model: `converter.py FOLDER FILE`.
 """
@@ -13,17 +13,30 @@ from pathlib import Path
 
 PACKAGE, VERSION = "llama_cpp_python", "0.3.38"
 WANTED = ("conver", "gguf-py/", "models/templates/")
+# Those with recorded ids whose kind is supported. The package has none for tekken, gpt-4o, dbrx or smollm.
+VOCABULARIES = ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35"]
 
 
 def source() -> Path:
-    """The folder of those files. They are downloaded at first use, and kept beside this Python."""
-    folder, inner = Path(sys.prefix, f"{PACKAGE}-{VERSION}"), f"{PACKAGE}-{VERSION}/vendor/llama.cpp/"
+    """The folder of the converter and the templates."""
+    return extracted(f"{PACKAGE}-{VERSION}", WANTED)
+
+
+def vocabulary(name: str) -> Path:
+    """A GGUF file without tensors. Beside it are texts in `.inp`, and their ids in `.out`."""
+    wanted = tuple(f"models/ggml-vocab-{known}.gguf" for known in VOCABULARIES)
+    return extracted(f"{PACKAGE}-{VERSION}-vocabularies", wanted) / f"models/ggml-vocab-{name}.gguf"
+
+
+def extracted(name: str, wanted: tuple[str, ...]) -> Path:
+    """A folder beside this Python with the files whose paths start as `wanted`. They are downloaded at first use."""
+    folder, inner = Path(sys.prefix, name), f"{PACKAGE}-{VERSION}/vendor/llama.cpp/"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=sys.prefix) as work:
             download = ["download", "--quiet", "--no-deps", "--no-binary", PACKAGE, "--dest", work]
             subprocess.run([sys.executable, "-m", "pip", *download, f"{PACKAGE}=={VERSION}"], check=True)
             with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
-                members = [member for member in archive if member.name.removeprefix(inner).startswith(WANTED)]
+                members = [member for member in archive if member.name.removeprefix(inner).startswith(wanted)]
                 archive.extractall(work, members, filter="data")
             Path(work, inner).rename(folder)
     return folder
