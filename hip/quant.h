@@ -7,17 +7,30 @@
 #pragma once
 #include "arch/integer.h"
 #include "params/quant.h"
+#include "quant_lattice.h"
 
 constexpr int group_size = GROUP_SIZE;
-constexpr u32 each_byte = 0x01010101;
 
 // These three mirror their namesakes in src/ops/quant/types.rs.
-enum class Codes { plain, book, grid };
-enum class Scales { half, half_and_minimum, exponent, byte, byte_and_minimum, two_bytes, nibbles, grid_byte, nibble };
+enum class Codes { plain, book, grid, points };
+enum class Scales {
+  half,
+  half_and_minimum,
+  exponent,
+  byte,
+  byte_and_minimum,
+  two_bytes,
+  nibbles,
+  grid_byte,
+  nibble,
+  eighths
+};
 struct Format {
   Codes codes = Codes::plain;
   int low_bits, high_bits = 0, zero = 0;
   Scales scales;
+  // For codes that are `points`, whose scales are `eighths`.
+  Lattice lattice = Lattice::none;
 };
 
 struct Group {
@@ -84,6 +97,12 @@ struct GroupWords {
       return index % 2 ? pair.y : pair.x;
     }
   }
+
+  // The same for a group that has half a word.
+  DEVICE u32 own_half(Vec<u32, 4> words) const {
+    Vec<u32, 2> pair = index & 4 ? words.hi : words.lo;
+    return (index & 2 ? pair.y : pair.x) >> index % 2 * 16 & 0xffff;
+  }
 };
 
 // A group as it is stored. Loading is apart from unpacking, so that a kernel can have several groups in flight.
@@ -91,11 +110,15 @@ template <Format format> class Packed {
   static constexpr Codes codes = format.codes;
   static constexpr Scales kind = format.scales;
   static constexpr int low_bits = format.low_bits, high_bits = format.high_bits;
+  using Points = LatticeGroup<format.lattice>;
+  // Its high plane has half a bit for each weight.
+  static constexpr bool has_half_word = format.lattice == Lattice::iq1_m;
 
 public:
   static constexpr int zero = format.zero;
-  static constexpr bool has_signed_codes = codes != Codes::plain || low_bits == 8;
-  static constexpr bool halves_differ = kind == Scales::two_bytes || kind == Scales::nibbles;
+  static constexpr bool has_points = codes == Codes::points;
+  static constexpr bool has_signed_codes = (codes != Codes::plain && !Points::is_ternary) || low_bits == 8;
+  static constexpr bool halves_differ = kind == Scales::two_bytes || kind == Scales::nibbles || Points::halves_differ;
   static constexpr bool has_minimums =
       kind == Scales::half_and_minimum || kind == Scales::byte_and_minimum || kind == Scales::nibbles;
   static constexpr int block_groups =
@@ -105,6 +128,7 @@ public:
     using enum Scales;
     low = entry<u32, low_bits>(w.low, index);
     if constexpr (high_bits > 0) high = entry<u32, high_bits>(w.high, index);
+    if constexpr (has_half_word) high = entry<u16>(w.high, index).x;
     scales = kind == nibble ? entry<u8>(w.scales, index / 2).x >> index % 2 * 4 : entry<Entry>(w.scales, index).x;
     if constexpr (block_groups > 1) block_scales = entry<BlockEntry>(w.block_scales, index / 8).x;
   }
@@ -115,6 +139,7 @@ public:
     else
       low = words.own<low_bits>(words.low);
     if constexpr (high_bits > 0) high = words.own<high_bits>(words.high);
+    if constexpr (has_half_word) high = words.own_half(words.high);
     constexpr u32 scale_bits = kind == Scales::nibble ? 4 : 8 * sizeof(Entry);
     scales = words.scales >> words.index * scale_bits % 32 & ~0u >> (32 - scale_bits);
     if constexpr (block_groups > 1)
@@ -125,6 +150,7 @@ public:
   static DEVICE void put(const QuantWeights &w, u32 index, const Entries &entries) {
     set_entry<low_bits, u32>(w.low, index, first_words<low_bits>(entries.low));
     if constexpr (high_bits > 0) set_entry<high_bits, u32>(w.high, index, first_words<high_bits>(entries.high));
+    if constexpr (has_half_word) set_entry<1, u16>(w.high, index, u16(entries.high[0]));
     if constexpr (kind != Scales::nibble)
       set_entry<1, Entry>(w.scales, index, Entry(entries.scales));
     else if (index % 2 == 0)
@@ -140,13 +166,16 @@ public:
   }
 
 private:
-  using Entry =
-      Choose<kind == Scales::half_and_minimum, u32, Choose<kind == Scales::exponent || kind == Scales::byte, u8, u16>>;
+  using Entry = Choose<
+      kind == Scales::eighths, typename Points::ScalesEntry,
+      Choose<kind == Scales::half_and_minimum, u32, Choose<kind == Scales::exponent || kind == Scales::byte, u8, u16>>>;
   using BlockEntry = Choose<has_minimums, u32, u16>;
 
   Vec<u32, low_bits> low;
   Vec<u32, high_bits ? high_bits : 1> high;
   u32 scales, block_scales = 0;
+
+  DEVICE Points points() const { return {low, high.x, scales}; }
 
   DEVICE Vec<u32, 8> unpack_codes(const CodeTable &table) const {
     Vec<u32, 8> out;
@@ -156,9 +185,9 @@ private:
         out[word] = look_up_nibbles(low[word % 4], table.book)[word / 4];
       } else if constexpr (codes == Codes::grid) {
         u32 point = (low[word / 4] >> word % 4 * 8 & 0xff) | (scales >> word & 0x100);
-        // No magnitude is zero, so negating one never carries into the next.
-        u32 negative = field<1>(high, word);
-        out[word] = (table.grid[point] ^ ((negative << 8) - negative)) + negative;
+        out[word] = with_signs(table.grid[point], field<1>(high, word));
+      } else if constexpr (codes == Codes::points) {
+        out[word] = points().codes(table.grid, word / 2)[word % 2];
       } else {
         out[word] = field<low_bits>(low, word);
         if constexpr (high_bits > 0) out[word] |= field<high_bits>(high, word) << low_bits;
@@ -199,6 +228,9 @@ private:
     case nibble:
       out.scales = block.x * (0.25f + 0.5f * (scales & 15));
       break;
+    case eighths:
+      if constexpr (kind == eighths) out.scales = block.x * Vec<float, 2>{points().scale(0), points().scale(1)};
+      break;
     }
   }
 };
@@ -206,6 +238,7 @@ private:
 // Calls `body` with a blank group of the type. The branch is the same for the whole grid.
 template <class Body> DEVICE void with_type(u32 quant_id, Body body) {
   using enum Codes;
+  using enum Lattice;
   using enum Scales;
   switch (quant_id) {
   case QUANT_Q4_0:
@@ -238,6 +271,16 @@ template <class Body> DEVICE void with_type(u32 quant_id, Body body) {
     return body(Packed<Format{.codes = book, .low_bits = 4, .scales = byte}>{});
   case QUANT_MXFP4:
     return body(Packed<Format{.codes = book, .low_bits = 4, .scales = exponent}>{});
+  case QUANT_IQ2_XXS:
+    return body(Packed<Format{.codes = points, .low_bits = 1, .scales = eighths, .lattice = iq2_xxs}>{});
+  case QUANT_IQ2_XS:
+    return body(Packed<Format{.codes = points, .low_bits = 2, .scales = eighths, .lattice = iq2_xs}>{});
+  case QUANT_IQ2_S:
+    return body(Packed<Format{.codes = points, .low_bits = 1, .high_bits = 1, .scales = eighths, .lattice = iq2_s}>{});
+  case QUANT_IQ1_S:
+    return body(Packed<Format{.codes = points, .low_bits = 1, .zero = 9, .scales = eighths, .lattice = iq1_s}>{});
+  case QUANT_IQ1_M:
+    return body(Packed<Format{.codes = points, .low_bits = 1, .zero = 9, .scales = eighths, .lattice = iq1_m}>{});
   }
 }
 

@@ -71,6 +71,8 @@ DEVICE void add_products(u32 groups, const CodeTable &table, InputPart input, co
         UNROLL
         for (int i = 0; i < rows; i++)
           sums[i][j] += (inside ? inputs[step][i].scale() : 0) * inputs[step][i].template dot<Type>(weights);
+        // Looking up every group's points at once would take more registers, and so cost all types resident waves.
+        if constexpr (Type::has_points) keep_order();
       }
     }
   }

@@ -49,7 +49,7 @@ struct QuantMatmul : QuantMatmulKernel<tiling, order == Order::depth_major> {
   };
 
   // Makes the codes unsigned, so that a weight is one conversion and one multiply-add. The product with `zero`, a power
-  // of two, is exact, so the weight is rounded only once.
+  // of two or IQ1's 9, is exact, so the weight is rounded only once.
   template <class Type> static DEVICE Group with_unsigned_codes(Group group) {
     constexpr int zero = Type::has_signed_codes ? 128 : Type::zero;
     if (Type::has_signed_codes) group.codes ^= 0x80 * each_byte;

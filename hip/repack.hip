@@ -17,7 +17,7 @@ template <int bits> DEVICE Words plane(Words fields) {
 
 // The plane of a word whose bit j is weight j's.
 DEVICE Words bit_plane(u32 bits) {
-  return plane<1>((Words(bits) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15) * 0x204081 & each_byte);
+  return plane<1>(spread_bits(Words(bits) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15));
 }
 
 DEVICE u32 less_32(u32 low, u32 high) { return (((low & 15) | (high & 3) << 4) - 32) & 0xff; }
@@ -82,16 +82,24 @@ struct Block {
       return {words<2>(2 + 8 * i), bit_plane(word(74 + 4 * i)), scales, half(0)};
     }
     case QUANT_IQ3_XXS: {
-      // The file leaves out every eighth sign. It is whichever makes the number of negative weights among the eight
-      // even.
       u32 rest = word(66 + 4 * i), signs = 0;
       UNROLL
-      for (int set = 0; set < 4; set++) {
-        u32 seven = rest >> 7 * set & 127;
-        signs |= (seven | (__builtin_popcount(seven) & 1) << 7) << 8 * set;
-      }
+      for (int set = 0; set < 4; set++) signs |= even_signs(rest >> 7 * set & 127) << 8 * set;
       // Two groups' scales share a byte of the plane.
       return {words<2>(2 + 8 * i), bit_plane(signs), rest >> 28 | (byte(69 + 4 * (i | 1)) & 0xf0), half(0)};
+    }
+    case QUANT_IQ2_XXS:
+      return {words<1>(2 + 8 * i), 0, word(6 + 8 * i), half(0)};
+    case QUANT_IQ2_XS:
+      return {words<2>(2 + 8 * i), 0, byte(66 + i), half(0)};
+    case QUANT_IQ2_S:
+      return {words<1>(2 + 4 * i), words<1>(34 + 4 * i), byte(74 + i) | byte(66 + i) << 8, half(0)};
+    case QUANT_IQ1_S:
+      return {words<1>(2 + 4 * i), 0, half(34 + 2 * i), half(0)};
+    case QUANT_IQ1_M: {
+      // The factor is in the top nibbles of the four half words that hold the steps.
+      u32 factor = byte(49) >> 4 | (byte(51) & 0xf0) | byte(53) >> 4 << 8 | byte(55) >> 4 << 12;
+      return {words<1>(4 * i), half(32 + 2 * i), half(48 + i / 2 * 2) >> i % 2 * 6 & 63, factor};
     }
     }
     return {};

@@ -8,10 +8,11 @@ pub use crate::ops::cross_entropy::head_chunk;
 pub use crate::ops::kv_cache::Rotation;
 pub use crate::ops::quant::experts::{Blocks, ExpertInput, ExpertLayer, ExpertOptions, GatedWeights, MappedExperts};
 pub use crate::ops::quant::product::MAX_MATVEC_ROWS;
-pub use crate::ops::quant::{NormedInput, PostNorm};
+pub use crate::ops::quant::{IQ4_BOOK, NormedInput, PostNorm};
 pub use crate::ops::router::{Assignment, Router, Routing};
 pub use crate::ops::spans::{Span, Spans};
 pub use crate::random::Random;
+pub use crate::runtime::host::vectorised;
 pub use crate::runtime::{Download, Downloader, UploadRing};
 #[cfg(feature = "verify")]
 pub use crate::tools::*;

@@ -99,6 +99,8 @@ template <MatmulTiling tiling, bool transposed> struct QuantMatmulKernel : Matmu
         for (int i = 0; i < ThreadMap::count; i++) {
           packed.take_from(held[i]);
           groups[i] = adjust(packed, packed.unpack(table));
+          // The registers do not hold every group's points at once.
+          if constexpr (decltype(packed)::has_points) keep_order();
         }
       });
     }

@@ -8,7 +8,7 @@ use crate::{assert_error, devices, devices_on_each_path, filled, floats, tensor}
 
 /// From gguf-py 0.19: each type's name, number, and weights and bytes in a block, and then the `digest` of what
 /// `gguf.quants.dequantize` makes of `random_blocks` for 64 x 512 weights.
-const GGUF_PY: [(&str, u32, usize, usize, u64); 15] = [
+const GGUF_PY: [(&str, u32, usize, usize, u64); 20] = [
     ("Q4_0", 2, 32, 18, 0xd4eb_70b3_cb50_c67a),
     ("Q4_1", 3, 32, 20, 0x7e8f_1580_3551_76e8),
     ("Q5_0", 6, 32, 22, 0x2fee_60a7_d2a1_c173),
@@ -24,6 +24,11 @@ const GGUF_PY: [(&str, u32, usize, usize, u64); 15] = [
     ("IQ3_S", 21, 256, 110, 0x91fc_bac4_37d9_16a3),
     ("IQ3_XXS", 18, 256, 98, 0x8e22_a522_d538_a3cf),
     ("MXFP4", 39, 32, 17, 0x5983_9eae_dbc6_5585),
+    ("IQ2_XXS", 16, 256, 66, 0xdc13_cdc7_de4b_4de7),
+    ("IQ2_XS", 17, 256, 74, 0x72f1_7370_681e_9b67),
+    ("IQ2_S", 22, 256, 82, 0x221b_0821_4080_e3f3),
+    ("IQ1_S", 19, 256, 50, 0x4f04_c3ba_4011_d785),
+    ("IQ1_M", 29, 256, 56, 0x7c06_f0c1_6740_d450),
 ];
 
 /// Every bit is random, so there are subnormal, infinite and NaN scales, and every point of a grid.
@@ -66,8 +71,8 @@ fn each_type_dequantises_as_gguf_py_does() {
 
 #[test]
 fn other_type_numbers_are_not_taken_for_ours() {
-    // F32, F16, Q8_1, IQ2_XXS, BF16, and one that ggml does not have.
-    assert_eq!([0, 1, 9, 16, 30, 99].map(QuantType::from_ggml_id), [None; 6]);
+    // F32, F16, Q8_1, TQ1_0, BF16, and one that ggml does not have.
+    assert_eq!([0, 1, 9, 34, 30, 99].map(QuantType::from_ggml_id), [None; 6]);
 }
 
 #[test]

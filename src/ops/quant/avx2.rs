@@ -10,6 +10,7 @@ use super::avx2_dot::{Avx2, Avx512Vnni, AvxVnni, InstructionSet, add_product, ap
 use super::cpu::{Loops, Planes};
 use super::factors::{Factors, has_minimums};
 use super::input::{Input, InputRow};
+use super::lattice::{Lattice, LatticeGroup, Points};
 use super::types::{Codes, Format, GROUP, QuantType, Scales};
 
 /// Scales are unpacked for about this many groups at a time, or for one long row, so that they stay in the L1 cache.
@@ -35,14 +36,15 @@ pub fn loops_with<I: InstructionSet>(quant: QuantType) -> Option<Loops> {
             }),*]
         };
     }
-    let all: &[Loops; QuantType::ALL.len()] = const { &for_each_type!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14) };
+    let all: &[Loops; QuantType::ALL.len()] =
+        const { &for_each_type!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19) };
     let index = QuantType::ALL.iter().position(|&other| other == quant)?;
     I::is_detected().then_some(all[index])
 }
 
 #[inline(always)]
 fn assert_holds(planes: &Planes, format: Format, groups: usize) {
-    assert_eq!([planes.low.len(), planes.high.len()], [4 * format.low_bits * groups, 4 * format.high_bits * groups]);
+    assert_eq!([planes.low.len(), planes.high.len()], format.code_bytes().map(|bytes| bytes * groups));
 }
 
 #[target_feature(enable = "avx2")]
@@ -64,7 +66,7 @@ unsafe fn products<I: InstructionSet, const TYPE: usize>(planes: &Planes, input:
             #[inline(always)]
             || match input.rows() {
                 // A grid's look-ups keep the processor busy with one row, and need all of its registers.
-                1 if const { matches!(QuantType::ALL[TYPE].format().codes, Codes::Grid(_)) } => {
+                1 if const { QuantType::ALL[TYPE].format().codes.has_grid() } => {
                     tiles::<I, TYPE, 1, 1>(planes, input, sums)
                 }
                 1 => tiles::<I, TYPE, 4, 1>(planes, input, sums),
@@ -266,7 +268,7 @@ fn widen_times(bytes: &[u8], factors: &[f32], out: &mut [f32]) {
 /// The planes must be of this type and hold the group, and the processor must have AVX2.
 #[inline(always)]
 unsafe fn codes<const TYPE: usize>(planes: &Planes, group: usize, bias: i8) -> __m256i {
-    let Format { codes, low_bits, high_bits, zero, .. } = const { QuantType::ALL[TYPE].format() };
+    let format @ Format { codes, low_bits, high_bits, zero, .. } = const { QuantType::ALL[TYPE].format() };
     // SAFETY: passed on to the caller; a group's magnitudes are 32 bytes.
     unsafe {
         let (low, high) = (fields(planes.low, low_bits, group), fields(planes.high, high_bits, group));
@@ -281,8 +283,43 @@ unsafe fn codes<const TYPE: usize>(planes: &Planes, group: usize, bias: i8) -> _
                 let magnitudes = _mm256_loadu_si256(planes.magnitudes(grid, group).as_ptr().cast());
                 _mm256_add_epi8(_mm256_sign_epi8(magnitudes, signs), _mm256_set1_epi8(bias))
             }
+            Codes::Points(lattice) => lattice_codes(lattice, planes.lattice_group(format, group), bias - zero),
         }
     }
+}
+
+/// The codes of a group's points, plus `offset`, modulo 256.
+///
+/// # Safety
+///
+/// The processor must have AVX2.
+#[inline(always)]
+pub unsafe fn lattice_codes(lattice: Lattice, group: LatticeGroup, offset: i8) -> __m256i {
+    let Points { codes, changes } = lattice.points(group);
+    // SAFETY: passed on to the caller; four points are 32 bytes.
+    unsafe {
+        let codes = _mm256_loadu_si256(codes.as_ptr().cast());
+        let changed = match lattice.is_ternary() {
+            true => _mm256_add_epi8(codes, eight_of_each_byte(changes)),
+            false => _mm256_sign_epi8(codes, _mm256_or_si256(flags(changes), _mm256_set1_epi8(1))),
+        };
+        _mm256_add_epi8(changed, _mm256_set1_epi8(offset))
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn eight_of_each_byte(word: u32) -> __m256i {
+    let each = 0x0101_0101_0101_0101;
+    _mm256_shuffle_epi8(_mm256_set1_epi32(word.cast_signed()), _mm256_setr_epi64x(0, each, 2 * each, 3 * each))
+}
+
+/// All ones in byte `j` if the word has bit `j`.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn flags(word: u32) -> __m256i {
+    let bits = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64.cast_signed());
+    _mm256_cmpeq_epi8(_mm256_and_si256(eight_of_each_byte(word), bits), bits)
 }
 
 /// The book's entry for each index, plus `bias`. The bias goes into the book, where it costs nothing.

@@ -4,12 +4,13 @@ use std::arch::x86_64::*;
 use std::array::from_fn;
 use std::hint::black_box;
 
-use super::avx2::{look_up, runs};
+use super::avx2::{flags, lattice_codes, look_up, runs};
 use super::avx2_dot::{Avx2, Avx512Vnni, AvxVnni, InstructionSet, add_product, applied_bias, total};
 use super::blocks::Products;
 use super::factors::power_of_two;
 use super::input::{Input, InputRow};
-use super::repack::even_signs;
+use super::lattice::{Lattice, even_signs};
+use super::repack::{lattice_factor, read_lattice_group};
 use super::types::QuantType::{self, *};
 use super::types::{Codes, GROUP};
 
@@ -30,8 +31,7 @@ pub fn products_with<I: InstructionSet>(quant: QuantType) -> Option<Products> {
             }
         };
     }
-    let products: Products =
-        for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS MXFP4);
+    let products: Products = for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS MXFP4 IQ2_XXS IQ2_XS IQ2_S IQ1_S IQ1_M);
     I::is_detected().then_some(products)
 }
 
@@ -171,7 +171,7 @@ unsafe fn add_block<I: InstructionSet, const ID: u32, const INPUTS: usize>(
 fn for_each_group<const ID: u32>(mut body: impl FnMut(usize)) {
     if const { type_of(ID).block_elements() == GROUP } {
         body(0);
-    } else if const { matches!(type_of(ID).format().codes, Codes::Grid(_)) } {
+    } else if const { type_of(ID).format().codes.has_grid() } {
         for i in 0..8 {
             body(i);
         }
@@ -228,8 +228,17 @@ impl<const ID: u32> Block<ID> {
         unsafe { self.0.add(at).cast::<T>().read_unaligned() }
     }
 
-    /// The scales and any minimums, one a lane. A block of one group has its own in every lane.
     #[inline(always)]
+    unsafe fn bytes<'a>(self) -> &'a [u8] {
+        // SAFETY: the block is whole, and the caller keeps the bytes no longer than the block.
+        unsafe { std::slice::from_raw_parts(self.0, const { Self::TYPE.block_bytes() }) }
+    }
+
+    /// The scales and any minimums, one a lane. A block of one group has its own in every lane.
+    ///
+    /// The closures inherit the features. Without them, one that the compiler left out of line would call each intrinsic.
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
     unsafe fn factors(self) -> ([__m256; 2], Option<[__m256; 2]>) {
         // SAFETY: passed on to the caller; every offset lies within the type's block.
         unsafe {
@@ -246,6 +255,8 @@ impl<const ID: u32> Block<ID> {
                 _mm256_and_si256(shifted, _mm256_set1_epi32((1 << bits) - 1))
             };
             let only = |scales: __m256| ([scales; 2], None);
+            let eighths =
+                |factor: __m256, steps: __m256i| times(_mm256_mul_ps(factor, _mm256_set1_ps(0.125)), odd(steps));
             match Self::TYPE {
                 Q4_1 | Q5_1 => ([half(0); 2], Some([half(2); 2])),
                 Q2_K => {
@@ -284,6 +295,24 @@ impl<const ID: u32> Block<ID> {
                     _mm256_mul_ps(half(0), _mm256_set1_ps(0.25)),
                     odd(_mm256_srli_epi32::<28>(self.read(66))),
                 )),
+                IQ2_XXS => {
+                    let odd_words = _mm256_castps_si256(_mm256_shuffle_ps::<0xdd>(self.read(2), self.read(34)));
+                    only(eighths(half(0), _mm256_srli_epi32::<28>(_mm256_permute4x64_epi64::<0xd8>(odd_words))))
+                }
+                IQ2_XS | IQ2_S => {
+                    let eight = |from_end| eighths(half(0), fields(self.read(Self::TYPE.block_bytes() - from_end), 4));
+                    ([eight(8), eight(4)], None)
+                }
+                IQ1_S => {
+                    let steps = _mm256_srli_epi32::<12>(_mm256_cvtepu16_epi32(self.read(34)));
+                    only(eighths(half(0), _mm256_and_si256(steps, _mm256_set1_epi32(7))))
+                }
+                IQ1_M => {
+                    let factor =
+                        _mm256_cvtph_ps(_mm_set1_epi16(lattice_factor(Lattice::Iq1M, self.bytes()).cast_signed()));
+                    let eight = |word: u32| eighths(factor, fields(word & 0xfff | word >> 4 & 0xff_f000, 3));
+                    ([eight(self.read(48)), eight(self.read(52))], None)
+                }
                 MXFP4 => only(_mm256_set1_ps(power_of_two(self.read(0)))),
                 Q4_0 | Q5_0 | Q8_0 | IQ4_NL => only(half(0)),
             }
@@ -304,16 +333,6 @@ impl<const ID: u32> Block<ID> {
                 let run = self.read(at + i * bits / 8 * GROUP);
                 masked(_mm256_srlv_epi32(run, _mm256_set1_epi32((i * bits % 8) as i32)), bits)
             };
-            // All ones in byte `j` if the word has bit `j`.
-            let flags = |word: u32| {
-                let each = 0x0101_0101_0101_0101;
-                let bytes = _mm256_shuffle_epi8(
-                    _mm256_set1_epi32(word.cast_signed()),
-                    _mm256_setr_epi64x(0, each, 2 * each, 3 * each),
-                );
-                let bits = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64.cast_signed());
-                _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits)
-            };
             let five_or_six = |low: __m256i, high: __m256i| _mm256_or_si256(low, _mm256_slli_epi32::<4>(high));
             let bits = match Self::TYPE {
                 Q4_0 | IQ4_NL => nibbles(2),
@@ -330,6 +349,8 @@ impl<const ID: u32> Block<ID> {
                 IQ4_XS => nibbles(8 + 16 * i),
                 IQ3_S => _mm256_or_si256(flags(self.read(74 + 4 * i)), _mm256_set1_epi8(1)),
                 IQ3_XXS => _mm256_or_si256(flags(even_signs(self.read(66 + 4 * i))), _mm256_set1_epi8(1)),
+                // Their bits are read with their points, below.
+                IQ2_XXS | IQ2_XS | IQ2_S | IQ1_S | IQ1_M => _mm256_setzero_si256(),
             };
             let format = const { Self::TYPE.format() };
             match format.codes {
@@ -343,6 +364,9 @@ impl<const ID: u32> Block<ID> {
                     let magnitudes: [_; 8] = from_fn(|at| grid[usize::from(points[at]) | (ninth_bits >> at & 1) << 8]);
                     let codes = _mm256_sign_epi8(_mm256_loadu_si256(magnitudes.as_ptr().cast()), bits);
                     _mm256_add_epi8(codes, _mm256_set1_epi8(bias))
+                }
+                Codes::Points(lattice) => {
+                    lattice_codes(lattice, read_lattice_group(lattice, self.bytes(), i), bias - format.zero)
                 }
             }
         }

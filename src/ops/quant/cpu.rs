@@ -5,7 +5,8 @@ use std::array::from_fn;
 use super::QuantMatrix;
 use super::factors::Factors;
 pub use super::input::Input;
-use super::types::{Codes, GROUP, QuantType};
+use super::lattice::{LatticeGroup, number};
+use super::types::{Codes, Format, GROUP, QuantType};
 use crate::runtime::Host;
 use crate::runtime::host::{dot, vectorised};
 
@@ -55,7 +56,17 @@ impl<'a> Planes<'a> {
                 let magnitudes = self.magnitudes(grid, group);
                 from_fn(|at| magnitudes.as_flattened()[at] * (1 - 2 * high[at].cast_signed()))
             }
+            Codes::Points(lattice) => lattice.codes(self.lattice_group(format, group)).map(|code| code - format.zero),
         }
+    }
+
+    /// `format` is the planes' own, as a constant if the caller has one.
+    #[inline(always)]
+    pub fn lattice_group(&self, format: Format, group: usize) -> LatticeGroup {
+        let (own, [low, high]) =
+            (|plane: &[u8], size: usize| number(&plane[group * size..][..size]), format.code_bytes());
+        let scales = own(self.scales, format.scales.bits() / 8) as u32;
+        LatticeGroup { low: own(self.low, low), high: own(self.high, high) as u32, scales }
     }
 
     #[inline(always)]

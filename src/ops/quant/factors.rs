@@ -2,6 +2,7 @@
 
 use half::f16;
 
+use super::lattice::number;
 use super::types::Scales;
 use crate::runtime::host::widen;
 
@@ -60,6 +61,16 @@ impl Factors {
                 for ((scales, &nibbles), factor) in blocks {
                     for (at, scale) in scales.iter_mut().enumerate() {
                         *scale = factor * (0.25 + 0.5 * (u32::from_le_bytes(nibbles) >> (4 * at) & 15) as f32);
+                    }
+                }
+            }
+            Scales::Eighths(lattice) => {
+                let (size, parts) = (lattice.scale_bytes(), kind.per_group());
+                let blocks = scales.chunks_exact_mut(8 * parts).zip(bytes.chunks_exact(8 * size)).zip(of_blocks());
+                for ((scales, entries), factor) in blocks {
+                    for (at, scale) in scales.iter_mut().enumerate() {
+                        let entry = number(&entries[at / parts * size..][..size]);
+                        *scale = factor * lattice.scale(entry as u32, at % parts);
                     }
                 }
             }

@@ -12,6 +12,7 @@ mod dequantise;
 pub mod experts;
 mod factors;
 mod input;
+pub(crate) mod lattice;
 pub(crate) mod matvec;
 pub(crate) mod product;
 pub(crate) mod repack;
@@ -25,6 +26,7 @@ use rayon::prelude::*;
 
 pub use self::matvec::{NormedInput, PostNorm};
 pub use self::product::QuantMatmul;
+pub use self::tables::IQ4_BOOK;
 use self::types::GROUP;
 pub use self::types::QuantType;
 use crate::checker::{Checker, ensure};
@@ -46,7 +48,7 @@ const TASK_BLOCKS: usize = 4096;
 /// `[rows, columns]` weights that stay quantised on the device, for a [`QuantMatmul`], an [`Embedding`](crate::Embedding) or
 /// a [`LinearCrossEntropy`](crate::LinearCrossEntropy).
 ///
-/// They take at most 5% more memory than their blocks do in a file, and 2 KiB for a table. Any bytes are valid blocks. There
+/// They take at most 5% more memory than their blocks do in a file, and 16 KiB for a table. Any bytes are valid blocks. There
 /// are up to 4,194,304 rows and as many columns. A clone is another view of the same memory.
 ///
 /// ```

@@ -4,7 +4,8 @@
 
 use std::array::from_fn;
 
-use super::types::{GROUP, QuantType};
+use super::lattice::{Lattice, LatticeGroup, even_signs, number};
+use super::types::{Codes, GROUP, QuantType};
 
 /// A group's entry in each plane, padded with zeros.
 pub struct Packed {
@@ -19,15 +20,19 @@ pub fn repack(quant: QuantType, blocks: &[u8]) -> [Vec<u8>; 4] {
     let (format, sizes, count) = (quant.format(), quant.plane_bytes(), blocks.len() / quant.block_bytes());
     let [mut low, mut high, mut scales, mut block_scales] = sizes.map(|size| Vec::with_capacity(size * count));
     for block in blocks.chunks_exact(quant.block_bytes()) {
-        let (mut of_groups, mut of_block) = (0, 0);
+        let (mut of_groups, mut of_block) = ([0; 2], 0);
         for group in 0..quant.block_elements() / GROUP {
             let packed = read_group(quant, block, group);
             packed.low[..format.low_bits].iter().for_each(|word| low.extend_from_slice(&word.to_le_bytes()));
             packed.high[..format.high_bits].iter().for_each(|word| high.extend_from_slice(&word.to_le_bytes()));
-            of_groups |= u128::from(packed.scales) << (group * format.scales.bits());
+            if format.code_bytes()[1] == 2 {
+                high.extend_from_slice(&packed.high[0].to_le_bytes()[..2]);
+            }
+            let bit = group * format.scales.bits();
+            of_groups[bit / 128] |= u128::from(packed.scales) << (bit % 128);
             of_block = packed.block_scales;
         }
-        scales.extend_from_slice(&of_groups.to_le_bytes()[..sizes[2]]);
+        scales.extend_from_slice(&of_groups.map(u128::to_le_bytes).as_flattened()[..sizes[2]]);
         block_scales.extend_from_slice(&of_block.to_le_bytes()[..sizes[3]]);
     }
     [low, high, scales, block_scales]
@@ -77,17 +82,38 @@ pub fn read_group(quant: QuantType, block: &[u8], i: usize) -> Packed {
             let rest = word(66 + 4 * i);
             (first_words::<2>(&block[2 + 8 * i..]), bit_plane(even_signs(rest)), rest >> 28, half(0))
         }
+        IQ2_XXS | IQ2_XS | IQ2_S | IQ1_S | IQ1_M => {
+            let Codes::Points(lattice) = quant.format().codes else { unreachable!("{quant} has a lattice") };
+            let LatticeGroup { low, high, scales } = read_lattice_group(lattice, block, i);
+            let factor = lattice_factor(lattice, block).into();
+            (first_words::<2>(&low.to_le_bytes()), first_words::<1>(&high.to_le_bytes()), scales, factor)
+        }
     };
     Packed { low, high, scales, block_scales }
 }
 
-/// Expands a word's low 28 bits to 32 signs. The file leaves out every eighth sign, which is whichever makes the number
-/// of negative weights among the eight even.
+/// Group `i` of a block whose codes are points.
 #[inline(always)]
-pub fn even_signs(word: u32) -> u32 {
-    let sevens = word & 0x7f | word << 1 & 0x7f00 | word << 2 & 0x7f_0000 | word << 3 & 0x7f00_0000;
-    let parities = [4, 2, 1].into_iter().fold(sevens, |bits, shift| bits ^ bits << shift);
-    sevens | parities & 0x8080_8080
+pub fn read_lattice_group(lattice: Lattice, block: &[u8], i: usize) -> LatticeGroup {
+    // The group's own among entries of `size` bytes that start at `at`.
+    let own = |at: usize, size: usize| number(&block[at + size * i..][..size]);
+    let (low, high, scales) = match lattice {
+        Lattice::Iq2Xxs => (own(2, 8) & 0xffff_ffff, 0, own(2, 8) >> 32),
+        Lattice::Iq2Xs => (own(2, 8), 0, own(66, 1)),
+        Lattice::Iq2S => (own(2, 4), own(34, 4), own(74, 1) | own(66, 1) << 8),
+        Lattice::Iq1S => (own(2, 4), 0, own(34, 2)),
+        Lattice::Iq1M => (own(0, 4), own(32, 2), number(&block[48..56]) >> (i / 2 * 16 + i % 2 * 6) & 63),
+    };
+    LatticeGroup { low, high: high as u32, scales: scales as u32 }
+}
+
+/// The bits of such a block's f16 factor. IQ1_M keeps them in the top nibbles of the four half words that hold its steps.
+#[inline(always)]
+pub fn lattice_factor(lattice: Lattice, block: &[u8]) -> u16 {
+    u16::from_le_bytes(match lattice {
+        Lattice::Iq1M => [block[49] >> 4 | block[51] & 0xf0, block[53] >> 4 | block[55] & 0xf0],
+        _ => [block[0], block[1]],
+    })
 }
 
 #[inline(always)]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::lattice::Lattice;
 use super::tables::{IQ3_S_GRID, IQ3_XXS_GRID, IQ4_BOOK, MXFP4_BOOK};
 use crate::params::quant::*;
 
@@ -29,13 +30,20 @@ pub enum QuantType {
     IQ3_S = QUANT_IQ3_S,
     IQ3_XXS = QUANT_IQ3_XXS,
     MXFP4 = QUANT_MXFP4,
+    IQ2_XXS = QUANT_IQ2_XXS,
+    IQ2_XS = QUANT_IQ2_XS,
+    IQ2_S = QUANT_IQ2_S,
+    IQ1_S = QUANT_IQ1_S,
+    IQ1_M = QUANT_IQ1_M,
 }
 
 use QuantType::*;
 
 impl QuantType {
-    pub(crate) const ALL: [Self; 15] =
-        [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, MXFP4];
+    pub(crate) const ALL: [Self; 20] = [
+        Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, MXFP4, IQ2_XXS,
+        IQ2_XS, IQ2_S, IQ1_S, IQ1_M,
+    ];
 
     /// Every type.
     pub fn all() -> impl Iterator<Item = Self> {
@@ -67,7 +75,7 @@ impl QuantType {
     #[inline(always)]
     #[rustfmt::skip]
     pub(crate) const fn format(self) -> Format {
-        use {Codes::*, Scales::*};
+        use {Codes::*, Lattice::*, Scales::*};
         match self {
             Q4_0    => Format { block_bytes:  18, low_bits: 4, high_bits: 0, zero:  8, bias:   8, scales: Half, codes: Plain },
             Q4_1    => Format { block_bytes:  20, low_bits: 4, high_bits: 0, zero:  0, bias:   0, scales: HalfAndMinimum, codes: Plain },
@@ -84,18 +92,19 @@ impl QuantType {
             IQ4_NL  => Format { block_bytes:  18, low_bits: 4, high_bits: 0, zero:  0, bias: 128, scales: Half, codes: Book(&IQ4_BOOK) },
             IQ4_XS  => Format { block_bytes: 136, low_bits: 4, high_bits: 0, zero:  0, bias: 128, scales: Byte, codes: Book(&IQ4_BOOK) },
             MXFP4   => Format { block_bytes:  17, low_bits: 4, high_bits: 0, zero:  0, bias:  12, scales: Exponent, codes: Book(&MXFP4_BOOK) },
+            IQ2_XXS => Format { block_bytes:  66, low_bits: 1, high_bits: 0, zero:  0, bias: 128, scales: Eighths(Iq2Xxs), codes: Points(Iq2Xxs) },
+            IQ2_XS  => Format { block_bytes:  74, low_bits: 2, high_bits: 0, zero:  0, bias: 128, scales: Eighths(Iq2Xs), codes: Points(Iq2Xs) },
+            IQ2_S   => Format { block_bytes:  82, low_bits: 1, high_bits: 1, zero:  0, bias: 128, scales: Eighths(Iq2S), codes: Points(Iq2S) },
+            IQ1_S   => Format { block_bytes:  50, low_bits: 1, high_bits: 0, zero:  9, bias:   9, scales: Eighths(Iq1S), codes: Points(Iq1S) },
+            IQ1_M   => Format { block_bytes:  56, low_bits: 1, high_bits: 0, zero:  9, bias:   9, scales: Eighths(Iq1M), codes: Points(Iq1M) },
         }
     }
 
     /// What a block takes in each plane: low bits, high bits, scales, and the block's factors.
     pub(super) const fn plane_bytes(self) -> [usize; 4] {
-        let (Format { low_bits, high_bits, scales, .. }, weights) = (self.format(), self.block_elements());
-        [
-            low_bits * weights / 8,
-            high_bits * weights / 8,
-            scales.bits() * (weights / GROUP) / 8,
-            2 * scales.block_factors(),
-        ]
+        let (format, groups) = (self.format(), self.block_elements() / GROUP);
+        let ([low, high], scales) = (format.code_bytes(), format.scales);
+        [low * groups, high * groups, scales.bits() * groups / 8, 2 * scales.block_factors()]
     }
 }
 
@@ -120,6 +129,14 @@ pub(crate) struct Format {
     pub codes: Codes,
 }
 
+impl Format {
+    /// What a group takes in the low plane, and in the high one. There IQ1_M has half a bit for each weight.
+    #[inline(always)]
+    pub const fn code_bytes(self) -> [usize; 2] {
+        [4 * self.low_bits, if matches!(self.codes, Codes::Points(Lattice::Iq1M)) { 2 } else { 4 * self.high_bits }]
+    }
+}
+
 /// How a weight's bits become its code, a signed byte.
 #[derive(Clone, Copy)]
 pub(crate) enum Codes {
@@ -129,6 +146,8 @@ pub(crate) enum Codes {
     Book(&'static [i8; 16]),
     /// Each byte of the low plane picks four magnitudes, and the high bits are signs.
     Grid(&'static [[i8; 4]]),
+    /// A group picks four points of eight codes.
+    Points(Lattice),
 }
 
 impl Codes {
@@ -137,7 +156,13 @@ impl Codes {
             Self::Plain => &[],
             Self::Book(book) => book,
             Self::Grid(grid) => grid.as_flattened(),
+            Self::Points(lattice) => lattice.grid().as_flattened(),
         }
+    }
+
+    /// Whether the codes are looked up in memory.
+    pub const fn has_grid(self) -> bool {
+        matches!(self, Self::Grid(_) | Self::Points(_))
     }
 }
 
@@ -163,6 +188,8 @@ pub(crate) enum Scales {
     GridByte,
     /// `n` stands for `n / 2 + 1 / 4`.
     Nibble,
+    /// One or two steps, among other bits of the group's points. A step of `n` stands for `n / 4 + 1 / 8`.
+    Eighths(Lattice),
 }
 
 impl Scales {
@@ -172,19 +199,24 @@ impl Scales {
             Self::Exponent | Self::Byte => 8,
             Self::Half | Self::ByteAndMinimum | Self::TwoBytes | Self::Nibbles | Self::GridByte => 16,
             Self::HalfAndMinimum => 32,
+            Self::Eighths(lattice) => 8 * lattice.scale_bytes(),
         }
     }
 
     pub const fn block_factors(self) -> usize {
         match self {
             Self::Half | Self::HalfAndMinimum | Self::Exponent => 0,
-            Self::Byte | Self::TwoBytes | Self::GridByte | Self::Nibble => 1,
+            Self::Byte | Self::TwoBytes | Self::GridByte | Self::Nibble | Self::Eighths(_) => 1,
             Self::ByteAndMinimum | Self::Nibbles => 2,
         }
     }
 
     /// How many scales a group has.
     pub const fn per_group(self) -> usize {
-        if matches!(self, Self::TwoBytes | Self::Nibbles) { 2 } else { 1 }
+        match self {
+            Self::TwoBytes | Self::Nibbles => 2,
+            Self::Eighths(lattice) if lattice.halves_differ() => 2,
+            _ => 1,
+        }
     }
 }

@@ -23,8 +23,8 @@ pub fn random_blocks(quant: QuantType, weights: usize, random: &mut Random) -> V
     let length = weights / quant.block_elements() * quant.block_bytes();
     let mut bytes: Vec<_> = (0..length).map(|_| random.bits() as u8).collect();
     let factors: &[usize] = match quant {
-        MXFP4 => &[],
-        Q4_0 | Q5_0 | Q8_0 | IQ4_NL | IQ4_XS | IQ3_S | IQ3_XXS => &[0],
+        MXFP4 | IQ1_M => &[],
+        Q4_0 | Q5_0 | Q8_0 | IQ4_NL | IQ4_XS | IQ3_S | IQ3_XXS | IQ2_XXS | IQ2_XS | IQ2_S | IQ1_S => &[0],
         Q4_1 | Q5_1 | Q4_K | Q5_K => &[0, 2],
         Q2_K => &[80, 82],
         Q3_K => &[108],
@@ -36,6 +36,12 @@ pub fn random_blocks(quant: QuantType, weights: usize, random: &mut Random) -> V
         }
         if quant == MXFP4 {
             block[0] = 120 + block[0] % 4;
+        }
+        if quant == IQ1_M {
+            let factor = f16::from_f64(random.normal() / 1024.0).to_bits();
+            for (nibble, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+                *byte = *byte & 15 | ((factor >> (4 * nibble) & 15) as u8) << 4;
+            }
         }
     }
     bytes
@@ -288,6 +294,8 @@ pub fn cases(suite: Suite) -> Vec<Case> {
                 problems.extend([product(dtype, 1, columns), product(F32, 3, columns)]);
                 cases.push(product(dtype, 2, columns.min(256)).case(&["mma_16", "tile_16"]));
             }
+            // In the transposed tiles, a thread looks up the points of two rows.
+            cases.push(plain(IQ1_M, Transposed, BF16, [2, 3, 256]).case(&["mma_32", "tile_32"]));
             let tiled = |quant, work, dtype| Problem {
                 epilogue: true,
                 slab_bytes: 1024,

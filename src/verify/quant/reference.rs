@@ -3,6 +3,7 @@
 use half::f16;
 use rayon::prelude::*;
 
+use crate::ops::quant::lattice::LatticeGroup;
 use crate::ops::quant::repack::{Packed, read_group};
 use crate::ops::quant::types::{Codes, Format, GROUP, QuantType, Scales};
 
@@ -28,6 +29,10 @@ fn weight(format: Format, packed: &Packed, at: usize) -> f64 {
                 usize::from(packed.low[at / 16].to_le_bytes()[at / 4 % 4]) + 256 * usize::from(second >> (at / 4) & 1);
             grid[point][at % 4] * [1, -1][high]
         }
+        Codes::Points(lattice) => {
+            let low = u64::from(packed.low[0]) | u64::from(packed.low[1]) << 32;
+            lattice.codes(LatticeGroup { low, high: packed.high[0], scales: packed.scales })[at] - format.zero
+        }
     };
     let halves = |word: u32| [word as u16, (word >> 16) as u16].map(|bits| f16::from_bits(bits).to_f64());
     let ([factor, minimum_factor], own) = (halves(packed.block_scales), [first, second][at / 16]);
@@ -39,6 +44,7 @@ fn weight(format: Format, packed: &Packed, at: usize) -> f64 {
         Scales::TwoBytes => [factor * f64::from(own.cast_signed()), 0.0],
         Scales::Nibbles => [factor * f64::from(own & 15), -minimum_factor * f64::from(own >> 4)],
         Scales::Nibble => [factor * (f64::from(first) / 2.0 + 0.25), 0.0],
+        Scales::Eighths(lattice) => [factor * f64::from(lattice.scale(packed.scales, at / 16)), 0.0],
     };
     scale * f64::from(code) + minimum
 }

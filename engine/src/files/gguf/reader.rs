@@ -13,19 +13,14 @@ use crate::text::{TemplateSources, Tokenizer};
 use crate::{Error, Result};
 
 /// ggml's other types, which are refused by these names.
-const UNSUPPORTED_TYPES: [(u32, &str); 14] = [
+const UNSUPPORTED_TYPES: [(u32, &str); 9] = [
     (9, "Q8_1"),
     (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (19, "IQ1_S"),
-    (22, "IQ2_S"),
     (24, "I8"),
     (25, "I16"),
     (26, "I32"),
     (27, "I64"),
     (28, "F64"),
-    (29, "IQ1_M"),
     (34, "TQ1_0"),
     (35, "TQ2_0"),
 ];

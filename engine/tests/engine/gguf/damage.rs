@@ -47,7 +47,7 @@ fn a_bad_tensor_is_refused_by_name() {
     let (sizes, _, offset) = file.tensors[name].clone();
     for (changed, part) in [
         ((sizes.clone(), 99, offset), "type 99"),
-        ((sizes.clone(), 16, offset), "IQ2_XXS"),
+        ((sizes.clone(), 34, offset), "TQ1_0"),
         ((sizes.clone(), 12, offset), "blocks of 256"),
         ((sizes.clone(), 0, offset + 4), "no multiple of 32"),
         ((sizes.clone(), 0, offset - 32), "overlaps"),

@@ -1,5 +1,7 @@
 //! The levels that a type's weights can take.
 
+use lanefuse::internal::IQ4_BOOK;
+
 use super::lanes::Lanes;
 
 /// Floats of this size are whole numbers, so adding it rounds. The sum's low bits then hold the number that was added.
@@ -34,14 +36,12 @@ impl Grid for Even {
 pub(super) struct NonLinear;
 
 impl NonLinear {
-    const LEVELS: [f32; 16] =
-        [-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0];
-
     /// `start`, plus `gain(lower, upper)` for each two neighbouring levels whose middle a lane is above.
     #[inline(always)]
     fn climb<const COUNT: usize>(ratios: Lanes<COUNT>, start: f32, gain: impl Fn(f32, f32) -> f32) -> Lanes<COUNT> {
         let mut sum = Lanes::all(start);
-        for &[lower, upper] in Self::LEVELS.array_windows() {
+        for &[lower, upper] in IQ4_BOOK.array_windows() {
+            let (lower, upper) = (f32::from(lower), f32::from(upper));
             sum = sum + Lanes::all((lower + upper) / 2.0).if_less(ratios, Lanes::all(gain(lower, upper)), Lanes::ZERO);
         }
         sum
@@ -51,7 +51,7 @@ impl NonLinear {
 impl Grid for NonLinear {
     #[inline(always)]
     fn nearest<const COUNT: usize>(self, ratios: Lanes<COUNT>) -> Lanes<COUNT> {
-        Self::climb(ratios, Self::LEVELS[0], |lower, upper| upper - lower)
+        Self::climb(ratios, IQ4_BOOK[0].into(), |lower, upper| upper - lower)
     }
 
     #[inline(always)]

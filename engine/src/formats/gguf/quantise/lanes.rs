@@ -84,18 +84,3 @@ macro_rules! arithmetic {
 }
 
 arithmetic!(Add add, Sub sub, Mul mul, Div div);
-
-/// Runs `work` with AVX2 if the processor has it. Only what is inlined into `work` gains.
-#[inline(always)]
-pub(super) fn with_wide_vectors(work: impl FnOnce()) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn with_avx2(work: impl FnOnce()) {
-            work()
-        }
-        // SAFETY: the processor has the feature.
-        return unsafe { with_avx2(work) };
-    }
-    work()
-}

@@ -6,7 +6,7 @@ mod grid;
 mod lanes;
 
 use half::f16;
-use lanefuse::internal::Random;
+use lanefuse::internal::{Random, vectorised};
 use lanefuse::{DType, QuantType};
 
 use self::fit::BATCH;
@@ -36,14 +36,22 @@ impl TensorType {
 
 /// Blocks of small random weights, in any type.
 pub(crate) fn random_blocks(kind: QuantType, weights: usize, random: &mut Random) -> Vec<u8> {
+    use QuantType::*;
     let mut bytes =
         Vec::from_iter((0..weights / kind.block_elements() * kind.block_bytes()).map(|_| random.bits() as u8));
-    if kind == QuantType::MXFP4 {
-        // A block opens with its step's exponent.
-        bytes.iter_mut().step_by(kind.block_bytes()).for_each(|exponent| *exponent = 120);
-    } else {
-        // Any bits will do for levels. Steps are f16 at even places, so make every such pair about 2^-13, of either sign.
-        bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high = *high & 0x83 | 0x08);
+    // The high byte of an f16 of about 2^-13, of either sign.
+    let small = |high: &mut u8| *high = *high & 0x83 | 0x08;
+    for block in bytes.chunks_mut(kind.block_bytes()) {
+        match kind {
+            // A block opens with its step's exponent.
+            MXFP4 => block[0] = 120,
+            // Only the step is touched, so that a benchmark looks up all of the grid.
+            IQ2_XXS | IQ2_XS | IQ2_S | IQ1_S => small(&mut block[1]),
+            // The same, where the step's high byte is the top nibbles of these two.
+            IQ1_M => (block[53], block[55]) = (block[53] & 0x3f | 0x80, block[55] & 0x8f),
+            // Any bits will do for levels. Steps are f16 at even places, so make every such pair small.
+            _ => block.iter_mut().skip(1).step_by(2).for_each(small),
+        }
     }
     bytes
 }
@@ -64,7 +72,7 @@ fn quantise(kind: QuantType, values: &[f32]) -> Vec<u8> {
 }
 
 fn append_batch(kind: QuantType, batch: &[f32; BATCH], out: &mut Vec<u8>) {
-    lanes::with_wide_vectors(
+    vectorised(
         #[inline(always)]
         || match kind {
             QuantType::Q5_0 => blocks::q5_0(batch, out),
