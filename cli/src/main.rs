@@ -11,6 +11,7 @@ mod output;
 mod sampling;
 mod server;
 mod size;
+mod threads;
 mod values;
 #[cfg(windows)]
 mod windows;

@@ -8,7 +8,6 @@ use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
 use lanefuse_engine::loader::Planner;
 use lanefuse_engine::memory::Supply;
-use lanefuse_engine::train::Recipe;
 use lanefuse_engine::{Bytes, Shortage};
 use serde_json::{Value, json};
 
@@ -75,10 +74,11 @@ impl FitTraining {
         let model =
             step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
         let ((device, supply), model) = (machine(global, step.memory)?, ModelFolder::open_header(model)?);
-        let (settings, longest_row) = (&step.settings(&device)?, step.max_length);
+        let settings = &step.settings(&device)?;
         settings.validate_for(&model)?;
-        let recipe = Recipe { config: model.config(), settings, checkpointing: step.checkpointing(), longest_row };
-        let step_tokens = longest_row.saturating_mul(settings.rows_per_step());
+        let adapter = step.adapter(&model, settings)?;
+        let recipe = step.recipe(&model, adapter.as_ref(), settings);
+        let step_tokens = step.max_length.saturating_mul(settings.sequences_per_step());
         let planner = Planner { device: &device, recipe, step_tokens, cap: step.memory };
         let least = planner.least()?;
         let fits = least.total_bytes <= supply.device;

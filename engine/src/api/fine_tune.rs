@@ -149,11 +149,17 @@ impl FineTune {
         let settings = self.settings(device)?;
         let length = self.max_steps.map_or(Length::Epochs(self.num_train_epochs), Length::Steps).validate()?;
         let model = ModelFolder::open(&self.model)?;
-        let Dataset { examples, template, has_changed, .. } =
-            load_training_data(&DataFiles::find(&[&self.data], &[])?, &model, &model.tokenizer()?, self.max_length)?;
+        let Dataset { examples, template, has_changed, .. } = load_training_data(
+            &DataFiles::find(&[&self.data], &[])?,
+            &model,
+            &model.tokenizer()?,
+            self.max_length,
+            settings.objective,
+        )?;
         let job = Job {
             device,
             model: &model,
+            adapter: None,
             rows: &Rows { training: examples, evaluation: Vec::new() },
             rows_have_changed: has_changed,
             template: template.as_ref(),
@@ -162,8 +168,12 @@ impl FineTune {
             checkpointing: defaults::GRADIENT_CHECKPOINTING,
             memory: None,
             logging_steps: defaults::LOGGING_STEPS,
+            eval_steps: 0,
+            tensorboard: false,
             saving: Saving::Steps(defaults::SAVE_STEPS),
             save_total_limit: 0,
+            load_best_model_at_end: false,
+            no_merge: false,
         };
         // What an earlier model has left in the device's cache would not count as free.
         device.release_cache();

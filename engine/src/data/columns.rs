@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
+use crate::Setting;
 use crate::formats::json::{Object, present};
 
-const PREFERENCE: &str = "is of preference data, which is not supported. Keep the replies to learn, in `messages`";
+const PREFERENCE: &str = "is of preference data. To fine-tune, keep the replies to learn, in `messages`";
 const REJECTED_ROW: &str = "marks the reply as a bad one, which would be learnt all the same. Leave such rows out";
 const MEDIA: &str = "holds more than text, and only text can be learnt";
 const MASK: &str = "says which tokens to learn, which is not supported. Give a turn the `weight` 0 to leave it out";
@@ -35,13 +36,15 @@ pub(super) const MEANINGFUL: [(&str, &str); 18] = [
 const TURN_SWITCHES: [&str; 7] =
     ["train", "training", "loss", "loss_mask", "train_detail", "training_detail", "loss_scale"];
 
-/// Refuses a row that would teach something else without one of its members.
-pub(super) fn refuse_meaningful(row: &Object) -> Result<(), String> {
-    let is_text = ["messages", "conversations", "completion", "output"].iter().all(|key| present(row, key).is_none());
+/// Refuses a row that would teach something else without one of its members. `is_pair` says that it is read for
+/// preference training.
+pub(super) fn refuse_meaningful(row: &Object, is_pair: bool) -> Result<(), String> {
+    let replies = ["messages", "conversations", "completion", "output"];
+    let is_text = !is_pair && replies.iter().all(|key| present(row, key).is_none());
     // Some sets of preferences hold the chosen conversation a second time, for fine-tuning.
     let learns_chosen = present(row, "messages").is_some_and(|turns| Some(turns) == row.get("chosen"));
     let matters = |name: &str, value: &Value| match name {
-        "chosen" | "rejected" => !learns_chosen,
+        "chosen" | "rejected" => !is_pair && !learns_chosen,
         // Beside a plain text, a label is its class, and a weight is some fact about it.
         "label" | "kto_tag" => !is_text && number(value) == Some(0.0),
         "weight" => !is_text && number(value).is_some_and(|weight| weight != 1.0),
@@ -49,6 +52,9 @@ pub(super) fn refuse_meaningful(row: &Object) -> Result<(), String> {
         _ => !is_empty(value),
     };
     match MEANINGFUL.iter().find(|(name, _)| present(row, name).is_some_and(|value| matters(name, value))) {
+        Some((name, PREFERENCE)) => {
+            Err(format!("the column `{name}` {PREFERENCE}; to learn the preference, use {} dpo", Setting("objective")))
+        }
         Some((name, why)) => Err(format!("the column `{name}` {why}; remove the column if it means something else")),
         None => Ok(()),
     }

@@ -66,8 +66,12 @@ impl Dataset {
             let labelled = labeller.label(&row).map_err(|cause| record.position.error(path, cause.to_string()))?;
             Ok((labelled, ignored))
         };
-        files.map_rows(path, label, |(rows, ignored)| self.add_row(rows, ignored, max_length))?;
+        files.map_rows(path, label, |(rows, ignored)| self.add_row(rows, &ignored, max_length))?;
+        self.refuse_empty_file(path, &before, max_length)
+    }
 
+    /// Refuses the file that was added last if it gave no row. The report was `before` until then.
+    pub(super) fn refuse_empty_file(&self, path: &Path, before: &Report, max_length: usize) -> Result<()> {
         let problem = match self.report {
             Report { rows, .. } if rows > before.rows => return Ok(()),
             Report { rows_cut_before_reply: cut, longest_row, .. } if cut > before.rows_cut_before_reply => format!(
@@ -84,34 +88,41 @@ impl Dataset {
     }
 
     /// Adds what one row of a file has become.
-    fn add_row(&mut self, rows: Vec<Labelled>, ignored: BTreeSet<String>, max_length: usize) {
+    fn add_row(&mut self, rows: Vec<Labelled>, ignored: &BTreeSet<String>, max_length: usize) {
+        self.list_ignored(ignored);
+        self.report.conversations_split += usize::from(rows.len() > 1);
+        rows.into_iter().for_each(|row| self.push([row], max_length));
+    }
+
+    pub(super) fn list_ignored(&mut self, ignored: &BTreeSet<String>) {
         let new = Vec::from_iter(ignored.difference(&self.report.ignored_columns).cloned());
         let free = MAX_LISTED_COLUMNS - self.report.ignored_columns.len();
         self.report.ignored_columns.extend(new.into_iter().take(free));
-        self.report.conversations_split += usize::from(rows.len() > 1);
-        rows.into_iter().for_each(|row| self.push(row, max_length));
     }
 
-    fn push(&mut self, row: Labelled, max_length: usize) {
-        let Labelled { mut example, reasoning_left_out, system_left_out, has_changed } = row;
-        self.has_changed |= has_changed;
+    /// Adds a row, or drops it whole. It is one sequence, or the two of a pair.
+    pub(super) fn push<const COUNT: usize>(&mut self, row: [Labelled; COUNT], max_length: usize) {
+        self.has_changed |= row.iter().any(|sequence| sequence.has_changed);
         let report = &mut self.report;
-        let length = example.tokens.len();
+        let length = row.iter().map(|sequence| sequence.example.tokens.len()).max().unwrap_or(0);
         report.longest_row = report.longest_row.max(length);
-        match example.labelled.iter().position(|&labelled| labelled) {
-            None => report.rows_without_reply += 1,
-            Some(first) if first >= max_length => report.rows_cut_before_reply += 1,
-            Some(_) => {
+        let firsts = row.each_ref().map(|sequence| sequence.example.labelled.iter().position(|&labelled| labelled));
+        if firsts.contains(&None) {
+            report.rows_without_reply += 1;
+        } else if firsts.iter().any(|&first| first >= Some(max_length)) {
+            report.rows_cut_before_reply += 1;
+        } else {
+            report.rows += 1;
+            report.rows_cut += usize::from(length > max_length);
+            report.system_left_out += usize::from(row.iter().any(|sequence| sequence.system_left_out));
+            for Labelled { mut example, reasoning_left_out, .. } in row {
                 example.tokens.truncate(max_length);
                 example.tokens.shrink_to_fit();
                 example.labelled.truncate(max_length);
                 example.labelled.shrink_to_fit();
-                report.rows += 1;
-                report.rows_cut += usize::from(length > max_length);
                 report.tokens += example.tokens.len();
                 report.labelled_tokens += example.labelled_tokens();
                 report.reasoning_left_out += reasoning_left_out;
-                report.system_left_out += usize::from(system_left_out);
                 self.examples.push(example);
             }
         }

@@ -8,6 +8,7 @@ mod json;
 mod labels;
 mod parquet;
 mod passage;
+mod preference;
 mod renaming;
 mod report;
 mod row;

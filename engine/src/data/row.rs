@@ -61,14 +61,14 @@ pub(super) struct Chat {
     /// Whether a tool or a call was not yet in the form that templates expect.
     pub(super) has_bare_tools: bool,
     /// The members of its turns that were not read.
-    unread: BTreeSet<String>,
+    pub(super) unread: BTreeSet<String>,
 }
 
 impl Row {
     /// The row, and the names of its members that were not read.
     pub(super) fn parse(row: &Value) -> Result<(Self, BTreeSet<String>), String> {
         let row = row.as_object().ok_or_else(|| format!("the row is {}, not an object with {LAYOUTS}", kind(row)))?;
-        columns::refuse_meaningful(row)?;
+        columns::refuse_meaningful(row, false)?;
         let unread = |read: &[&str]| BTreeSet::from_iter(columns::unread(row, read).map(String::from));
         let has = |key| present(row, key).is_some();
         let mut chat = Chat::default();
@@ -79,15 +79,12 @@ impl Row {
             chat.extend(key, turns, true)?;
             &["messages", "conversations"]
         } else if has("prompt") && has("completion") {
-            for (key, role) in [("prompt", Role::User), ("completion", Role::Assistant)] {
-                match &row[key] {
-                    Value::String(text) => chat.push(Message::new(role, text), true),
-                    turns => chat.extend(key, turns, role == Role::Assistant)?,
-                }
-            }
+            chat.add("prompt", &row["prompt"], Role::User)?;
+            chat.add("completion", &row["completion"], Role::Assistant)?;
             &["prompt", "completion"]
         } else if has("instruction") && has("output") {
-            chat.extend_with_alpaca(row)?;
+            chat.extend_with_instruction(row)?;
+            chat.push(Message::new(Role::Assistant, string(row, &["output"])?.unwrap_or_default()), true);
             &["instruction", "input", "output", "history"]
         } else if let Some(text) = string(row, &["text"])? {
             return Ok((Self::Text(text), unread(&["text"])));
@@ -118,6 +115,15 @@ impl Chat {
         self.conversation.messages.push(message);
     }
 
+    /// Adds a string as a turn of `role`, or a list of turns, which are learnt if `role` is the assistant.
+    pub(super) fn add(&mut self, key: &str, value: &Value, role: Role) -> Result<(), String> {
+        match value {
+            Value::String(text) => self.push(Message::new(role, text), true),
+            turns => self.extend(key, turns, role == Role::Assistant)?,
+        }
+        Ok(())
+    }
+
     fn extend(&mut self, key: &str, turns: &Value, learnt: bool) -> Result<(), String> {
         for (index, turn) in list(key, turns)?.iter().enumerate() {
             let (message, weighted) =
@@ -129,7 +135,8 @@ impl Chat {
         Ok(())
     }
 
-    fn extend_with_alpaca(&mut self, row: &Object) -> Result<(), String> {
+    /// Adds the turns that come before the `output` in Alpaca's layout.
+    pub(super) fn extend_with_instruction(&mut self, row: &Object) -> Result<(), String> {
         for exchange in optional_list(row, "history")?.iter() {
             let Some([Value::String(question), Value::String(reply)]) = exchange.as_array().map(Vec::as_slice) else {
                 return Err("each entry of `history` must be a list of two strings".into());
@@ -140,12 +147,11 @@ impl Chat {
         let parts = [string(row, &["instruction"])?, string(row, &["input"])?];
         let parts = Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.trim().is_empty()));
         self.push(Message::new(Role::User, parts.join("\n\n")), true);
-        self.push(Message::new(Role::Assistant, string(row, &["output"])?.unwrap_or_default()), true);
         Ok(())
     }
 
     /// Adds what every layout may have beside its turns.
-    fn finish(mut self, row: &Object) -> Result<Self, String> {
+    pub(super) fn finish(mut self, row: &Object) -> Result<Self, String> {
         let messages = &mut self.conversation.messages;
         if messages.len() > MAX_MESSAGES {
             return Err(format!("the row has {} turns, over the limit of {MAX_MESSAGES}; split it", messages.len()));
@@ -260,7 +266,7 @@ fn first_of<'a>(object: &'a Object, keys: &[&'static str]) -> Option<(&'static s
     keys.iter().find_map(|&key| Some((key, present(object, key)?)))
 }
 
-fn string(object: &Object, keys: &[&'static str]) -> Result<Option<String>, String> {
+pub(super) fn string(object: &Object, keys: &[&'static str]) -> Result<Option<String>, String> {
     match first_of(object, keys) {
         None => Ok(None),
         Some((_, Value::String(text))) => Ok(Some(text.clone())),

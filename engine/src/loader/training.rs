@@ -9,7 +9,7 @@ use crate::data::{DataFiles, Dataset};
 use crate::files::ModelFolder;
 use crate::memory::Supply;
 use crate::text::Tokenizer;
-use crate::train::{Job, MemoryPlan, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults};
+use crate::train::{Job, MemoryPlan, Objective, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults};
 use crate::{Change, Error, Remedy, Result, Setting, Shortage};
 
 /// Without a cap, passes grow until their activations take this much. Larger ones are hardly faster.
@@ -23,8 +23,12 @@ pub fn load_training_data(
     model: &ModelFolder,
     tokenizer: &Tokenizer,
     max_length: usize,
+    objective: Objective,
 ) -> Result<Dataset> {
-    let dataset = Dataset::load(files, tokenizer, max_length)?;
+    let dataset = match objective {
+        Objective::Sft => Dataset::load(files, tokenizer, max_length)?,
+        Objective::Dpo => Dataset::load_pairs(files, tokenizer, max_length)?,
+    };
     tracing::info!("data: {}", dataset.report);
     let positions = model.config().max_positions;
     if dataset.report.longest_row.min(max_length) > positions {
@@ -56,8 +60,8 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     /// For `job`, whose settings it checks. No weights are loaded.
     pub fn new(job: &Job<'a>) -> Result<Self> {
-        job.settings.validate_for(job.model)?;
-        let step_tokens = job.rows.most_tokens(job.settings.rows_per_step());
+        job.validate()?;
+        let step_tokens = job.rows.most_tokens(job.settings);
         Ok(Self { device: job.device, recipe: job.recipe(), step_tokens, cap: job.memory })
     }
 
@@ -93,9 +97,10 @@ impl<'a> Planner<'a> {
         Ok(least)
     }
 
-    /// With the smallest passes: one row, or for a fused backward pass a whole step.
+    /// With the smallest passes: one row or pair, or for a fused backward pass a whole step.
     pub fn least(&self) -> Result<MemoryPlan> {
-        self.measure(if self.recipe.settings.fused_backward { self.step_tokens } else { self.recipe.longest_row })
+        let Self { recipe, step_tokens, .. } = *self;
+        self.measure(if recipe.settings.fused_backward { step_tokens } else { recipe.least_pass_tokens() })
     }
 
     /// What the device has free, or the cap if that is less.
@@ -204,7 +209,7 @@ impl Trial<'_> {
             return false;
         }
         (settings.fused_backward, settings.max_grad_norm, planner.step_tokens) =
-            (true, 0.0, planner.recipe.longest_row);
+            (true, 0.0, planner.recipe.least_pass_tokens());
         (settings.per_device_train_batch_size, settings.gradient_accumulation_steps) = (1, 1);
         let changes = [
             ("fused_backward", ""),
@@ -238,7 +243,7 @@ impl Trial<'_> {
         self.planner.recipe.longest_row > length && {
             self.planner.recipe.longest_row = length;
             self.planner.step_tokens =
-                self.planner.step_tokens.min(length.saturating_mul(self.settings.rows_per_step()));
+                self.planner.step_tokens.min(length.saturating_mul(self.settings.sequences_per_step()));
             self.note("max_length", length)
         }
     }

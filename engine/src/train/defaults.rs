@@ -5,11 +5,14 @@
 
 use lanefuse::Device;
 
-use super::{Optim, Precision, Schedule, Settings};
+use super::{Objective, Optim, Precision, Schedule, Settings};
 
 pub const MAX_LENGTH: usize = 1024;
 pub const SEED: u64 = 42;
 pub const LEARNING_RATE: f64 = 5e-5;
+/// TRL's defaults for DPO, which needs a far lower rate.
+pub const DPO_LEARNING_RATE: f64 = 1e-6;
+pub const BETA: f64 = 0.1;
 pub const LR_SCHEDULER_TYPE: Schedule = Schedule::Linear;
 pub const WARMUP_STEPS: usize = 0;
 pub const WEIGHT_DECAY: f64 = 0.0;
@@ -24,10 +27,13 @@ pub const SAVE_STEPS: usize = 500;
 /// For a run on `device` with adapters of the rank `lora_r`, or without any if that is zero.
 pub fn settings(device: &Device, lora_r: usize) -> Settings {
     Settings {
+        objective: Objective::Sft,
+        beta: 0.0,
         dtype: Precision::default_on(device),
         learning_rate: LEARNING_RATE,
         lr_scheduler_type: LR_SCHEDULER_TYPE,
         warmup_steps: WARMUP_STEPS,
+        warmup_ratio: 0.0,
         weight_decay: WEIGHT_DECAY,
         max_grad_norm: 1.0,
         optim: OPTIM,

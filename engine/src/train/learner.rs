@@ -1,16 +1,18 @@
 //! A model with its optimiser: one step at a time, from rows to updated weights.
 
-use lanefuse::internal::{Random, run_pass};
-use lanefuse::{Adafactor, AdamW, Algorithm, DType, Device, GradientNorm, Optimizer, Parameter, Tensor};
+use lanefuse::internal::Random;
+use lanefuse::{Adafactor, AdamW, Algorithm, Device, GradientNorm, Optimizer, Parameter, Tensor};
 
-use super::settings::{Optim, Settings};
+use super::dpo::{self, Dpo, Rewards};
+use super::passes::{Packing, Pass, log_probs};
+use super::settings::{Objective, Optim, Settings};
 use crate::Result;
 use crate::architecture::ModelConfig;
 use crate::data::Example;
 use crate::files::Adapter;
 use crate::model::{Blueprint, Gradients, Group, Lora, Mode, Model, NamedWeight, Noise, Source};
 
-/// Evaluation takes this many rows at a time, so that their losses take next to no memory.
+/// Evaluation takes this many rows at a time, so that their losses take next to no memory. It parts no pair.
 pub(super) const EVALUATED_ROWS: usize = 64;
 
 /// Each use of the run's seed has a stream of random numbers to itself.
@@ -34,21 +36,38 @@ impl Use {
 pub struct Recipe<'a> {
     /// The model's shape.
     pub config: &'a ModelConfig,
+    /// The adapter to go on from, in place of a new one.
+    pub adapter: Option<&'a Adapter>,
     /// The optimiser and the rest.
     pub settings: &'a Settings,
     /// Whether to keep only each layer's input, and compute the rest again.
     pub checkpointing: bool,
-    /// The tokens of the longest row.
+    /// The tokens of the longest row, or of the longer half of a pair.
     pub longest_row: usize,
+}
+
+impl Recipe<'_> {
+    /// Whether DPO's reference has to be computed ahead. It is the model as it starts, which only a new adapter leaves
+    /// at hand: that one changes nothing at first, and can be turned off.
+    pub fn needs_reference(&self) -> bool {
+        self.settings.objective == Objective::Dpo && (self.settings.lora_r == 0 || self.adapter.is_some())
+    }
+
+    /// The tokens that a pass must have room for.
+    pub(crate) fn least_pass_tokens(&self) -> usize {
+        self.longest_row * self.settings.objective.sequences_per_row()
+    }
 }
 
 /// What a step found, before it changed the weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Measured {
-    /// The mean over all labelled tokens.
+    /// The mean over all labelled tokens, or over all pairs.
     pub loss: f64,
     /// From before clipping.
     pub gradient_norm: f64,
+    /// In preference training.
+    pub rewards: Option<Rewards>,
 }
 
 /// Weights that are updated together: all of them, or with a fused backward pass one group.
@@ -71,11 +90,14 @@ pub struct Learner {
     units: Vec<Unit>,
     checkpointing: bool,
     seed: u64,
-    pass_tokens: usize,
+    packing: Packing,
+    /// DPO's, if that is the objective.
+    beta: Option<f64>,
+    needs_reference: bool,
 }
 
 impl Learner {
-    /// Goes on from `adapter` if one is given. A pass takes as many rows as fit in `pass_tokens`.
+    /// Goes on from a checkpoint's `adapter`, if one is given. A pass takes as many rows as fit in `pass_tokens`.
     pub fn new(
         device: &Device,
         recipe: Recipe,
@@ -83,11 +105,11 @@ impl Learner {
         adapter: Option<&Adapter>,
         pass_tokens: usize,
     ) -> Result<Self> {
-        let Recipe { config, settings, checkpointing, longest_row } = recipe;
+        let Recipe { config, settings, checkpointing, longest_row, .. } = recipe;
         let (lora_config, seed) = (settings.lora(config)?, settings.seed);
         let fresh = lora_config.as_ref().map(|config| Lora::Fresh(config, Use::Adapters.random(seed, 0).bits()));
         let gradients = if settings.fused_backward { Gradients::OneLayer } else { Gradients::Whole };
-        let (dtype, lora) = (settings.dtype.into(), adapter.map(Lora::Saved).or(fresh));
+        let (dtype, lora) = (settings.dtype.into(), adapter.or(recipe.adapter).map(Lora::Saved).or(fresh));
         let model = Model::new(device, Blueprint { config, dtype, positions: longest_row, source, lora, gradients })?;
 
         let algorithm: Algorithm = match settings.optim {
@@ -110,7 +132,9 @@ impl Learner {
         };
         let groups = model.trained_weights().chunk_by(|a, b| !settings.fused_backward || a.group == b.group);
         let units = groups.enumerate().map(unit).collect::<Result<_>>()?;
-        Ok(Self { model, units, checkpointing, seed, pass_tokens })
+        let packing = Packing { capacity: pass_tokens, together: settings.objective.sequences_per_row() };
+        let beta = (settings.objective == Objective::Dpo).then_some(settings.beta);
+        Ok(Self { model, units, checkpointing, seed, packing, beta, needs_reference: recipe.needs_reference() })
     }
 
     /// The model, as trained so far.
@@ -118,8 +142,15 @@ impl Learner {
         &self.model
     }
 
-    /// Learns from `rows`. Their loss is a mean over tokens, so it does not matter how they are cut into passes.
+    /// Learns from `rows`. Their loss is a mean over tokens or pairs, so it does not matter how they are cut into passes.
     pub fn step(&mut self, rows: &[&Example], rate: f64) -> Result<Measured> {
+        self.step_against(rows, None, rate)
+    }
+
+    /// As [`step`](Self::step), for a recipe that [needs a reference](Recipe::needs_reference): the
+    /// [`log_probs`](Self::log_probs) of `rows` from before the first step.
+    pub fn step_against(&mut self, rows: &[&Example], reference: Option<&[f64]>, rate: f64) -> Result<Measured> {
+        let dpo = self.dpo(reference);
         let Self { model, units, .. } = self;
         let seed = Use::Dropout.random(self.seed, units[0].optimizer.steps() as usize).bits();
         let mut on_gradient = |group| {
@@ -131,12 +162,20 @@ impl Learner {
                 .filter(|weight| weight.group == group)
                 .try_for_each(NamedWeight::clear_gradient)
         };
-        let losses = in_passes(model, rows, self.pass_tokens, |pass| {
-            let (noise, checkpointing) =
-                (Some(Noise { seed, first_token: pass.first_token as u64 }), self.checkpointing);
-            let forward = model.forward(pass.rows, Mode::Training { noise, checkpointing }.into())?;
-            // The objective of supervised fine-tuning: every labelled token of the step counts alike.
-            forward.backward(&vec![1.0 / pass.labels_in_all as f32; pass.losses.len()], &pass.losses, &mut on_gradient)
+        let (checkpointing, mut pairs) = (self.checkpointing, Vec::new());
+        let losses = self.packing.run(model, rows, |pass| {
+            // As in TRL, DPO has no dropout, which would set the model apart from its reference.
+            let noise = dpo.is_none().then_some(Noise { seed, first_token: pass.first_token as u64 });
+            let mode = Mode::Training { noise, checkpointing };
+            let (forward, weights) = if let Some(dpo) = dpo {
+                let (forward, rewards) = dpo.forward(model, &pass, mode)?;
+                pairs.extend_from_slice(&rewards);
+                (forward, dpo.weights(&pass, &rewards, rows.len() / 2))
+            } else {
+                // In supervised fine-tuning, every labelled token of the step counts alike.
+                (model.forward(pass.rows, mode.into())?, vec![1.0 / pass.labels_in_all as f32; pass.losses.len()])
+            };
+            forward.backward(&weights, &pass.losses, &mut on_gradient)
         })?;
         if let [whole @ Unit { group: None, .. }] = &mut units[..] {
             whole.update(rate)?;
@@ -144,19 +183,45 @@ impl Learner {
         }
         model.weights_changed()?;
         let squares = units.iter().map(|unit| Ok(f64::from(unit.norm.value()?).powi(2))).sum::<Result<f64>>()?;
-        Ok(Measured { loss: mean(&losses)?, gradient_norm: squares.sqrt() })
+        let loss = if dpo.is_some() { dpo::loss(&pairs) } else { mean(&losses)? };
+        Ok(Measured { loss, gradient_norm: squares.sqrt(), rewards: Rewards::mean(&pairs) })
     }
 
-    /// The mean loss of the rows' labelled tokens, without dropout.
+    /// The loss of `rows`, without dropout.
     pub fn evaluate(&self, rows: &[Example]) -> Result<f64> {
-        let (mut sum, mut count) = (0.0, 0);
-        for rows in rows.chunks(EVALUATED_ROWS) {
-            let score =
-                |pass: Pass| self.model.forward(pass.rows, Mode::Inference.into())?.negative_log_probs(&pass.losses);
-            let losses = in_passes(&self.model, &Vec::from_iter(rows), self.pass_tokens, score)?;
-            (sum, count) = (sum + mean(&losses)? * losses.len() as f64, count + losses.len());
+        Ok(self.evaluate_against(rows, None)?.0)
+    }
+
+    /// As [`evaluate`](Self::evaluate), with the `reference` that a step takes. Pairs have rewards too.
+    pub(super) fn evaluate_against(
+        &self,
+        rows: &[Example],
+        reference: Option<&[f64]>,
+    ) -> Result<(f64, Option<Rewards>)> {
+        let (mut sum, mut pairs) = (0.0, Vec::new());
+        for (index, rows) in rows.chunks(EVALUATED_ROWS).map(Vec::from_iter).enumerate() {
+            let Some(dpo) = self.dpo(reference.map(|all| &all[index * EVALUATED_ROWS..])) else {
+                sum -= self.log_probs(&rows)?.iter().sum::<f64>();
+                continue;
+            };
+            self.packing.run(&self.model, &rows, |pass| {
+                dpo.forward(&self.model, &pass, Mode::Inference).map(|(_, rewards)| pairs.extend(rewards))
+            })?;
         }
-        Ok(sum / count as f64)
+        let labels = rows.iter().map(Example::labelled_tokens).sum::<usize>();
+        Ok((if pairs.is_empty() { sum / labels as f64 } else { dpo::loss(&pairs) }, Rewards::mean(&pairs)))
+    }
+
+    /// The log-probability of each row's labelled tokens, without dropout.
+    pub fn log_probs(&self, rows: &[&Example]) -> Result<Vec<f64>> {
+        let score =
+            |pass: Pass| self.model.forward(pass.rows, Mode::Inference.into())?.negative_log_probs(&pass.losses);
+        log_probs(rows, &self.packing.run(&self.model, rows, score)?)
+    }
+
+    fn dpo<'a>(&self, reference: Option<&'a [f64]>) -> Option<Dpo<'a>> {
+        assert_eq!(reference.is_some(), self.needs_reference, "the recipe says whether there is a reference");
+        self.beta.map(|beta| Dpo { beta, reference })
     }
 
     /// The norm of all trained weights. An update can overflow although its loss and gradient were finite.
@@ -178,39 +243,6 @@ impl Learner {
     pub(super) fn set_steps(&mut self, steps: usize) {
         self.units.iter_mut().for_each(|unit| unit.optimizer.set_steps(steps as u64));
     }
-}
-
-struct Pass<'a> {
-    rows: &'a [&'a Example],
-    first_token: usize,
-    losses: Tensor,
-    /// The number of labelled tokens in the whole step.
-    labels_in_all: usize,
-}
-
-/// Packs consecutive rows into passes, and returns all of their labelled tokens' losses.
-fn in_passes(
-    model: &Model,
-    mut rows: &[&Example],
-    capacity: usize,
-    mut run: impl FnMut(Pass) -> Result<()> + Send,
-) -> Result<Tensor> {
-    let labels = |rows: &[&Example]| rows.iter().map(|row| row.labelled_tokens()).sum::<usize>();
-    let losses = Tensor::empty(model.device(), DType::F32, &[labels(rows)])?;
-    let (mut first_token, mut first_label) = (0, 0);
-    while !rows.is_empty() {
-        let (mut count, mut tokens) = (1, rows[0].tokens.len());
-        while let Some(next) = rows.get(count).filter(|next| tokens + next.tokens.len() <= capacity) {
-            (count, tokens) = (count + 1, tokens + next.tokens.len());
-        }
-        let pass = rows.split_off(..count).expect("there are that many");
-        let own_losses = losses.narrow(0, first_label, labels(pass))?;
-        first_label += own_losses.len();
-        let pass = Pass { rows: pass, first_token, losses: own_losses, labels_in_all: losses.len() };
-        run_pass(model.device(), || run(pass))?;
-        first_token += tokens;
-    }
-    Ok(losses)
 }
 
 fn mean(losses: &Tensor) -> Result<f64> {

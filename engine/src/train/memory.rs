@@ -54,9 +54,12 @@ impl Recipe<'_> {
         // At worst, every token is labelled.
         let row = |length| Example { tokens: vec![0; length], labelled: (0..length).map(|at| at > 0).collect() };
         let longest = self.longest_row;
-        let rows: Vec<_> =
-            (0..pass_tokens).step_by(longest).map(|first| row(longest.min(pass_tokens - first))).collect();
-        learner.step(&Vec::from_iter(&rows), 0.0)?;
+        let width = self.settings.objective.sequences_per_row();
+        let positions = pass_tokens / width;
+        let lengths = (0..positions).step_by(longest).map(|first| longest.min(positions - first));
+        let rows = Vec::from_iter(lengths.flat_map(|length| vec![row(length); width]));
+        let reference = self.needs_reference().then(|| vec![0.0; rows.len()]);
+        learner.step_against(&Vec::from_iter(&rows), reference.as_deref(), 0.0)?;
         let activations = activation_bytes(&device, lasting_bytes);
         let losses = size_of::<f32>() * step_tokens.max(EVALUATED_ROWS * longest);
         let (conversion, weights_bytes) = (conversion_bytes(self.config), learner.model().weight_bytes().device);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use lanefuse::Tensor;
 
+use super::tensorboard::is_folder_of_events;
 use crate::formats::atomic;
 use crate::system::lock_folder;
 use crate::{Error, Result, Setting};
@@ -82,9 +83,12 @@ impl OutputFolder {
         Ok(())
     }
 
-    /// Hidden files, such as a file manager's or an unfinished write, are no work, and no output has such a name.
+    /// Hidden files, such as a file manager's or an unfinished write, are no work, and no output has such a name. Nor are
+    /// the events of a run that was killed before its first checkpoint.
     fn refuse_earlier_work(&self) -> Result<()> {
-        if self.names()?.iter().all(|name| name.starts_with('.') || name == "lost+found") {
+        let is_no_work =
+            |name: &String| name.starts_with('.') || name == "lost+found" || is_folder_of_events(&self.path.join(name));
+        if self.names()?.iter().all(is_no_work) {
             return Ok(());
         }
         let cannot_resume = self.checkpoints()?.is_empty() && !self.path.join(UNFINISHED).exists();
@@ -111,7 +115,7 @@ impl OutputFolder {
     }
 
     pub fn checkpoint(&self, step: usize) -> PathBuf {
-        self.path.join(format!("{CHECKPOINT_PREFIX}{step}"))
+        checkpoint_in(&self.path, step)
     }
 
     /// Each with its step, oldest first.
@@ -125,16 +129,26 @@ impl OutputFolder {
         Ok(steps.into_iter().map(|step| (step, self.checkpoint(step))).collect())
     }
 
-    /// Removes all but the `count` latest checkpoints up to `step`. Later ones are from before a resumption, and stay.
-    pub fn keep_only(&self, count: usize, step: usize) -> Result<()> {
-        let checkpoints = self.checkpoints()?.into_iter().rev().filter(|(saved, _)| *saved <= step);
-        for (_, path) in checkpoints.skip(count) {
-            // On Windows a checkpoint that somebody is trying out cannot be removed, which is no reason to end the run.
-            if let Err(error) = atomic::remove_folder(&path) {
-                tracing::warn!("{error}");
-            }
-        }
+    /// Of the checkpoints up to `step`, keeps `count`: the latest ones and the `best`. As in transformers, the very latest
+    /// stays beside the best even if that makes two. Later ones are from before a resumption, and stay.
+    pub fn keep_only(&self, count: usize, step: usize, best: Option<usize>) -> Result<()> {
+        let mut steps = Vec::from_iter(self.checkpoints()?.into_iter().map(|(saved, _)| saved));
+        steps.retain(|&saved| saved <= step);
+        let excess = steps.len().saturating_sub(count);
+        steps.pop();
+        steps.into_iter().filter(|&saved| Some(saved) != best).take(excess).for_each(|old| self.remove_checkpoint(old));
         Ok(())
+    }
+
+    /// Removes the checkpoint of `step`, if there is one.
+    pub fn remove_checkpoint(&self, step: usize) {
+        let path = self.checkpoint(step);
+        // On Windows a checkpoint that somebody is trying out cannot be removed, which is no reason to end the run.
+        if path.is_dir()
+            && let Err(error) = atomic::remove_folder(&path)
+        {
+            tracing::warn!("{error}");
+        }
     }
 
     fn names(&self) -> Result<Vec<String>> {
@@ -145,6 +159,11 @@ impl OutputFolder {
             |entries: fs::ReadDir| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect();
         fs::read_dir(&self.path).and_then(names).map_err(Error::io("list", &self.path))
     }
+}
+
+/// Where the output folder `folder` has the checkpoint of `step`.
+pub fn checkpoint_in(folder: &Path, step: usize) -> PathBuf {
+    folder.join(format!("{CHECKPOINT_PREFIX}{step}"))
 }
 
 /// The name and bytes of each tensor.

@@ -17,10 +17,17 @@ pub const MAX_LENGTHS: RangeInclusive<usize> = 2..=1 << 20;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the command's help describes each")]
 pub struct Settings {
+    #[serde(default)]
+    pub objective: Objective,
+    /// Zero unless the objective is DPO.
+    #[serde(default)]
+    pub beta: f64,
     pub dtype: Precision,
     pub learning_rate: f64,
     pub lr_scheduler_type: Schedule,
     pub warmup_steps: usize,
+    #[serde(default)]
+    pub warmup_ratio: f64,
     pub weight_decay: f64,
     /// Zero for no clipping.
     pub max_grad_norm: f64,
@@ -35,6 +42,24 @@ pub struct Settings {
     pub lora_alpha: f64,
     pub lora_dropout: f64,
     pub lora_targets: Vec<String>,
+}
+
+/// What a run minimises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Objective {
+    /// Supervised fine-tuning: the cross-entropy of the labelled tokens.
+    #[default]
+    Sft,
+    /// Direct preference optimisation, on pairs of a chosen and a rejected reply.
+    Dpo,
+}
+
+impl Objective {
+    /// How many consecutive examples make one row of its data. A pair is the chosen one, and then the rejected one.
+    pub fn sequences_per_row(self) -> usize {
+        if self == Self::Dpo { 2 } else { 1 }
+    }
 }
 
 /// The type that a model is trained in. f16 would need loss scaling, and gain nothing.
@@ -127,9 +152,14 @@ impl Settings {
         self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps)
     }
 
+    /// The sequences in those rows.
+    pub fn sequences_per_step(&self) -> usize {
+        self.rows_per_step().saturating_mul(self.objective.sequences_per_row())
+    }
+
     /// The rate of the step that follows `done` of `total`. The first step of a warm-up has the rate 0.
     pub fn rate(&self, done: usize, total: usize) -> f64 {
-        let warmup = self.warmup_steps;
+        let warmup = self.warmup_steps.max((self.warmup_ratio * total as f64).ceil() as usize);
         let progress = done.saturating_sub(warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
         self.learning_rate
             * match self.lr_scheduler_type {
@@ -159,6 +189,15 @@ impl Settings {
         Err(Error::Setting(match self {
             _ if self.rows_per_step() == 0 => {
                 format!("{batch} and {accumulation} must be at least 1")
+            }
+            Self { objective: Objective::Dpo, beta, .. } if !(*beta > 0.0 && (*beta as f32).is_finite()) => {
+                format!("{} is {beta}, but must be finite and above 0", Setting("beta"))
+            }
+            Self { warmup_ratio, .. } if !(0.0..=1.0).contains(warmup_ratio) => {
+                format!("{} is {warmup_ratio}, but must be from 0 to 1", Setting("warmup_ratio"))
+            }
+            Self { warmup_steps: 1.., warmup_ratio, .. } if *warmup_ratio > 0.0 => {
+                format!("{} and {} both set the warm-up; give one", Setting("warmup_steps"), Setting("warmup_ratio"))
             }
             Self { lora_r: 1.., lora_targets, .. } if lora_targets.is_empty() => {
                 format!("{} names no projection", Setting("lora_targets"))

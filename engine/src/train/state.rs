@@ -7,41 +7,28 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::digest;
+use super::dpo::Rewards;
+use super::log::LogEntry;
 use super::settings::Settings;
 use crate::formats::{atomic, json};
 use crate::{Error, Result, Setting};
 
 const FILE: &str = "trainer_state.json";
-const VERSION: u64 = 1;
+/// Version 1 lacks the members that have a default here, and means those defaults.
+const VERSION: u64 = 2;
 /// Counts the changes to how rows become tokens and labels.
 const LABELLING: u32 = 1;
-
-/// A line of the log: a training loss with its step's norm and rate, or an evaluation loss.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct LogEntry {
-    /// The steps done.
-    pub step: usize,
-    /// The same, in passes over the data.
-    pub epoch: f64,
-    /// The mean of the steps since the last entry.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub loss: Option<f64>,
-    /// From before clipping.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub grad_norm: Option<f64>,
-    /// What this step used.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub learning_rate: Option<f64>,
-    /// The mean over the evaluation data's labelled tokens.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub eval_loss: Option<f64>,
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct State {
     pub global_step: usize,
     pub max_steps: usize,
     pub epoch: f64,
+    /// The step of the best checkpoint, which is never removed, and its evaluation loss.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best_global_step: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best_metric: Option<f64>,
     pub log_history: Vec<LogEntry>,
     #[serde(rename = "lanefuse")]
     pub own: Own,
@@ -62,10 +49,24 @@ pub struct Own {
     /// That model, as it was named, if it is a GGUF file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gguf_file: Option<String>,
+    /// Of the weights of the adapter that the run started from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter_checksum: Option<u32>,
+    /// Of the evaluation rows, and the step from which they have been these.
+    #[serde(default)]
+    pub eval_digest: String,
+    #[serde(default)]
+    eval_since: usize,
+    /// The checkpoints that were written only because each was the best so far. They go when a better one comes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub saved_as_best: Vec<usize>,
     /// Another number would round differently.
     pub pass_tokens: usize,
     /// The losses of the steps since the last entry of the log.
     pub unlogged_losses: Vec<f64>,
+    /// In preference training, their rewards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unlogged_rewards: Vec<Rewards>,
     /// The name and bytes of each tensor in the optimiser's file, in order.
     pub optimizer: Vec<(String, usize)>,
     /// The CRC-32 of each file of tensors. Only a checkpoint has any.
@@ -81,12 +82,30 @@ impl State {
             labelling: LABELLING,
             model_digest,
             gguf_file: None,
+            adapter_checksum: None,
+            eval_digest: String::new(),
+            eval_since: 0,
+            saved_as_best: vec![],
             pass_tokens: 0,
             unlogged_losses: vec![],
+            unlogged_rewards: vec![],
             optimizer: vec![],
             checksums: BTreeMap::new(),
         };
-        Self { global_step: 0, max_steps: 0, epoch: 0.0, log_history: Vec::new(), own }
+        Self {
+            global_step: 0,
+            max_steps: 0,
+            epoch: 0.0,
+            best_global_step: None,
+            best_metric: None,
+            log_history: Vec::new(),
+            own,
+        }
+    }
+
+    /// The evaluations that can be compared: those on the rows that the run has now.
+    pub fn evaluations(&self) -> impl Iterator<Item = &LogEntry> {
+        self.log_history.iter().filter(|entry| entry.eval_loss.is_some() && entry.step >= self.own.eval_since)
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -94,9 +113,9 @@ impl State {
         let state: Value =
             serde_json::from_str(&json::read_text(&path)?).map_err(|cause| Error::file(&path, damaged(cause)))?;
         match state["lanefuse"]["version"].as_u64() {
-            Some(VERSION) => serde_json::from_value(state).map_err(damaged),
+            Some(1..=VERSION) => serde_json::from_value(state).map_err(damaged),
             Some(version) => {
-                Err(format!("has format version {version}, and this release reads version {VERSION}; update lanefuse"))
+                Err(format!("has format version {version}, and this release reads up to {VERSION}; update lanefuse"))
             }
             None => Err(format!(
                 "was not written by lanefuse, so the run cannot be resumed; pass its folder as {} instead",
@@ -146,7 +165,11 @@ impl State {
             );
             own.data_digest.clone_from(&asked.data_digest);
         }
-        own.labelling = LABELLING;
+        (own.version, own.labelling) = (VERSION, LABELLING);
+        let has_other_evaluation = own.eval_digest != asked.eval_digest;
+        if has_other_evaluation {
+            (own.eval_digest, own.eval_since) = (asked.eval_digest.clone(), self.global_step + 1);
+        }
         let (saved, given) = (json!(self.own.settings), json!(asked.settings));
         let differences = saved.as_object().into_iter().flatten().filter(|&(name, value)| *value != given[name]);
         let mut differences: Vec<_> = differences
@@ -158,6 +181,12 @@ impl State {
         }
         if self.own.model_digest != asked.model_digest {
             differences.push(format!("{} is not the model that it started from", Setting("model")));
+        }
+        if self.own.adapter_checksum != asked.adapter_checksum {
+            differences.push(format!("it started from another {}, or from none", Setting("adapter")));
+        }
+        if has_other_evaluation && self.best_global_step.is_some() {
+            differences.push(format!("its best checkpoint was chosen on other rows ({})", Setting("eval_data")));
         }
         if differences.is_empty() {
             return Ok(());

@@ -11,19 +11,20 @@ use tempfile::TempDir;
 
 use crate::fixtures::{assert_refused, with};
 use crate::tiny_model::write_model;
-use crate::training::{full, fused, job, lora, random_rows, run};
+use crate::training::{dpo, full, fused, job, lora, random_rows, run};
 
-/// Between them, they have each layout of the optimiser's file.
-fn runs() -> [(&'static str, Settings); 3] {
+/// Between them, they have each layout of the optimiser's file, and each format.
+fn runs() -> [(&'static str, Settings); 4] {
     [
-        ("lora-adamw", Settings { lora_r: 1, ..lora() }),
-        ("full-adamw-8bit", Settings { optim: Optim::AdamW8Bit, ..full() }),
-        ("fused-adafactor", Settings { optim: Optim::Adafactor, ..fused() }),
+        ("version-1/lora-adamw", Settings { lora_r: 1, ..lora() }),
+        ("version-1/full-adamw-8bit", Settings { optim: Optim::AdamW8Bit, ..full() }),
+        ("version-1/fused-adafactor", Settings { optim: Optim::Adafactor, ..fused() }),
+        ("version-2/dpo-adafactor", Settings { optim: Optim::Adafactor, ..dpo(full()) }),
     ]
 }
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoints/version-1").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoints").join(name)
 }
 
 fn four_steps(settings: &Settings, resume: Option<&Resume>) -> (TempDir, Vec<LogEntry>) {
@@ -36,10 +37,12 @@ fn four_steps(settings: &Settings, resume: Option<&Resume>) -> (TempDir, Vec<Log
 }
 
 #[test]
-fn checkpoints_of_version_1_go_on_as_an_unbroken_run_does() {
+fn checkpoints_of_each_version_go_on_as_an_unbroken_run_does() {
     for (name, settings) in runs() {
-        let (resumed, unbroken) =
-            (four_steps(&settings, Some(&Resume::From(fixture(name)))).1, four_steps(&settings, None).1);
+        let ((folder, resumed), (_, unbroken)) =
+            (four_steps(&settings, Some(&Resume::From(fixture(name)))), four_steps(&settings, None));
+        let written = fs::read(folder.path().join("out/checkpoint-2/trainer_state.json")).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap()["lanefuse"]["version"], 2);
         assert_eq!(resumed.len(), 4);
         for (resumed, unbroken) in resumed.iter().zip(unbroken) {
             // They were written on another processor, which may round otherwise.

@@ -19,10 +19,13 @@ use crate::tiny_model::*;
 /// Full fine-tuning in f32, four rows a step.
 pub fn full() -> Settings {
     Settings {
+        objective: Objective::Sft,
+        beta: 0.0,
         dtype: Precision::F32,
         learning_rate: 1e-2,
         lr_scheduler_type: Schedule::Constant,
         warmup_steps: 0,
+        warmup_ratio: 0.0,
         weight_decay: 0.01,
         max_grad_norm: 1.0,
         optim: Optim::AdamW,
@@ -48,6 +51,10 @@ pub fn fused() -> Settings {
     Settings { fused_backward: true, max_grad_norm: 0.0, ..full() }
 }
 
+pub fn dpo(settings: Settings) -> Settings {
+    Settings { objective: Objective::Dpo, beta: 0.1, ..settings }
+}
+
 /// Random tokens, labelled from a random one on.
 pub fn random_row(length: usize, random: &mut Random) -> Example {
     let first = random.range(1..length);
@@ -66,6 +73,7 @@ pub fn job<'a>(device: &'a Device, model: &'a ModelFolder, rows: &'a Rows, setti
     Job {
         device,
         model,
+        adapter: None,
         rows,
         rows_have_changed: false,
         template: None,
@@ -74,22 +82,25 @@ pub fn job<'a>(device: &'a Device, model: &'a ModelFolder, rows: &'a Rows, setti
         checkpointing: true,
         memory: None,
         logging_steps: 1,
+        eval_steps: 0,
+        tensorboard: false,
         saving: Saving::Never,
         save_total_limit: 0,
+        load_best_model_at_end: false,
+        no_merge: false,
     }
 }
 
 pub fn run(job: Job, output: &Path, resume: Option<&Resume>) -> lanefuse_engine::Result<Vec<LogEntry>> {
     let mut trainer = start_training(job, output, resume)?;
     while trainer.step()?.is_some() {}
-    trainer.finish()?;
-    Ok(trainer.log().into())
+    Ok(trainer.finish()?.log)
 }
 
 const LONGEST: usize = 40;
 
 fn learner(device: &str, model: &ModelFolder, settings: &Settings, checkpointing: bool, pass_tokens: usize) -> Learner {
-    let recipe = Recipe { config: model.config(), settings, checkpointing, longest_row: LONGEST };
+    let recipe = Recipe { config: model.config(), adapter: None, settings, checkpointing, longest_row: LONGEST };
     let weights = model.weights().unwrap();
     Learner::new(&Device::open(device).unwrap(), recipe, Source::Saved(&weights), None, pass_tokens).unwrap()
 }
@@ -144,6 +155,8 @@ fn the_schedule_counts_from_zero_and_an_epoch_rounds_up() {
     assert_eq!((log.len(), log[14].step, log[14].epoch), (15, 15, 5.0));
     for (step, rate) in [(1, 0.0), (2, 5e-6), (11, 5e-5), (15, 4.7746e-6)] {
         assert_abs_diff_eq!(log[step - 1].learning_rate.unwrap(), rate, epsilon = 1e-10);
+        let by_ratio = Settings { warmup_steps: 0, warmup_ratio: 0.62, ..settings.clone() };
+        assert_eq!(by_ratio.rate(step - 1, 15), settings.rate(step - 1, 15));
     }
 }
 
@@ -165,6 +178,36 @@ fn a_window_gives_the_same_update_however_it_is_cut_into_passes() {
     let with_dropout =
         |lora_dropout| three_steps(learner("cpu", &model, &Settings { lora_dropout, ..lora() }, true, 1), 7);
     assert!((with_dropout(0.0)[0][1] - with_dropout(0.25)[0][1]).abs() > 1e-3);
+}
+
+#[test]
+fn pairs_give_the_same_update_however_they_are_cut_into_passes_and_with_a_fused_backward_pass() {
+    let (folder, rows) = (TempDir::new().unwrap(), random_rows(8, LONGEST).training);
+    let (model, rows) = (write_model(folder.path(), json!({}), 1), Vec::from_iter(&rows));
+    let figures = |settings: Settings, pass_tokens| {
+        let mut learner = learner("cpu", &model, &dpo(settings.clone()), true, pass_tokens);
+        let reference = (settings.lora_r == 0).then(|| learner.log_probs(&rows).unwrap());
+        let steps = [(); 3].map(|()| learner.step_against(&rows, reference.as_deref(), 1e-3).unwrap());
+        steps.map(|step| [step.loss, step.gradient_norm, step.rewards.unwrap().chosen]).concat()
+    };
+    let unclipped = Settings { fused_backward: false, ..fused() };
+    for (found, expected) in [
+        (figures(full(), 1), figures(full(), 1000)),
+        (figures(lora(), 100), figures(lora(), 1000)),
+        (figures(fused(), 1000), figures(unclipped, 1000)),
+    ] {
+        assert_abs_diff_eq!(found[..], expected[..], epsilon = 1e-4);
+    }
+}
+
+#[test]
+fn a_split_parts_no_pair() {
+    let row = |token| Example { tokens: vec![token], labelled: vec![false] };
+    let rows = Rows::split((0..20).map(row).collect(), 0.25, &dpo(full())).unwrap();
+    assert_eq!((rows.training.len(), rows.evaluation.len()), (14, 6));
+    for pair in rows.training.chunks(2).chain(rows.evaluation.chunks(2)) {
+        assert!(pair[0].tokens[0] % 2 == 0 && pair[1].tokens[0] == pair[0].tokens[0] + 1);
+    }
 }
 
 #[test]
@@ -209,16 +252,16 @@ fn a_fused_backward_pass_refuses_what_needs_the_whole_gradient() {
 fn evaluation_has_no_dropout_and_changes_no_step() {
     let (folder, settings) = (TempDir::new().unwrap(), lora());
     let model = write_model(folder.path(), json!({}), 1);
-    let mut rows = Rows::split(random_rows(80, 12).training, 0.9, 1).unwrap();
+    let mut rows = Rows::split(random_rows(80, 12).training, 0.9, &settings).unwrap();
     assert_eq!((rows.training.len(), rows.evaluation.len()), (8, 72));
     let train = |rows: &Rows, name| run(job(&Device::cpu(), &model, rows, &settings), &folder.path().join(name), None);
     let (evaluations, steps): (Vec<_>, Vec<_>) =
         train(&rows, "with").unwrap().into_iter().partition(|entry| entry.eval_loss.is_some());
-    assert_eq!(Vec::from_iter(evaluations.iter().map(|entry| entry.step)), [2, 4]);
+    assert_eq!(Vec::from_iter(evaluations.iter().map(|entry| entry.step)), [0, 2, 4]);
 
     let merged = ModelFolder::open(folder.path().join("with/merged")).unwrap();
     let held_out = std::mem::take(&mut rows.evaluation);
     let expected = learner("cpu", &merged, &full(), true, 1).step(&Vec::from_iter(&held_out), 0.0).unwrap().loss;
-    assert_abs_diff_eq!(evaluations[1].eval_loss.unwrap(), expected, epsilon = 1e-5);
+    assert_abs_diff_eq!(evaluations[2].eval_loss.unwrap(), expected, epsilon = 1e-5);
     assert_eq!(train(&rows, "without").unwrap(), steps);
 }

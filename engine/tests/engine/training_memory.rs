@@ -12,7 +12,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::tiny_model::{write_model, write_shape};
-use crate::training::{full, fused, job, lora, random_row, random_rows, run};
+use crate::training::{dpo, full, fused, job, lora, random_row, random_rows, run};
 
 fn qwen3(size: &str) -> ModelConfig {
     let (hidden, layers, heads, feed_forward, tied) = match size {
@@ -36,15 +36,16 @@ fn in_bf16(settings: Settings) -> Settings {
 }
 
 fn plan(device: &Device, recipe: Recipe, cap: Option<usize>) -> MemoryPlan {
-    let step_tokens = recipe.settings.rows_per_step() * recipe.longest_row;
+    let step_tokens = recipe.settings.sequences_per_step() * recipe.longest_row;
     Planner { device, recipe, step_tokens, cap }.plan_within(cap.unwrap_or(usize::MAX), None).unwrap()
 }
 
 #[test]
 fn a_run_takes_no_more_than_its_plan_and_its_cap() {
-    let (folder, rows) = (TempDir::new().unwrap(), Rows::split(random_rows(70, 200).training, 0.1, 1).unwrap());
+    let (folder, rows) =
+        (TempDir::new().unwrap(), Rows::split(random_rows(70, 200).training, 0.1, &dpo(full())).unwrap());
     let model = write_model(folder.path(), json!({}), 1);
-    let cases = [(full(), true), (in_bf16(lora()), false), (in_bf16(fused()), true)];
+    let cases = [(full(), true), (in_bf16(lora()), false), (in_bf16(fused()), true), (dpo(full()), true)];
     for (index, (settings, checkpointing)) in cases.iter().enumerate() {
         let device = Device::cpu();
         let job =
@@ -67,22 +68,23 @@ fn rows_of_ever_changing_lengths_stay_within_the_plan() {
         ("4B", full(), true),
         ("0.6B", full(), false),
         ("4B", fused(), true),
+        ("4B", dpo(lora()), true),
     ];
     for (size, settings, checkpointing) in cases {
         let (mut config, settings) = (qwen3(size), in_bf16(settings));
         config.mixers.truncate(4);
         config.feed_forwards.truncate(4);
         for longest_row in [24, 300, 2048] {
-            let recipe = Recipe { config: &config, settings: &settings, checkpointing, longest_row };
+            let recipe = Recipe { config: &config, adapter: None, settings: &settings, checkpointing, longest_row };
             let (plan, device) = (plan(&gpu, recipe, None), dry_twin(&gpu));
             plan.reserve(&device).unwrap();
             let mut learner = Learner::new(&device, recipe, Source::Random(0), None, plan.pass_tokens).unwrap();
             for _ in 0..25 {
                 let shortest = random.pick(&[2, longest_row * 3 / 4, longest_row]);
                 let row = |_| random_row(random.range(shortest..longest_row + 1), &mut random);
-                let rows = Vec::from_iter((0..settings.rows_per_step()).map(row));
+                let rows = Vec::from_iter((0..settings.sequences_per_step()).map(row));
                 learner.step(&Vec::from_iter(&rows), 0.0).unwrap();
-                learner.evaluate(&rows[..1]).unwrap();
+                learner.evaluate(&rows[..settings.objective.sequences_per_row()]).unwrap();
             }
             assert_eq!(device.memory_use().peak, plan.total_bytes, "{size} {checkpointing} {longest_row} {settings:?}");
         }
@@ -102,9 +104,28 @@ fn the_recipes_are_planned_within_their_budgets() {
     ];
     let device = Device::open("sim:gfx1151").unwrap();
     for (size, settings, longest_row, budget) in budgets {
-        let recipe = Recipe { config: &qwen3(size), settings: &in_bf16(settings), checkpointing: true, longest_row };
+        let recipe = Recipe {
+            config: &qwen3(size),
+            adapter: None,
+            settings: &in_bf16(settings),
+            checkpointing: true,
+            longest_row,
+        };
         let plan = plan(&device, recipe, None);
         assert!(plan.total_bytes as f64 <= budget, "{size}: {plan:?}");
+    }
+}
+
+#[test]
+fn preference_training_with_lora_is_planned_within_115_percent_of_fine_tuning() {
+    let (device, config) = (Device::open("sim:gfx1151").unwrap(), qwen3("4B"));
+    for longest_row in [1024, 2048] {
+        let [tuning, preferring] = [in_bf16(lora()), dpo(in_bf16(lora()))].map(|settings| {
+            let recipe =
+                Recipe { config: &config, adapter: None, settings: &settings, checkpointing: true, longest_row };
+            plan(&device, recipe, None).total_bytes as f64
+        });
+        assert!(preferring <= 1.15 * tuning, "{preferring} against {tuning}");
     }
 }
 
@@ -112,7 +133,7 @@ fn the_recipes_are_planned_within_their_budgets() {
 fn memory_is_linear_in_the_length() {
     let (device, config, settings) = (Device::open("sim:gfx1151").unwrap(), qwen3("0.6B"), in_bf16(lora()));
     let [short, long] = [8192, 32_768].map(|longest_row| {
-        let recipe = Recipe { config: &config, settings: &settings, checkpointing: true, longest_row };
+        let recipe = Recipe { config: &config, adapter: None, settings: &settings, checkpointing: true, longest_row };
         let plan = plan(&device, recipe, None);
         (plan.total_bytes - plan.lasting_bytes) / plan.pass_tokens
     });
@@ -122,7 +143,7 @@ fn memory_is_linear_in_the_length() {
 #[test]
 fn a_model_too_large_to_train_in_full_is_offered_lora() {
     let (device, config, settings) = (Device::cpu(), qwen3("32B"), in_bf16(full()));
-    let recipe = Recipe { config: &config, settings: &settings, checkpointing: true, longest_row: 1024 };
+    let recipe = Recipe { config: &config, adapter: None, settings: &settings, checkpointing: true, longest_row: 1024 };
     let planner = Planner { device: &device, recipe, step_tokens: 6 * 1024, cap: None };
     let remedies = |available| match planner.plan_within(available, None) {
         Err(Error::Memory(shortage)) => Vec::from_iter(shortage.remedies.into_iter().map(|remedy| remedy.changes)),

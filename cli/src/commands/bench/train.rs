@@ -1,4 +1,4 @@
-//! Times training steps on full-length rows of random tokens, all of them labelled.
+//! Times training steps on full-length rows of random tokens, all of them labelled. For DPO, a row is two of those.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use lanefuse_engine::data::Example;
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::Planner;
 use lanefuse_engine::model::Source;
-use lanefuse_engine::train::{Learner, Recipe};
+use lanefuse_engine::train::Learner;
 use serde_json::json;
 
 use super::profile::{self, Profile};
@@ -31,13 +31,15 @@ pub struct Train {
 
 pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let flags = &train.flags;
+    flags.threads.start()?;
     let folder = ModelFolder::open(flags.model.as_ref().context("--model is required; its config.json is enough")?)?;
     let device = options.open_device(global)?;
     profile::check_device(train.profile, &device)?;
     let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length);
-    let step_tokens = settings.rows_per_step().saturating_mul(length);
+    let step_tokens = settings.sequences_per_step().saturating_mul(length);
     ensure!(step_tokens <= 1 << 26, "a step would have {step_tokens} tokens; use fewer rows or shorter ones");
-    let recipe = Recipe { config, settings: &settings, checkpointing: flags.checkpointing(), longest_row: length };
+    let adapter = flags.adapter(&folder, &settings)?;
+    let recipe = flags.recipe(&folder, adapter.as_ref(), &settings);
     let plan = Planner { device: &device, recipe, step_tokens, cap: flags.memory }.plan(None)?;
     let weights = folder.has_weights()?.then(|| folder.weights()).transpose()?;
     let source = weights.as_ref().map_or(Source::Random(settings.seed), Source::Saved);
@@ -51,9 +53,13 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
             tokens: (0..length).map(|_| random.range(0..config.vocabulary) as u32).collect(),
             labelled: (0..length).map(|at| at > 0).collect(),
         };
-        let (rows, start): (Vec<_>, _) = ((0..settings.rows_per_step()).map(row).collect(), Instant::now());
+        let rows = Vec::from_iter((0..settings.sequences_per_step()).map(row));
+        let rows = Vec::from_iter(&rows);
+        // A run computes these once, ahead, so they are not timed.
+        let reference = recipe.needs_reference().then(|| learner.log_probs(&rows)).transpose()?;
+        let start = Instant::now();
         // A step ends by reading its loss, so the host's clock covers the device's work and its own.
-        let loss = learner.step(&Vec::from_iter(&rows), settings.learning_rate)?.loss;
+        let loss = learner.step_against(&rows, reference.as_deref(), settings.learning_rate)?.loss;
         ensure!(loss.is_finite(), "the loss is {loss}; try a lower --learning-rate");
         Ok(start.elapsed().as_secs_f64())
     };

@@ -18,6 +18,7 @@ use super::rope::RopeFlags;
 use super::split::{GpuLayers, SplitFlags};
 use crate::global::Global;
 use crate::size;
+use crate::threads::Threads;
 use crate::values::Float;
 
 #[derive(Args, Clone)]
@@ -52,10 +53,8 @@ pub struct ModelFlags {
     /// Another bound on the same; the lower one counts
     #[arg(long, short, value_name = "N", default_value = "2048")]
     batch_size: NonZero<usize>,
-    /// The CPU's threads; -1 for one on each core
-    #[arg(long, short, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i64).range(-1..=1024))]
-    threads: i64,
+    #[command(flatten)]
+    threads: Threads,
     #[command(flatten)]
     split: SplitFlags,
     #[command(flatten)]
@@ -82,9 +81,7 @@ pub struct ModelFlags {
 impl ModelFlags {
     /// Opens the device and reads all but the weights, so that mistakes show before the long wait.
     pub fn open(&self, global: &Global) -> Result<Opened> {
-        if let Ok(threads @ 1..) = usize::try_from(self.threads) {
-            rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
-        }
+        self.threads.start()?;
         let models = self.models(global.open_device()?, |path| ModelFolder::open(path))?;
         let tokenizer = Arc::new(models.folder.adapted_tokenizer(models.adapter.as_ref())?);
         if let Some(draft) = &models.draft {

@@ -10,6 +10,9 @@ use lanefuse_engine::formats::read_text;
 use toml::{Table, Value};
 
 const VERSION: i64 = 1;
+/// A file's setting, and another flag for the same thing, which replaces it from the command line.
+const OUTRANKED: [(&str, &str); 3] =
+    [("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"), ("warmup_ratio", "warmup_steps")];
 
 /// The file's settings as arguments of `train`, which is given with its global flags. `is_given` says which of them,
 /// by their ids, the command line has.
@@ -29,8 +32,7 @@ pub fn arguments(path: &Path, train: &Command, is_given: &dyn Fn(&str) -> bool) 
         let mut words = Vec::new();
         for (key, value) in &table {
             let (flag, arguments) = argument(key, value, train)?;
-            // Steps outrank epochs, but not the command line's.
-            let is_outranked = flag.get_id() == "max_steps" && is_given("num_train_epochs");
+            let is_outranked = OUTRANKED.iter().any(|&(own, given)| flag.get_id() == own && is_given(given));
             if !is_given(flag.get_id().as_str()) && !is_outranked {
                 words.extend(arguments.into_iter().map(OsString::from));
             }

@@ -1,4 +1,4 @@
-//! What a run shows on standard error: a progress bar, the log's lines, and a plot of the loss at the end.
+//! What a run shows: a progress bar, the log's lines, and at the end a plot of the loss and how the model has changed.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use lanefuse::Device;
 use lanefuse::internal::has_true_clock;
 use lanefuse_engine::Bytes;
-use lanefuse_engine::train::{LogEntry, Progress};
+use lanefuse_engine::train::{LogEntry, Outcome, Progress};
 use textplots::{Chart, Plot, Shape};
 
 pub struct Display<'a> {
@@ -56,17 +56,36 @@ impl<'a> Display<'a> {
         let status = format!("{speed}{} left, peak {}", HumanDuration(left), Bytes(self.device.memory_use().peak));
         self.bar.set_message(format!("loss {:.4}, {status}", progress.loss));
         for entry in &progress.logged {
-            let figures = match *entry {
-                LogEntry { loss: Some(loss), grad_norm: Some(norm), learning_rate: Some(rate), .. } => {
-                    format!("loss {loss:.4}, gradient norm {norm:.3}, rate {rate:.2e}")
-                }
-                _ => format!("evaluation loss {:.4}", entry.eval_loss.unwrap_or(f64::NAN)),
-            };
             // Without a terminal there is no bar, so the lines carry its figures.
             let status = if self.bar.is_hidden() { format!("; {status}") } else { String::new() };
-            self.bar.suspend(|| tracing::info!("step {}/{total}: {figures}{status}", entry.step));
+            self.bar.suspend(|| tracing::info!("step {}/{total}: {}{status}", entry.step, figures(entry)));
         }
     }
+}
+
+/// An entry of the log, in words.
+pub fn figures(entry: &LogEntry) -> String {
+    let rewards = entry.rewards().map_or(String::new(), |rewards| {
+        format!(", reward margin {:.3}, accuracy {:.0}%", rewards.margin(), 100.0 * rewards.accuracy)
+    });
+    match *entry {
+        LogEntry { loss: Some(loss), grad_norm: Some(norm), learning_rate: Some(rate), .. } => {
+            format!("loss {loss:.4}{rewards}, gradient norm {norm:.3}, rate {rate:.2e}")
+        }
+        _ => format!("evaluation loss {:.4}{rewards}", entry.eval_loss.unwrap_or(f64::NAN)),
+    }
+}
+
+/// The evaluations of the model as it started and of the result, a line each, as far as the run has them.
+pub fn before_and_after(Outcome { before, after, best, .. }: &Outcome) -> String {
+    let Some(after) = after else { return String::new() };
+    let mut lines = Vec::from_iter(before.iter().map(|before| format!("before: {}", figures(before))));
+    let which = if best.is_some() { format!(" (step {}, the best)", after.step) } else { String::new() };
+    lines.push(format!("after:  {}{which}", figures(after)));
+    if before.as_ref().is_some_and(|before| before.eval_loss < after.eval_loss) {
+        lines.push("The model does worse on the evaluation rows than before; try a lower --learning-rate.".into());
+    }
+    lines.join("\n")
 }
 
 /// The training loss by step, if there are two to draw a line between.

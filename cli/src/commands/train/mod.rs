@@ -3,20 +3,23 @@
 pub mod config;
 mod display;
 mod flags;
+mod step_flags;
 
 use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use display::Display;
-pub use flags::{StepFlags, Train};
+use flags::ReportTo;
+pub use flags::Train;
 use lanefuse_engine::Bytes;
 use lanefuse_engine::data::{Dataset, Report};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::{Planner, load_training_data, start_training};
 use lanefuse_engine::text::Tokenizer;
-use lanefuse_engine::train::{Job, Rows};
+use lanefuse_engine::train::{Job, LogEntry, Objective, Outcome, Rows};
 use serde_json::json;
+pub use step_flags::StepFlags;
 
 use crate::global::Global;
 use crate::interrupt::{Interrupt, Interrupted};
@@ -31,26 +34,32 @@ impl Train {
         self.data.check()?;
         let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
         let output = if self.dry_run { None } else { Some(output?) };
+        self.step.threads.start()?;
         let device = global.open_device()?;
         let (settings, length) = (self.step.settings(&device)?, self.length()?);
 
         let model = self.data.with_template(ModelFolder::open(model)?)?;
-        let (tokenizer, max_length) = (model.tokenizer()?, self.step.max_length);
+        let adapter = self.step.adapter(&model, &settings)?;
+        let (tokenizer, max_length) = (model.adapted_tokenizer(adapter.as_ref())?, self.step.max_length);
         let Dataset { examples, report, template, has_changed, .. } =
-            load_training_data(&self.data.files()?, &model, &tokenizer, max_length)?;
+            load_training_data(&self.data.files()?, &model, &tokenizer, max_length, settings.objective)?;
         let rows = match (&self.eval_data[..], self.eval_split) {
             (paths @ [_, ..], _) => {
                 let files = self.data.other_files(paths)?;
-                let held_out = Dataset::load_with_template(&files, &tokenizer, template.as_ref(), max_length)?;
+                let held_out = match settings.objective {
+                    Objective::Sft => Dataset::load_with_template(&files, &tokenizer, template.as_ref(), max_length)?,
+                    Objective::Dpo => Dataset::load_pairs(&files, &tokenizer, max_length)?,
+                };
                 tracing::info!("evaluation data: {}", held_out.report);
                 Rows { training: examples, evaluation: held_out.examples }
             }
-            ([], Some(fraction)) => Rows::split(examples, fraction, settings.seed)?,
+            ([], Some(fraction)) => Rows::split(examples, fraction, &settings)?,
             ([], None) => Rows { training: examples, evaluation: Vec::new() },
         };
         let job = Job {
             device: &device,
             model: &model,
+            adapter: adapter.as_ref(),
             rows: &rows,
             rows_have_changed: has_changed,
             template: template.as_ref(),
@@ -59,8 +68,12 @@ impl Train {
             checkpointing: self.step.checkpointing(),
             memory: self.step.memory,
             logging_steps: self.logging_steps,
+            eval_steps: self.eval_steps.unwrap_or(0),
+            tensorboard: self.report_to == ReportTo::Tensorboard,
             saving: self.saving(),
             save_total_limit: self.save_total_limit.unwrap_or(0),
+            load_best_model_at_end: self.load_best_model_at_end,
+            no_merge: self.no_merge,
         };
         match output {
             Some(output) => self.train(job, output, &report, global),
@@ -71,8 +84,9 @@ impl Train {
     fn train(&self, job: Job, output: &Path, report: &Report, global: &Global) -> Result<()> {
         let (device, has_adapters, resume) = (job.device, job.settings.lora_r > 0, self.resume());
         let written = match has_adapters {
-            true if job.model.is_gguf() => "the adapter (a GGUF base gets no merged/)",
-            true => "the adapter, and the merged model in merged/,",
+            true if job.merges() => "the adapter, and the merged model in merged/,",
+            true if job.no_merge => "the adapter",
+            true => "the adapter (a GGUF base gets no merged/)",
             false => "the model",
         };
         let mut trainer = start_training(job, output, resume.as_ref())?;
@@ -81,6 +95,10 @@ impl Train {
             _ if resume.is_none() => {}
             (0, _) => tracing::info!("no step has been saved yet, so the run starts from the beginning"),
             (done, total) => tracing::info!("going on after step {done} of {total}"),
+        }
+
+        if let Some(entry) = trainer.prepare()? {
+            tracing::info!("before the first step: {}", display::figures(&entry));
         }
 
         let interrupt = Interrupt::catch("saving a checkpoint after this step")?;
@@ -95,30 +113,32 @@ impl Train {
         }
         let (seconds, speed) = (display.elapsed().as_secs_f64(), display.tokens_per_second());
         drop(display);
-        trainer.finish()?;
+        let (outcome, peak) = (trainer.finish()?, device.memory_use().peak);
 
-        let (log, (steps, _), peak) = (trainer.log(), trainer.steps(), device.memory_use().peak);
+        let Outcome { steps, log, before, after, best } = &outcome;
         if let Some(plot) = display::plot(log) {
             tracing::info!("{plot}");
         }
-        let (loss, eval_loss) =
-            (log.iter().rev().find_map(|entry| entry.loss), log.iter().rev().find_map(|entry| entry.eval_loss));
+        let eval_loss = |entry: &Option<LogEntry>| entry.as_ref()?.eval_loss;
         let summary = json!({
-            "output_dir": output.to_string_lossy(), "steps": steps, "loss": loss, "eval_loss": eval_loss, "seconds": seconds,
+            "output_dir": output.to_string_lossy(), "steps": steps, "loss": log.iter().rev().find_map(|entry| entry.loss),
+            "initial_eval_loss": eval_loss(before), "eval_loss": eval_loss(after),
+            "best_model_checkpoint": best.as_deref().map(Path::to_string_lossy), "seconds": seconds,
             "tokens_per_second": speed, "peak_memory_bytes": peak, "data": report, "log_history": log,
         });
         global.report(&summary, || {
-            format!(
-                "{steps} steps in {seconds:.0} s, peak memory {}; wrote {written} to {}",
-                Bytes(peak),
-                output.display()
-            )
+            let (peak, output, comparison) = (Bytes(peak), output.display(), display::before_and_after(&outcome));
+            format!("{steps} steps in {seconds:.0} s, peak memory {peak}; wrote {written} to {output}\n{comparison}")
         })
     }
 }
 
 fn dry_run(job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -> Result<()> {
-    let shown = job.rows.training.iter().take(PREVIEWED_ROWS);
+    let (sides, legend): (&[&str], _) = match job.settings.objective {
+        Objective::Sft => (&[""], "The model learns what stands between ⟦ and ⟧."),
+        Objective::Dpo => (&[", chosen", ", rejected"], "The replies that are compared stand between ⟦ and ⟧."),
+    };
+    let shown = job.rows.training.iter().take(PREVIEWED_ROWS * sides.len());
     let rows = shown.map(|row| row.preview(tokenizer, "⟦", "⟧")).collect::<Result<Vec<_>, _>>()?;
     // A run that does not fit is still worth looking at.
     let planner = Planner::new(job)?;
@@ -129,9 +149,10 @@ fn dry_run(job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -
     let steps = job.total_steps();
     let summary = json!({"data": report, "rows": rows, "steps": steps, "memory": plan, "fits": refusal.is_none(), "problem": refusal});
     global.report(&summary, || {
-        let mut text = "The model learns what stands between ⟦ and ⟧.\n\n".to_string();
+        let mut text = format!("{legend}\n\n");
         for (index, row) in rows.iter().enumerate() {
-            let _ = writeln!(text, "Row {}:\n{}\n", index + 1, row.trim_end_matches('\n'));
+            let (number, side) = (index / sides.len() + 1, sides[index % sides.len()]);
+            let _ = writeln!(text, "Row {number}{side}:\n{}\n", row.trim_end_matches('\n'));
         }
         format!("{text}{steps} steps, in {plan}\n{}", refusal.as_deref().unwrap_or_default())
     })

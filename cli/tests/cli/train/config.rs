@@ -18,7 +18,7 @@ fn the_shipped_recipes_run_as_they_say() {
     let mut expected = json!({
         "dtype": "bf16", "learning_rate": 5e-5, "lr_scheduler_type": "cosine", "warmup_steps": 10, "weight_decay": 0.01,
         "max_grad_norm": 1.0, "optim": "adamw", "per_device_train_batch_size": 1, "gradient_accumulation_steps": 6,
-        "fused_backward": false, "no_shuffle": false, "seed": 3407,
+        "fused_backward": false, "no_shuffle": false, "seed": 3407, "objective": "sft", "beta": 0.0, "warmup_ratio": 0.0,
         "lora_r": 0, "lora_alpha": 0.0, "lora_dropout": 0.0, "lora_targets": [],
     });
     let full = include_str!("../../../../examples/recipes/full.toml");
@@ -42,6 +42,8 @@ fn the_command_line_takes_precedence() {
         json!([1e-3, 7, ["k_proj"], 2])
     );
     assert_eq!(settings(&workspace, config, "").1, 5);
+    let (found, _) = settings(&workspace, "warmup-steps = 2", "--warmup-ratio 0.5");
+    assert_eq!(json!([found["warmup_steps"], found["warmup_ratio"]]), json!([0, 0.5]));
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn a_simulated_gpu_learns_and_answers() {
 }
 
 #[test]
-fn evaluation_follows_each_epoch() {
+fn evaluation_comes_first_and_follows_each_epoch() {
     let workspace = Workspace::new();
     let losses = |flags: &str, key: &str| {
         let summary = workspace.json(&format!("{TRAIN} --learning-rate 1e-2 --logging-steps 1 {flags}"));
@@ -48,8 +48,8 @@ fn evaluation_follows_each_epoch() {
     // An epoch is one step here, so its evaluation on the same rows is the next step's loss.
     let evaluated = losses("--output-dir a --eval-data rows.jsonl", "eval_loss");
     let trained = losses("--output-dir b", "loss");
-    assert_eq!(evaluated.len(), 3);
-    assert!(evaluated.iter().zip(&trained[1..]).all(|(a, b)| (a - b).abs() < 1e-5), "{evaluated:?} {trained:?}");
+    assert_eq!(evaluated.len(), 4);
+    assert!(evaluated.iter().zip(&trained).all(|(a, b)| (a - b).abs() < 1e-5), "{evaluated:?} {trained:?}");
 
     let split = workspace.json(&format!("{TRAIN} --output-dir c --eval-split 0.25 --per-device-train-batch-size 1"));
     assert!(split["steps"] == 9 && split["eval_loss"].is_f64());

@@ -1,9 +1,12 @@
 //! `train`, and `generate` on what it writes.
 
+mod best;
 mod config;
+mod continuing;
 mod engine_api;
 mod fitting;
 mod learning;
+mod preference;
 mod refusals;
 mod results;
 #[cfg(unix)]
@@ -41,6 +44,12 @@ impl Workspace {
         let line =
             |(prompt, completion): &(_, _)| json!({"prompt": prompt, "completion": completion}).to_string() + "\n";
         fs::write(self.path(name), facts.iter().map(line).collect::<String>()).unwrap();
+    }
+
+    /// Writes the facts to `pairs.jsonl`, each with a wrong answer.
+    fn write_pairs(&self) {
+        let line = |(question, answer)| json!({"instruction": question, "chosen": answer, "rejected": "no idea"});
+        fs::write(self.path("pairs.jsonl"), FACTS.map(|fact| line(fact).to_string()).join("\n")).unwrap();
     }
 
     /// On the CPU, unless `arguments` name a device. `launcher` stands before the command's name.

@@ -46,9 +46,16 @@ fn assert_same_files(workspace: &Workspace, found: &str, expected: &str) {
 /// Each step is saved, so that many kills fall into a save.
 fn survives_kills(flags: &str) {
     let (workspace, mut random) = (Workspace::new(), Random::new(flags.len() as u64));
-    let run = format!(
+    let mut run = format!(
         "{RUN} {flags} --dtype bf16 --max-steps 12 --save-steps 1 --save-total-limit 2 --logging-steps 5 --eval-data rows.jsonl"
     );
+    if flags.contains("dpo") {
+        workspace.write_pairs();
+        run = run.replace("rows.jsonl", "pairs.jsonl");
+    }
+    if flags.contains("--adapter tuned") {
+        workspace.json(&format!("{RUN} --lora-r 2 --lora-dropout 0.1 --max-steps 2 --output-dir tuned"));
+    }
     let step_time = workspace.json(&format!("{run} --output-dir unbroken"))["seconds"].as_f64().unwrap() / 12.0;
     let resumed = format!("{run} --output-dir killed --resume-from-checkpoint");
     let mut kills = 0;
@@ -75,6 +82,37 @@ fn lora_with_dropout_survives_kills() {
     for optim in ["adamw", "adamw_8bit", "adafactor"] {
         survives_kills(&format!("--lora-r 4 --lora-dropout 0.2 --optim {optim}"));
     }
+}
+
+#[test]
+fn preference_training_survives_kills() {
+    ["", "--lora-r 4", "--adapter tuned"].iter().for_each(|flags| survives_kills(&format!("--objective dpo {flags}")));
+}
+
+#[test]
+fn going_on_from_an_adapter_survives_kills() {
+    survives_kills("--adapter tuned --warmup-ratio 0.2");
+}
+
+#[test]
+fn keeping_the_best_checkpoint_survives_kills() {
+    let workspace = Workspace::new();
+    workspace.write_rows("other.jsonl", &[("sky", "green"), ("grass", "white")]);
+    let run = format!(
+        "{RUN} --learning-rate 3e-2 --max-steps 30 --save-steps 7 --save-total-limit 2 --eval-data other.jsonl --eval-steps 1 \
+         --load-best-model-at-end --resume-from-checkpoint"
+    );
+    workspace.json(&format!("{run} --output-dir unbroken"));
+    let resumed = format!("{run} --output-dir killed");
+    for step in [1, 3, 7, 12, 21] {
+        if workspace.checkpoints("killed").last() < Some(&step) {
+            let mut child = start(&mut workspace.command(&resumed), &format!("step {step}/"));
+            child.kill().and_then(|()| child.wait()).unwrap();
+        }
+    }
+    workspace.json(&resumed);
+    assert_same_files(&workspace, "killed", "unbroken");
+    assert!(matches!(workspace.checkpoints("killed")[..], [..28, 30]));
 }
 
 #[test]
@@ -181,9 +219,9 @@ fn another_run_or_a_damaged_checkpoint_is_refused_by_name() {
         workspace.json(&changed(&run, "--model moved"));
         let path = workspace.path("out/checkpoint-4/trainer_state.json");
         let mut state = read_json(&path);
-        state["lanefuse"] = json!({"version": 2});
+        state["lanefuse"] = json!({"version": 3});
         fs::write(path, state.to_string()).unwrap();
-        workspace.refused(&changed(&run, "--model moved"), &["format version 2", "update lanefuse"]);
+        workspace.refused(&changed(&run, "--model moved"), &["format version 3", "update lanefuse"]);
     }
 }
 
