@@ -69,7 +69,8 @@ fn a_row_that_is_no_pair_is_refused_and_a_pair_is_dropped_whole() {
     ] {
         workspace.refused(&preview(&workspace, &row), &["pairs.jsonl, line 1", cause]);
     }
-    let run = preview(&workspace, &json!({"chosen": turns(&["q", "y"]), "rejected": turns(&["q"])}));
+    let run =
+        preview(&workspace, &json!({"chosen": turns(&["a", "b", "q", "y"]), "rejected": turns(&["a", "b", "q"])}));
     workspace.refused(&run, &["no token is labelled"]);
 
     workspace.write_pairs();
