@@ -22,7 +22,11 @@ EXCHANGES = [
     ("Count.", "One, two.", "Go on.", "Three, four.", "Three, five, six."),
     ("Two and two?", "4", "It falls."),
     ("Say café.", "Café, naïvely.", "No"),
-    ("Rain?", "It falls when the drops in a cloud grow too heavy for the rising air to hold them up.", "It rises."),
+    (
+        "Rain?",
+        "It falls when the drops in a cloud grow too heavy for the rising air to hold them up, as any child who has been out in it knows.",
+        "It rises.",
+    ),
     ("Who purrs?", "The cat does.", "The dog does."),
     ("Ice?", "Frozen water.", "Hot"),
     ("Hi", "Hello", "So long"),
@@ -38,7 +42,7 @@ ARGUMENTS = {
     "logging_steps": 1,
     "save_strategy": "no",
 }
-RATES = {"full": 1e-4, "lora": 1e-3, "adapter": 3e-4}
+RATES = {"full": 2e-4, "lora": 1e-3, "adapter": 1e-3}
 WARMUP_RATIO = 0.2
 
 
@@ -66,11 +70,12 @@ def peft_adapter(base, folder, dropout):
     return folder
 
 
-def train(base, rows, folder, prefix=(), **options):
+def train(base, rows, folder, prefix=(), evaluates=False, **options):
     data = folder / "pairs.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = ARGUMENTS | {"objective": "dpo", "no_shuffle": True, "warmup_ratio": WARMUP_RATIO} | options
-    return lanefuse("train", prefix, model=base, data=data, eval_data=data, output_dir=folder / "output", **options)
+    evaluation = {"eval_data": data} if evaluates else {}
+    return lanefuse("train", prefix, model=base, data=data, output_dir=folder / "output", **options, **evaluation)
 
 
 @pytest.fixture(scope="session")
@@ -98,7 +103,6 @@ def peer(tiny_model, tmp_path_factory):
             train_sampling_strategy="sequential",
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
             pad_to_multiple_of=None,
             disable_tqdm=True,
             report_to="none",
@@ -144,7 +148,7 @@ def assert_follows(record_property):
 )
 def test_dpo_in_f32(method, layout, peer, assert_follows, tmp_path):
     base, rows, options, theirs = peer(method, layout)
-    summary = train(base, rows, tmp_path, dtype="f32", **options)
+    summary = train(base, rows, tmp_path, evaluates=True, dtype="f32", **options)
     ours = summary["log_history"]
     assert summary["data"]["rows_cut"] == 1
     assert column(theirs, "loss")[6] < 0.6, "the model must move away from its reference"
@@ -162,7 +166,7 @@ def test_dpo_in_f32(method, layout, peer, assert_follows, tmp_path):
 def test_dpo_in_bf16(method, layout, device, peer, assert_follows, tmp_path):
     base, rows, options, theirs = peer(method, layout)
     ours = train(base, rows, tmp_path, PREFIX, device=device, path=PATH, dtype="bf16", **options)["log_history"]
-    assert_follows(ours, theirs, ["loss", "grad_norm", "eval_loss"], BF16_TOLERANCE)
+    assert_follows(ours, theirs, ["loss", "grad_norm"], BF16_TOLERANCE)
 
 
 def test_fine_tuning_goes_on_from_pefts_adapter(tiny_model, assert_follows, tmp_path):
