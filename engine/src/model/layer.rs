@@ -75,7 +75,10 @@ impl Layer {
 
     /// Everything but the last step, which the backward pass does not need.
     pub fn record(&self, input: &Stream, pass: &Pass) -> Result<Record> {
-        let (middle, mixed, mixer) = self.mix(input, pass)?;
+        self.record_after(self.mix(input, pass)?, pass)
+    }
+
+    fn record_after(&self, (middle, mixed, mixer): (Stream, Tensor, MixerRecord), pass: &Pass) -> Result<Record> {
         let feed_forward = self.feed_forward.record(self.feed_forward_norm.of_stream(&middle), pass)?;
         let fed = self.post.as_ref().map(|_| self.feed_forward.output(&feed_forward, None)).transpose()?;
         let input_gate = match self.post.as_ref().zip(fed.as_ref()) {
@@ -100,6 +103,15 @@ impl Layer {
 
     /// The output alone.
     pub fn infer(&self, input: &Stream, pass: &Pass) -> Result<Stream<'_>> {
+        if let (FeedForward::BesideDense(both), Some(post @ PostNorms { input_gate: None, .. })) =
+            (&self.feed_forward, &self.post)
+        {
+            let (middle, mixed, mixer) = self.mix(input, pass)?;
+            return match both.decode(self.feed_forward_norm.of_stream(&middle))? {
+                Some(fed) => post.feed_forward.onto(&fed, middle.values(), post.scale),
+                None => self.output(&self.record_after((middle, mixed, mixer), pass)?),
+            };
+        }
         let norm = self.feed_forward_norm.of(input.values());
         let Some(experts) = self.feed_forward.fused(norm).filter(|_| self.post.is_none()) else {
             return self.output(&self.record(input, pass)?);

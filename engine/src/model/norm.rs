@@ -97,7 +97,7 @@ impl Norm {
         Ok(self.op().of(input).backward_adding(&output_gradient, gradient, self.weight.gradient.as_ref())?)
     }
 
-    fn op(&self) -> RmsNormLayer<'_> {
+    pub fn op(&self) -> RmsNormLayer<'_> {
         RmsNormLayer { weight: &self.weight.value, offset: self.offset, eps: self.eps }
     }
 }

@@ -1,8 +1,8 @@
 //! Experts beside a dense feed-forward: `norm(dense(norm(x))) + norm(experts(norm(x)))`. The router has a norm of its own,
 //! and each expert's output has a scale.
 
-use lanefuse::internal::{NormedInput, Router, Routing};
-use lanefuse::{DType, Matmul, Tensor};
+use lanefuse::internal::{ExpertLayer, ExpertOptions, NormedInput, Router, Routing};
+use lanefuse::{Activation, DType, Matmul, Tensor};
 
 use super::routed::{self, Routed};
 use crate::Result;
@@ -16,6 +16,8 @@ use crate::model::weight::Weight;
 
 /// The norm before the dense feed-forward is the layer's.
 pub struct BesideDense {
+    /// Of the experts, and of the dense feed-forward too.
+    activation: Activation,
     dense: Dense,
     dense_post_norm: Norm,
     router_norm: Norm,
@@ -46,6 +48,7 @@ impl BesideDense {
     pub fn new(builder: &mut Builder, layer: usize, shape: ExpertsShape, dense: Dense) -> Result<Self> {
         let id = |role: WeightRole| role.in_layer(layer);
         Ok(Self {
+            activation: shape.activation,
             dense,
             dense_post_norm: Norm::new(builder, id(WeightRole::DensePostNorm))?,
             router_norm: Norm::new(builder, id(WeightRole::RouterNorm))?,
@@ -76,6 +79,32 @@ impl BesideDense {
         routing.combine(&rows, None, None, &outputs[1])?;
         let router_input = self.logits.gradient.is_some().then_some(router_input);
         Ok(Record { stream: stream.clone(), dense, router_input, routing, routed, rows, outputs })
+    }
+
+    /// The output in a few launches, if all weights are quantised and on the device, and the input has few tokens.
+    pub fn decode(&self, input: NormedInput) -> Result<Option<Tensor>> {
+        let (stream, Some(routed), shared @ Some(_)) = (input.input, self.routed.quantised(), self.dense.quantised())
+        else {
+            return Ok(None);
+        };
+        let norm = self.experts_norm.op();
+        let layer = ExpertLayer { norm, router: self.router, router_weights: &self.logits.value, routed, shared };
+        if !layer.can_decode(stream) {
+            return Ok(None);
+        }
+        let outputs = [empty_like(stream, stream.shape())?, empty_like(stream, stream.shape())?];
+        let options = ExpertOptions {
+            activation: self.activation,
+            post_norm: input.post_norm,
+            router_norm: Some(self.router_norm.op().weight),
+            shared_norm: Some(input.norm.weight),
+            logit_scale: self.logit_scale,
+            scales: Some(&self.scales.value),
+            shared_out: Some(&outputs[0]),
+            ..ExpertOptions::default()
+        };
+        layer.decode_with(&options, stream, None, &outputs[1])?;
+        self.sum(&outputs).map(Some)
     }
 
     pub fn output(&self, record: &Record) -> Result<Tensor> {
