@@ -56,6 +56,7 @@ def main() -> None:
     model.get_vocab_base_pre = lambda *_: "qwen2"
     model._set_vocab_sentencepiece = model._set_vocab_gpt2
     import_module("conversion.phi").Phi3MiniModel.set_vocab = model._set_vocab_gpt2
+    import_module("conversion.gemma").Gemma4Model.set_vocab = model._set_vocab_gpt2
     sys.argv = ["convert", folder, "--outfile", file, "--outtype", "f32"]
     # It expects Qwen3-Next to have a layer for multi-token prediction.
     sys.argv += ["--no-mtp"] if "qwen3_next" in Path(folder, "config.json").read_text() else []

@@ -185,7 +185,11 @@ def test_rope_flags_mean_what_llama_servers_do(shape, flags, tiny_model, exporte
 def with_random_adapter(folder, adapter, **options):
     """The model with LoRA on every projection, which is saved into `adapter`."""
     base = reference.load(folder)
-    targets = {name.rpartition(".")[2] for name, _ in base.get_decoder().named_modules() if "_proj" in name}
+    names = [name.rpartition(".")[2] for name, _ in base.get_decoder().layers.named_modules()]
+    targets = {name for name in names if "_proj" in name or name == "per_layer_input_gate"}
+    if base.config.model_type == "gemma4":
+        # peft cannot adapt the tower's projections of the same names.
+        options["exclude_modules"] = r".*vision_tower.*"
     if base.config.model_type == "qwen3_next":
         # To peft, the bare names would mean its routed experts too.
         targets = {

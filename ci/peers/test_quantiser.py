@@ -20,6 +20,7 @@ SHAPES = {
     "qwen2": {"hidden_size": 64, "heads": (2, 1), "intermediate_size": 32, "num_hidden_layers": 80},
     # Some layers have no values of their own.
     "gemma4": {"num_hidden_layers": 9, "layer_types": tiny.GEMMA4["layer_types"] * 3, "heads": (4, 1)},
+    "gemma4_sharing": {"hidden_size_per_layer_input": 128},
     "phi4": {"hidden_size": 256, "heads": (4, 1), "num_hidden_layers": 4, "intermediate_size": 32},
     "qwen3moe": WIDE | {"num_experts": 8},
     "qwen35moe": {"heads": (4, 1), "num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4},

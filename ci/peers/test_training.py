@@ -99,7 +99,11 @@ HYBRID_CASES = [
     Case("qwen3next", "f32", "adamw", "lora"),
     Case("qwen3moe_mixed", "f32", "adamw", "lora"),
     Case("qwen35moe", "f32", "adafactor", "full"),
+    Case("gemma4_experts", "f32", "adamw", "full"),
+    Case("gemma4_experts", "f32", "adamw", "lora"),
 ]
+# With checkpointing, these take their shared keys and their layers' inputs from the first pass.
+SHARING_CASES = [Case("gemma4_sharing", "f32", "adamw", method) for method in ("full", "lora")]
 EIGHT_BIT_CASES = [Case("llama", "f32", "adamw_8bit", "full"), Case("qwen3", "bf16", "adamw_8bit", "lora")]
 BF16_CASES = [
     Case("llama", "bf16", "adafactor", "full"),
@@ -157,7 +161,7 @@ def assert_follows(record_property):
 
 @pytest.mark.parametrize(
     ("case", "checkpointing"),
-    [(case, way) for case in CASES for way in CHECKPOINTING]
+    [(case, way) for case in CASES + SHARING_CASES for way in CHECKPOINTING]
     + [(case, CHECKPOINTING[index // 2 % 2]) for index, case in enumerate(HYBRID_CASES)],
     ids=str,
 )

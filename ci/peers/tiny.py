@@ -64,6 +64,15 @@ GEMMA4 = {
     "global_head_dim": 512,
     "sliding_window": 9,
 }
+GEMMA4_WITH_TOWER = GEMMA4 | {
+    "model_type": "gemma4",
+    "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 4},
+    # llama.cpp's converter cuts a Gemma's embedding down to this many rows for our tokenizer.
+    "vocab_size": 299,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 4.0,
+}
 EXPERTS = {"hidden_size": 64, "heads": (4, 2), "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QWEN35 = {
     "hidden_size": 64,
@@ -126,6 +135,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     # With a v_proj in every layer, a head of its own, and no cap.
     "gemma4_plain": GEMMA4
     | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "tie_word_embeddings": False},
+    # As the 26B-A4B.
+    "gemma4_experts": GEMMA4_WITH_TOWER
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 4, "moe_intermediate_size": 32},
+    # As the E2B. Two layers attend to the keys and values of the second, and one to those of the third.
+    "gemma4_sharing": GEMMA4_WITH_TOWER
+    | {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 3}
+    | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 299},
     "qwen3moe": EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True, "head_dim": 64},
     # With a dense layer, and a router that does not normalise. GGUF has neither.
     "qwen3moe_mixed": EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
@@ -158,7 +175,7 @@ FAMILIES = ["llama", "qwen2", "qwen3"]
 # Those with windows, experts or delta nets.
 HYBRID_FAMILIES = ["gemma3", "gemma4", "qwen3moe", "qwen35", "qwen35moe"]
 # Those that differ from one of the above in a few settings or in the layout of their weights.
-VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini", "qwen3next"]
+VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini", "qwen3next", "gemma4_experts", "gemma4_sharing"]
 LONG_VARIANTS = [pytest.param(shape, marks=pytest.mark.long) for shape in VARIANTS]
 
 
@@ -212,7 +229,7 @@ def build_model(folder: Path, shape: str, dtype: str) -> Path:
     settings = {"model_type": shape, "num_hidden_layers": 2, "intermediate_size": 96, **SHAPES[shape]}
     model_type, vision = settings.pop("model_type"), settings.pop("vision_config", None)
     settings["num_attention_heads"], settings["num_key_value_heads"] = settings.pop("heads")
-    settings |= {"vocab_size": 301, "max_position_embeddings": 512}
+    settings = {"vocab_size": 301, "max_position_embeddings": 512} | settings
     settings |= {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     if text_type := settings.pop("text_type", None):
         settings["model_type"] = text_type
@@ -234,14 +251,18 @@ def mean_and_spread(shape: str, name: str, sizes: Sequence[int]) -> tuple[float,
     """transformers' own start would hide faults: its attention is nearly uniform, its biases 0 and its norms 1."""
     if len(sizes) > 1:
         return 0.0, sizes[-1] ** -0.5
-    if name.endswith("model.norm.weight") and shape in ("gemma3", "gemma4", "qwen35", "ministral3"):
+    is_tied = shape in ("gemma3", "gemma4", "gemma4_experts", "gemma4_sharing", "qwen35", "ministral3")
+    if name.endswith("model.norm.weight") and is_tied:
         # Signs at random, or a tied head would only repeat the last token.
         return (-1.0 if shape in ("gemma3", "qwen35") else 0.0), 1.0
     if name.endswith("q_norm.weight") and shape.startswith("gemma4"):
         # Gemma does not scale its scores, so with norms of 1 a query would see one key alone.
         return sizes[0] ** -0.5, 0.2 * sizes[0] ** -0.5
+    if name.endswith("router.scale"):
+        # Its product is divided by the root of this size, and the logits should differ by about 1.
+        return sizes[0] ** 0.5, 0.2 * sizes[0] ** 0.5
     if name.endswith("A_log"):
         # From heads that forget at once to heads that remember the whole prompt.
         return -1.5, 1.5
     is_offset = shape.startswith(("gemma3", "qwen35", "qwen3next")) and "linear_attn" not in name
-    return float(("norm" in name and not is_offset) or name.endswith("layer_scalar")), 0.2
+    return float(("norm" in name and not is_offset) or name.endswith(("layer_scalar", "per_expert_scale"))), 0.2

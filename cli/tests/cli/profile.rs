@@ -21,8 +21,22 @@ fn model(has_experts: bool, layers: usize) -> TempDir {
     if has_experts {
         config.extend(mixture.as_object().unwrap().clone());
     }
+    folder_of(&Value::Object(config))
+}
+
+/// As the 26B-A4B.
+fn gemma4_with_experts(layers: usize) -> TempDir {
+    folder_of(&serde_json::json!({
+        "model_type": "gemma4_text", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64,
+        "num_hidden_layers": layers, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
+        "global_head_dim": 64, "hidden_size_per_layer_input": 0, "max_position_embeddings": 128,
+        "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32,
+    }))
+}
+
+fn folder_of(config: &Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("config.json"), Value::Object(config).to_string()).unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
 }
 
@@ -36,12 +50,14 @@ fn kernels(report: &Value, phase: usize) -> &[Value] {
 
 #[test]
 fn a_decoded_token_takes_few_launches_a_layer() {
-    for (has_experts, expected) in [(false, 6.0), (true, 7.0)] {
+    let models: [fn(usize) -> TempDir; 3] =
+        [|layers| model(false, layers), |layers| model(true, layers), gemma4_with_experts];
+    for (model, expected) in models.into_iter().zip([6.0, 7.0, 9.0]) {
         let [fewer, more] = [2, 4].map(|layers| {
-            let report = json(&bench("model -p 0 -n 2 --type q8_0 --device sim:gfx1151", &model(has_experts, layers)));
+            let report = json(&bench("model -p 0 -n 2 --type q8_0 --device sim:gfx1151", &model(layers)));
             kernels(&report, 0).iter().map(|kernel| kernel["launches"].as_f64().unwrap()).sum::<f64>()
         });
-        assert_eq!((more - fewer) / 2.0, expected, "experts: {has_experts}");
+        assert_eq!((more - fewer) / 2.0, expected);
     }
 }
 

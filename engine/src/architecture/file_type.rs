@@ -114,8 +114,8 @@ impl FileType {
             Self::F32 => return TensorType::Float(DType::F32),
             Self::F16 => return TensorType::Float(DType::F16),
             Self::Bf16 => return TensorType::Float(DType::BF16),
-            // llama-quantize leaves this one as it finds it, which in the releases is bf16.
-            _ if id.role == WeightRole::EmbeddingProjection => return TensorType::Float(DType::BF16),
+            // llama-quantize leaves this one unquantised.
+            _ if id.role == WeightRole::EmbeddingProjection => return TensorType::Float(DType::F32),
             Self::Q8_0 => Q8_0,
             Self::Uniform(kind) => kind,
             Self::Q4KM => mixed(Q4_K),

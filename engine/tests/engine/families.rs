@@ -61,6 +61,8 @@ fn the_real_shapes_have_the_sizes_that_transformers_counts() {
     let (gemma, qwen) = (real_shape("gemma-4-12b"), real_shape("qwen3.5-35b-a3b"));
     assert_eq!([&gemma, &qwen].map(parameters), [11_907_350_320, 34_660_610_688]);
 
+    assert_eq!(parameters(&real_shape("gemma-4-26b-a4b")), 25_233_141_790);
+
     let global = gemma.mixers[5].attention().unwrap();
     assert_eq!(gemma.attentions().filter(|shape| *shape == global).count(), 8);
     assert_eq!((global.head_dim, global.kv_heads, global.window, global.keys_are_values), (512, 1, None, true));

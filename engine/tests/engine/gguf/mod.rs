@@ -3,6 +3,7 @@
 mod damage;
 mod experts;
 mod families;
+mod gemma4;
 mod quantised;
 mod tokenizers;
 
