@@ -24,7 +24,8 @@ EXCHANGES = [
     ("Say café.", "Café, naïvely.", "No"),
     (
         "Rain?",
-        "It falls when the drops in a cloud grow too heavy for the rising air to hold them up, as any child who has been out in it knows.",
+        "It falls when the drops in a cloud grow too heavy for the rising air to hold them up, "
+        "as any child who has been out in it knows.",
         "It rises.",
     ),
     ("Who purrs?", "The cat does.", "The dog does."),
@@ -42,7 +43,7 @@ ARGUMENTS = {
     "logging_steps": 1,
     "save_strategy": "no",
 }
-RATES = {"full": 2e-4, "lora": 1e-3, "adapter": 1e-3}
+RATES = {"full": 2e-4, "lora": 1e-3, "adapter": 3e-3}
 WARMUP_RATIO = 0.2
 
 
