@@ -10,8 +10,9 @@ import subprocess
 import threading
 import urllib.parse
 
+import datasets
 import pytest
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import DatasetCard, try_to_load_from_cache
 
 import tiny
 from programs import BINARY, greedy, lanefuse
@@ -27,8 +28,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         hub.requests.append((self.command, path, self.headers))
-        owner, name, action, *rest = path.removeprefix("/api/models").split("/")[1:]
-        files, file = hub.repositories.get(f"{owner}/{name}"), "/".join(rest[1:])
+        owner, name, action, *rest = re.sub("^(/api/models|/api/datasets|/datasets)", "", path).split("/")[1:]
+        repositories = hub.datasets if re.match("(/api)?/datasets/", path) else hub.repositories
+        files, file = repositories.get(f"{owner}/{name}"), "/".join(rest[1:])
         fault = hub.faults[path].pop() if self.command == "GET" and hub.faults.get(path) else None
         if isinstance(fault, int):
             self.answer(fault, {"Retry-After": 0})
@@ -38,7 +40,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
         elif action == "revision":
             siblings = [{"rfilename": file, "size": len(data)} for file, data in files.items()]
-            self.answer(200, {}, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
+            card = {"cardData": DatasetCard(files["README.md"].decode()).data.to_dict()} if "README.md" in files else {}
+            self.answer(200, {}, json.dumps({"sha": COMMIT, "siblings": siblings, **card}).encode())
         elif action == "resolve" and name == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
         elif file not in files:
@@ -101,7 +104,7 @@ def hub(local, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.sent, server.ranges, server.cut = [], 0, True, 1 << 40
         # By path, the answers to give first: a status, or what changes the file's bytes.
-        server.faults = {}
+        server.faults, server.datasets = {}, {}
         server.repositories = {
             "a/one": {"m-Q5_K_M.gguf": one, "dspark-m-Q5_K_M.gguf": b"wrong"},
             "a/several": {"m-Q5_K_M.gguf": one, "m-Q6_K.gguf": one},
@@ -297,3 +300,93 @@ def test_offline_only_the_cache_is_offered(hub, monkeypatch):
         with pytest.raises(RuntimeError, match=message):
             tokens(model)
     assert hub.requests == []
+
+
+CARD = b"""---
+configs:
+- config_name: main
+  default: true
+  data_files:
+  - split: train
+    path: main/train-*
+  - split: test
+    path: [main/held.csv]
+- config_name: extra
+  data_files: extra/*.jsonl
+---
+"""
+
+
+def table(prompt):
+    return f"Q,completion\n{prompt},Yes\n".encode()
+
+
+@pytest.fixture
+def sets(hub, tmp_path):
+    datasets.Dataset.from_dict({"Q": ["A", "B"], "completion": ["Yes"] * 2}).to_parquet(tmp_path / "part")
+    parts = {"main/train-0.parquet": (tmp_path / "part").read_bytes(), "main/train-1.csv": table("C")}
+    others = {"main/held.csv": table("D"), "extra/rows.jsonl": b'{"Q": "E", "completion": "Yes"}'}
+    hub.datasets = {
+        "a/declared": {"README.md": CARD, **parts, **others},
+        "a/named": {"train.csv": table("A"), "dev.csv": table("B"), "test.csv": table("C"), "LICENSE.txt": b"Free"},
+        "a/gated": {"rows.csv": table("A")},
+        "a/packed": {"README.md": CARD, "main/train-0.json.gz": b"\x1f\x8b"},
+        "a/escaping": {"a\\b.csv": table("A")},
+    }
+    return hub
+
+
+def prompts(local, data):
+    rows = lanefuse("train", model=local / "model", data=data, columns="prompt=Q", dry_run=True)["rows"]
+    return "".join(re.search(r"user\\n\n(.)", row)[1] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected", "files"),
+    [
+        ("a/declared", "ABC", ["train-0.parquet", "train-1.csv"]),
+        ("a/declared:test", "D", ["held.csv"]),
+        ("a/declared:extra/train", "E", ["rows.jsonl"]),
+        ("a/named", "A", ["train.csv"]),
+        ("a/named:validation", "B", ["dev.csv"]),
+    ],
+)
+def test_a_datasets_id_fetches_one_split_and_then_needs_no_network(data, expected, files, sets, local, tmp_path):
+    assert (prompts(local, data), downloaded(tmp_path)) == (expected, files)
+    sets.requests.clear()
+    assert (prompts(local, data), sets.requests) == (expected, [])
+
+
+def test_eval_takes_the_test_split_into_the_usual_cache(sets, local, tmp_path):
+    lanefuse("eval", model=local / "model", data="a/named", columns="prompt=Q")
+    assert downloaded(tmp_path) == ["test.csv"]
+    assert try_to_load_from_cache("a/named", "test.csv", tmp_path / "home with spaces/hub", repo_type="dataset")
+
+
+def test_half_a_split_is_never_taken_for_the_whole(sets, local, monkeypatch):
+    sets.faults[f"/datasets/a/declared/resolve/{COMMIT}/main/train-1.csv"] = [418]
+    with pytest.raises(RuntimeError, match=r"cannot download main/train-1\.csv"):
+        prompts(local, "a/declared")
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        with pytest.raises(RuntimeError, match=r"train-1\.csv is not in the cache"):
+            prompts(local, "a/declared")
+    assert prompts(local, "a/declared") == "ABC"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a/declared:validation", "one of :test, :train"),
+        ("a/declared:other/train", "one of main, extra"),
+        ("a/absent", "no such file or folder, and the hub shows no such dataset"),
+        ("a/absent.csv", "cannot read a/absent.csv"),
+        ("a/gated", "the dataset is gated"),
+        ("a/packed", "is none of CSV"),
+        ("a/escaping", "cannot be kept in the cache"),
+    ],
+)
+def test_a_dataset_that_cannot_be_used_is_refused_before_any_download(data, message, sets, local, tmp_path):
+    with pytest.raises(RuntimeError, match=message):
+        prompts(local, data)
+    assert downloaded(tmp_path) == []

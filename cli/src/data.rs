@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lanefuse_engine::data::{DataFiles, Renaming};
+use lanefuse_engine::data::{DataFiles, Purpose, Renaming};
 use lanefuse_engine::files::ModelFolder;
 
 #[derive(Args)]
 pub struct DataFlags {
-    /// The rows: a file of JSON, JSON Lines or Parquet; repeat it for several
+    /// A file of CSV, TSV, JSON, JSON Lines, Parquet or text, a folder, or a hub id: owner/name[:split]; it may repeat
     #[arg(long)]
     data: Vec<PathBuf>,
     /// Read columns under other names, such as prompt=Question,completion=Answer
@@ -23,18 +23,23 @@ pub struct DataFlags {
 impl DataFlags {
     /// `--data` may come from a recipe, so the parser cannot require it.
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.data.is_empty(), "--data is required: a file of JSON, JSON Lines or Parquet");
+        ensure!(!self.data.is_empty(), "--data is required: a file of rows, a folder, or a dataset's id on the hub");
         Ok(())
     }
 
-    /// The files of `--data`.
+    /// The files of `--data`, to train on.
     pub fn files(&self) -> Result<DataFiles> {
-        self.other_files(&self.data)
+        Ok(DataFiles::find(&self.data, &self.columns)?)
     }
 
-    /// The files of another flag, which are read in the same way.
+    /// The files of `--data`, to judge a model by.
+    pub fn test_files(&self) -> Result<DataFiles> {
+        Ok(DataFiles::find_for(Purpose::Test, &self.data, &self.columns)?)
+    }
+
+    /// The files of `--eval-data`, which are read in the same way.
     pub fn other_files(&self, sources: &[PathBuf]) -> Result<DataFiles> {
-        Ok(DataFiles::find(sources, &self.columns)?)
+        Ok(DataFiles::find_for(Purpose::Validation, sources, &self.columns)?)
     }
 
     /// `model` with the template of `--chat-template-file`, if that is given.

@@ -3,11 +3,16 @@
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use lanefuse::{DType, Device};
-use lanefuse_engine::train::Precision;
+use lanefuse_engine::train::{MAX_LENGTHS, Precision};
 
 /// A number from 1 to `most`.
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
+}
+
+/// The number of tokens that rows are cut to.
+pub fn max_length() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(*MAX_LENGTHS.start() as u64..=*MAX_LENGTHS.end() as u64)
 }
 
 #[derive(Clone, Copy, ValueEnum)]

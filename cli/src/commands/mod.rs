@@ -5,6 +5,7 @@ mod bench;
 mod chat;
 mod completions;
 mod doctor;
+mod eval;
 mod export;
 mod fit;
 mod generate;
@@ -22,7 +23,9 @@ use crate::global::Global;
 pub enum Command {
     /// Fine-tune a model, in full or with LoRA
     Train(Box<train::Train>),
-    /// Continue a prompt, or answer it
+    /// Measure a model's loss and perplexity on some data, and how many of its answers are right
+    Eval(Box<eval::Eval>),
+    /// Continue a prompt, or answer it or a file of them
     Generate(generate::Generate),
     /// Talk with a model
     Chat(chat::Chat),
@@ -53,6 +56,7 @@ impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
         match self {
             Self::Train(command) => command.run(global),
+            Self::Eval(command) => command.run(global),
             Self::Generate(command) => command.run(global),
             Self::Chat(command) => command.run(global),
             Self::Serve(command) => command.run(global),

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::labels::{Labelled, Labeller};
 use super::row::Row;
 use super::source::Record;
-use super::{DataFiles, Example, Report};
+use super::{DataFiles, Example, Report, plain_text};
 use crate::text::{ChatTemplate, Role, Tokenizer};
 use crate::{Error, Result, Setting};
 
@@ -54,11 +54,18 @@ impl Dataset {
         let template = template.or(tokenizer.template().ok()).cloned();
         let has_changed = tokenizer.is_amended || files.paths().len() > 1;
         let mut dataset = Self { examples: Vec::new(), report: Report::default(), template, has_changed };
-        files.paths().iter().try_for_each(|path| dataset.add_file(files, path, &labeller, max_length))?;
+        files.paths().iter().try_for_each(|path| dataset.add_file(files, path, tokenizer, &labeller, max_length))?;
         Ok(dataset)
     }
 
-    fn add_file(&mut self, files: &DataFiles, path: &Path, labeller: &Labeller, max_length: usize) -> Result<()> {
+    fn add_file(
+        &mut self,
+        files: &DataFiles,
+        path: &Path,
+        tokenizer: &Tokenizer,
+        labeller: &Labeller,
+        max_length: usize,
+    ) -> Result<()> {
         let before = self.report.clone();
         let label = |record: &Record| {
             let (row, mut ignored) = record.parse(path)?;
@@ -66,7 +73,12 @@ impl Dataset {
             let labelled = labeller.label(&row).map_err(|cause| record.position.error(path, cause.to_string()))?;
             Ok((labelled, ignored))
         };
-        files.map_rows(path, label, |(rows, ignored)| self.add_row(rows, &ignored, max_length))?;
+        match files.plain_text(path)? {
+            Some(text) => plain_text::rows(&text, tokenizer, max_length)?
+                .into_iter()
+                .for_each(|example| self.push([Labelled { example, ..Labelled::default() }], max_length)),
+            None => files.map_rows(path, label, |(rows, ignored)| self.add_row(rows, &ignored, max_length))?,
+        }
         self.refuse_empty_file(path, &before, max_length)
     }
 

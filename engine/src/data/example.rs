@@ -13,6 +13,11 @@ pub struct Example {
 }
 
 impl Example {
+    /// With every token labelled but the first.
+    pub(crate) fn labelled_throughout(tokens: Vec<u32>) -> Self {
+        Self { labelled: (0..tokens.len()).map(|index| index > 0).collect(), tokens }
+    }
+
     /// How many tokens are labelled.
     pub fn labelled_tokens(&self) -> usize {
         self.labelled.iter().filter(|&&labelled| labelled).count()

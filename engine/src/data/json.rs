@@ -32,8 +32,10 @@ pub(super) fn read(path: &Path, file: File, visit: &mut dyn FnMut(Record) -> Res
         (None, Err(_)) if progress.row_bytes.get() > MAX_ROW_BYTES => Err(progress.position().error(path, too_long())),
         (None, Err(cause)) if cause.is_io() => Err(Error::io("read", path)(cause.into())),
         (None, Err(cause)) => {
-            let problem =
-                format!("not valid JSON: {cause}. A dataset is a JSON array or JSON Lines in UTF-8, or Parquet");
+            let problem = format!(
+                "not valid JSON: {cause}. A dataset is a JSON array or JSON Lines in UTF-8, or Parquet; the name of a \
+                 table must end in .csv or .tsv, and that of plain text in .txt"
+            );
             Err(progress.position().error(path, problem))
         }
     }

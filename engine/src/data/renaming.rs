@@ -5,6 +5,7 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use super::row::COLUMNS;
+use crate::Setting;
 
 /// The columns of preference data, beside `prompt`.
 const PAIR: [&str; 2] = ["chosen", "rejected"];
@@ -52,5 +53,13 @@ pub(super) fn rename(row: &mut Value, renamings: &[Renaming], found: &mut [bool]
         if let Some(replaced) = value.and_then(|value| row.insert(renaming.name.into(), value)) {
             row.insert(format!("{} (replaced)", renaming.name), replaced);
         }
+    }
+}
+
+/// A file must have all of the renamed columns, or else none and not be the only file.
+pub(super) fn check_found(renamings: &[Renaming], found: &[bool], is_only_file: bool) -> Result<(), String> {
+    match found.iter().position(|found| !found).filter(|_| is_only_file || found.contains(&true)) {
+        Some(index) => Err(format!("has no column {:?}, which {} names", renamings[index].in_file, Setting("columns"))),
+        None => Ok(()),
     }
 }

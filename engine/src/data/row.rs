@@ -90,7 +90,9 @@ impl Row {
             return Ok((Self::Text(text), unread(&["text"])));
         } else {
             let found = Vec::from_iter(row.keys().filter(|key| present(row, key).is_some()).take(12));
-            return Err(format!("the row has {found:?}, but needs {LAYOUTS}"));
+            let empty = COLUMNS.iter().filter(|key| row.get(**key).is_some_and(Value::is_null));
+            let empty = String::from_iter(empty.map(|key| format!("; `{key}` is empty")));
+            return Err(format!("the row has {found:?}, but needs {LAYOUTS}{empty}"));
         };
         let mut chat = chat.finish(row)?;
         let mut unread = unread(&[layout, &["system", "tools", "functions"]].concat());

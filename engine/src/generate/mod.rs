@@ -1,5 +1,6 @@
 //! Continues many sequences at once: requests go into a [`Scheduler`], and each of its steps gives [`Event`]s.
 
+mod batch;
 mod constraint;
 mod draft;
 mod generator;
@@ -16,6 +17,7 @@ mod task;
 
 use std::time::Duration;
 
+pub use batch::{Answer, Answering};
 pub use constraint::{Constraint, Vocabulary};
 pub use draft::{Draft, check_draft_tokens};
 pub use generator::Generator;

@@ -1,17 +1,20 @@
-//! Models on the Hugging Face hub, through the cache that transformers uses.
+//! Models and datasets on the Hugging Face hub, through the cache that transformers uses.
 //!
 //! Files go straight into the cache's `snapshots`, as the Python client's do where it may not make links.
 
 mod checksum;
 mod client;
+mod dataset;
 mod gguf;
 mod quantisation;
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{env, io};
 
+pub(crate) use dataset::HubDataset;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub use quantisation::Quantisation;
 use serde::Deserialize;
@@ -47,12 +50,38 @@ impl HubOptions {
     }
 }
 
+/// What a repository holds.
+#[derive(Clone, Copy)]
+enum Kind {
+    Model,
+    Dataset,
+}
+
+impl Kind {
+    /// Its name in the hub's API and in the cache.
+    fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::Dataset => "datasets",
+        }
+    }
+
+    /// What the address of a file starts with.
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Model => "",
+            Self::Dataset => "datasets/",
+        }
+    }
+}
+
 pub(crate) struct HubModel {
+    kind: Kind,
     /// `owner/name`
     repository: String,
     /// What follows a colon, which names a GGUF file.
     tag: Option<String>,
-    /// The model's folder in the cache.
+    /// Its folder in the cache.
     cache: PathBuf,
     client: Client,
     offline: bool,
@@ -69,6 +98,10 @@ struct Revision {
 impl HubModel {
     /// `None` unless `id` has the form `owner/name` or `owner/name:tag`.
     pub(crate) fn new(id: &str) -> Option<Self> {
+        Self::of_kind(Kind::Model, id)
+    }
+
+    fn of_kind(kind: Kind, id: &str) -> Option<Self> {
         let is_name = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -78,9 +111,10 @@ impl HubModel {
         let is_on = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
         let caches = variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from);
         Some(Self {
+            kind,
             repository: repository.into(),
             tag: tag.map(String::from),
-            cache: caches.join(format!("models--{owner}--{name}")),
+            cache: caches.join(format!("{}--{owner}--{name}", kind.plural())),
             client: Client::new(),
             offline: OPTIONS.get().is_some_and(|options| options.offline)
                 || variable("HF_HUB_OFFLINE").is_some_and(is_on),
@@ -167,9 +201,21 @@ impl HubModel {
     }
 
     fn revision(&self, name: &str) -> Result<Revision, Fault> {
-        let route = format!("api/models/{}/revision/{name}?blobs=true", self.repository);
-        let body = self.client.get(&route, 0, None)?.1.into_with_config().limit(MAX_LISTING_BYTES);
-        Ok(serde_json::from_reader(io::BufReader::new(body.reader())).map_err(io::Error::from)?)
+        Ok(serde_json::from_slice(&self.listing(name)?).map_err(io::Error::from)?)
+    }
+
+    /// What the hub says of a revision and its files, in JSON.
+    fn listing(&self, revision: &str) -> Result<Vec<u8>, Fault> {
+        let route = format!("api/{}/{}/revision/{revision}?blobs=true", self.kind.plural(), self.repository);
+        let mut text = Vec::new();
+        self.client
+            .get(&route, 0, None)?
+            .1
+            .into_with_config()
+            .limit(MAX_LISTING_BYTES)
+            .reader()
+            .read_to_end(&mut text)?;
+        Ok(text)
     }
 
     fn has_cached_weights(&self, commit: &str) -> bool {
@@ -251,7 +297,7 @@ impl HubModel {
     }
 
     fn route(&self, revision: &str, name: &str) -> String {
-        format!("{}/resolve/{revision}/{}", self.repository, utf8_percent_encode(name, ESCAPED))
+        format!("{}{}/resolve/{revision}/{}", self.kind.prefix(), self.repository, utf8_percent_encode(name, ESCAPED))
     }
 
     /// Where the cache's folder `part` keeps a file, whose `name` [`stays_inside`].

@@ -5,9 +5,6 @@ use lanefuse::PAGE_TOKENS;
 use crate::architecture::ModelConfig;
 use crate::generate::HostCacheLimits;
 
-/// Without a `ctx_size`, a model's own context is cut to this, since all of it seldom fits beside the weights.
-const DEFAULT_CONTEXT: usize = 16_384;
-
 /// What the caches may hold.
 #[derive(Clone, Copy)]
 pub struct CacheBudget {
@@ -26,6 +23,9 @@ pub struct CacheBudget {
 }
 
 impl CacheBudget {
+    /// Without a `ctx_size`, a model's own context is cut to this, since all of it seldom fits beside the weights.
+    pub const DEFAULT_CONTEXT: usize = 16_384;
+
     /// For one request of `total` tokens.
     pub fn once(total: usize) -> Self {
         Self {
@@ -48,7 +48,7 @@ impl CacheBudget {
     /// The tokens that the setting `ctx_size` stands for. Zero is the model's own limit.
     pub fn total_for(ctx_size: Option<usize>, config: &ModelConfig) -> usize {
         match ctx_size {
-            None => config.max_positions.min(DEFAULT_CONTEXT),
+            None => config.max_positions.min(Self::DEFAULT_CONTEXT),
             Some(0) => config.max_positions,
             Some(tokens) => tokens,
         }

@@ -83,6 +83,18 @@ pub struct Tool {
     pub parameters: Value,
 }
 
+impl Tool {
+    /// From a tool as templates expect it. One without `parameters` takes none.
+    pub fn of(wrapped: &Value) -> Self {
+        let function = &wrapped["function"];
+        let parameters = Some(function["parameters"].clone()).filter(|given| !given.is_null());
+        Self {
+            name: function["name"].as_str().unwrap_or_default().into(),
+            parameters: parameters.unwrap_or_else(|| json!({"additionalProperties": false})),
+        }
+    }
+}
+
 /// How a model writes a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

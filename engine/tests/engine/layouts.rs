@@ -1,5 +1,8 @@
 //! The same conversations in every layout and file format, and the rows that are refused.
 
+mod folders;
+mod tables;
+
 use std::path::Path;
 use std::sync::Arc;
 

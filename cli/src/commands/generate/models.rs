@@ -1,4 +1,4 @@
-//! The flags that say which models `generate`, `chat` and `serve` run, and how.
+//! The flags that say which models `generate`, `chat`, `eval` and `serve` run, and how.
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -81,8 +81,18 @@ pub struct ModelFlags {
 impl ModelFlags {
     /// Opens the device and reads all but the weights, so that mistakes show before the long wait.
     pub fn open(&self, global: &Global) -> Result<Opened> {
+        self.open_with(global, Ok)
+    }
+
+    /// As [`open`](Self::open), with the model as `change` leaves it.
+    pub fn open_with(
+        &self,
+        global: &Global,
+        change: impl FnOnce(ModelFolder) -> Result<ModelFolder>,
+    ) -> Result<Opened> {
         self.threads.start()?;
         let models = self.models(global.open_device()?, |path| ModelFolder::open(path))?;
+        let models = Models { folder: change(models.folder)?, ..models };
         let tokenizer = Arc::new(models.folder.adapted_tokenizer(models.adapter.as_ref())?);
         if let Some(draft) = &models.draft {
             check_draft_tokens(&tokenizer, &draft.tokenizer()?)?;
@@ -113,6 +123,11 @@ impl ModelFlags {
             memory: self.memory,
         };
         Ok(Models { device, folder, adapter, draft, options })
+    }
+
+    /// Whether the flags ask for a type of cache or a draft model, which only generating uses.
+    pub fn has_flags_of_generation(&self) -> bool {
+        self.cache_type_k.or(self.cache_type_v).is_some() || self.model_draft.is_some()
     }
 
     fn model_name(&self) -> Result<PathBuf> {

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use lanefuse::Device;
 use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
-use lanefuse_engine::train::{MAX_LENGTHS, Objective, Optim, Precision, Recipe, Schedule, Settings, defaults};
+use lanefuse_engine::train::{Objective, Optim, Precision, Recipe, Schedule, Settings, defaults};
 use serde::de::DeserializeOwned;
 
-use crate::size;
 use crate::threads::Threads;
+use crate::{size, values};
 
 /// Parses one of `names` as the engine's enum that is stored under that name.
 fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
@@ -34,7 +34,7 @@ pub struct StepFlags {
     beta: Option<f64>,
     /// Rows are cut to this many tokens
     #[arg(long, default_value_t = defaults::MAX_LENGTH)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(*MAX_LENGTHS.start() as u64..=*MAX_LENGTHS.end() as u64))]
+    #[arg(value_parser = values::max_length())]
     pub max_length: usize,
     /// The type of weights, gradients and activations [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long, value_parser = one_of::<Precision>(&["bf16", "f32"]))]

@@ -141,13 +141,7 @@ fn tools(body: &Body) -> Result<Vec<Value>> {
 }
 
 fn calls(body: &Body, tools: &[Value], template: &ChatTemplate) -> Result<Option<Calls>> {
-    let mut tools = Vec::from_iter(tools.iter().map(|tool| &tool["function"]).map(|function| Tool {
-        name: function["name"].as_str().unwrap_or_default().into(),
-        parameters: match &function["parameters"] {
-            Value::Null => json!({"additionalProperties": false}),
-            given => given.clone(),
-        },
-    }));
+    let mut tools = Vec::from_iter(tools.iter().map(Tool::of));
     let mut parallel = body.get("parallel_tool_calls")?.unwrap_or(true);
     let choice = body.get("tool_choice")?.unwrap_or(json!("auto"));
     let required = match (choice.as_str(), choice["function"]["name"].as_str()) {

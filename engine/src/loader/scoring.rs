@@ -1,0 +1,114 @@
+//! Fits a model into memory for forward passes over whole rows, and measures its loss on them.
+
+use lanefuse::internal::{run_pass, set_aside};
+use lanefuse::{DType, Tensor};
+use serde::Serialize;
+
+use super::Models;
+use crate::data::Example;
+use crate::memory::{Supply, activation_bytes, conversion_bytes, counting_twin};
+use crate::model::{Blueprint, Gradients, Lora, Mode, Model, Source, Split};
+use crate::{Bytes, Change, Error, Remedy, Result, Setting, Shortage};
+
+/// Short rows are packed into passes of this many tokens, if those fit. Larger ones are hardly faster.
+const PASS_TOKENS: usize = 4096;
+/// No remedy cuts rows to fewer tokens than this.
+const SHORTEST_REMEDY: usize = 128;
+
+/// How well a model predicts some rows.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Score {
+    /// The mean negative log-probability of the labelled tokens, in nats.
+    pub loss: f64,
+    /// The exponential of the loss.
+    pub perplexity: f64,
+    /// The labelled tokens.
+    pub tokens: usize,
+}
+
+impl Models {
+    /// Loads the weights, scores `rows`, and frees the memory again. `on_pass` hears how many rows each pass took.
+    pub fn score(&self, rows: &[Example], mut on_pass: impl FnMut(usize)) -> Result<Score> {
+        if self.device.target().is_some() && self.options.split.is_some_and(|split| split != Split::default()) {
+            let [layers, experts] = ["n_gpu_layers", "n_cpu_moe"].map(Setting);
+            return Err(Error::Setting(format!(
+                "the loss is measured with the whole model on one device; leave out {layers} and {experts}"
+            )));
+        }
+        let longest = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(1);
+        let (pass_tokens, bytes) = self.fit_passes(longest, rows.iter().map(|row| row.tokens.len()).sum())?;
+        tracing::info!("plan: {} of memory, for {pass_tokens} tokens a pass", Bytes(bytes));
+        self.folder.config().log_long_rope("the longest row", longest);
+        if let Some(cap) = self.options.memory {
+            self.device.set_memory_limit(cap);
+        }
+        set_aside(&self.device, bytes)?;
+        let model = Model::new(&self.device, self.blueprint(longest, Source::Saved(&self.folder.weights()?)))?;
+
+        let (mut rest, mut sum) = (rows, 0.0);
+        while !rest.is_empty() {
+            let mut tokens = 0;
+            let fitting = rest.iter().take_while(|row| {
+                tokens += row.tokens.len();
+                tokens <= pass_tokens
+            });
+            let pass = rest.split_off(..fitting.count()).expect("there are that many");
+            sum += losses(&model, pass)?.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+            if !sum.is_finite() {
+                let problem = "the loss is not finite: the weights are damaged, or their values overflow in this";
+                return Err(Error::Diverged(format!("{problem} {}", Setting("dtype"))));
+            }
+            on_pass(pass.len());
+        }
+        drop(model);
+        self.device.release_cache();
+        let tokens = rows.iter().map(Example::labelled_tokens).sum();
+        let loss = sum / tokens as f64;
+        Ok(Score { loss, perplexity: loss.exp(), tokens })
+    }
+
+    /// The tokens of a pass, and the memory for it. The error has the length of rows that would fit.
+    fn fit_passes(&self, longest: usize, all_tokens: usize) -> Result<(usize, usize)> {
+        let available = Supply::of(&self.device, self.options.memory)?.device;
+        let mut pass_tokens = all_tokens.min(PASS_TOKENS).max(longest);
+        let needed = loop {
+            match self.measure_pass(longest, pass_tokens)? {
+                bytes if bytes <= available => return Ok((pass_tokens, bytes)),
+                bytes if pass_tokens == longest => break bytes,
+                _ => pass_tokens = longest.max(pass_tokens / 2),
+            }
+        };
+        let (mut length, mut remedies) = (longest.next_power_of_two() / 2, Vec::new());
+        while remedies.is_empty() && length >= SHORTEST_REMEDY {
+            let (changes, total_bytes) = (vec![Change::set("max_length", length)], self.measure_pass(length, length)?);
+            remedies.extend((total_bytes <= available).then_some(Remedy { changes, total_bytes }));
+            length /= 2;
+        }
+        let place = (self.options.memory != Some(available)).then(|| self.device.name().into());
+        Err(Error::Memory(Shortage { needed, available, place, remedies }.into()))
+    }
+
+    /// Runs the worst pass on a dry twin of the device: all rows are of the `longest`, and labelled throughout.
+    fn measure_pass(&self, longest: usize, pass_tokens: usize) -> Result<usize> {
+        let twin = counting_twin(&self.device)?;
+        let model = Model::new(&twin, self.blueprint(longest, Source::Blank))?;
+        let lasting = twin.memory_use().in_use;
+        let rows = (0..pass_tokens).step_by(longest).map(|first| vec![0; longest.min(pass_tokens - first)]);
+        losses(&model, &Vec::from_iter(rows.map(Example::labelled_throughout)))?;
+        Ok(lasting + conversion_bytes(self.folder.config()).max(activation_bytes(&twin, lasting)))
+    }
+
+    fn blueprint<'a>(&'a self, positions: usize, source: Source<'a>) -> Blueprint<'a> {
+        let (config, lora) = (self.folder.config(), self.adapter.as_ref().map(Lora::Saved));
+        Blueprint { config, dtype: self.options.dtype, positions, source, lora, gradients: Gradients::None }
+    }
+}
+
+/// The negative log-probability of each labelled token of `rows`.
+fn losses(model: &Model, rows: &[Example]) -> Result<Tensor> {
+    let losses = Tensor::empty(model.device(), DType::F32, &[rows.iter().map(Example::labelled_tokens).sum()])?;
+    run_pass(model.device(), || {
+        model.forward(&Vec::from_iter(rows), Mode::Inference.into())?.negative_log_probs(&losses)
+    })?;
+    Ok(losses)
+}
