@@ -55,7 +55,7 @@ GEMMA3 = {
     "query_pre_attn_scalar": 64,
     "sliding_window": 9,
 }
-GEMMA4 = {
+GEMMA4: dict[str, Any] = {
     "hidden_size": 64,
     "heads": (4, 2),
     "num_hidden_layers": 3,
