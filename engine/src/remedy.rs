@@ -33,7 +33,7 @@ pub enum Change {
     Unset(Setting<'static>),
     /// Serve a GGUF file of this type.
     WeightType(QuantType),
-    /// Train on the model's GGUF file of this name, such as `Q4_K_M`.
+    /// Train on another of the model's GGUF files, such as `Q4_K_M`.
     QuantisedBase(&'static str),
 }
 
@@ -60,7 +60,7 @@ impl fmt::Display for Remedy {
             Change::WeightType(kind) => format!("a GGUF file in {kind}"),
             Change::QuantisedBase(name) => {
                 let and = if index > 0 { "and " } else { "" };
-                format!("{and}a quantised base, the model's {name} GGUF file, as {}", Setting("model"))
+                format!("{and}the model's {name} GGUF file as {}", Setting("model"))
             }
         });
         f.write_str(&Vec::from_iter(words).join(" "))

@@ -36,28 +36,20 @@ struct OutputTensor {
 pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_type: FileType) -> Result<()> {
     refuse_gguf(model)?;
     let file_type = file_type.for_real_weights()?;
-    let config = model.config();
     let adapter = adapter.map(|folder| Adapter::open_for(folder, model)).transpose()?;
+    let base = model.config();
+    let tied = adapter.as_ref().map_or(base.tied, |adapter| adapter.config().leaves_tied(base));
+    let config = &ModelConfig { tied, ..base.clone() };
     let tokenizer = model.adapted_tokenizer(adapter.as_ref())?;
     let weights = model.weights()?;
-    let projections = Vec::from_iter(config.all_projections());
 
     let metadata = other_metadata(model, adapter.as_ref(), Some(&tokenizer), file_type)?;
     write(model, metadata, output, &outputs(config, file_type), |out, file| {
         let (whole, first_row) = config.whole(out.id);
-        let original = Original::new(&weights, config, whole)?;
-        let lora = adapter
-            .as_ref()
-            .zip(projections.iter().find(|one| one.id == whole))
-            .map(|(adapter, projection)| adapter.get(projection));
-        let update = lora.transpose()?.flatten().map(Update::new);
+        let original = Original::new(&weights, adapter.as_ref(), base, whole)?;
         let (convention, column_order) = (config.gguf_convention(out.id), config.gguf_column_order(out.id));
         let row = |stored| {
-            let row = first_row + convention.rows.map_or(stored, |order| order.original(stored));
-            let mut values = original.row(row);
-            if let Some(update) = &update {
-                update.add_to_row(row, &mut values);
-            }
+            let values = original.row(first_row + convention.rows.map_or(stored, |order| order.original(stored)));
             let column = |stored| column_order.map_or(stored, |order| order.original(stored));
             (0..values.len()).map(|stored| convention.values.stored(values[column(stored)])).collect()
         };
@@ -177,45 +169,66 @@ fn other_metadata(
     Ok(metadata)
 }
 
-/// The rows that an output tensor is made from. A vector's rows are its elements.
+/// The rows that an output tensor is made from, with any adapter merged into them. A vector's rows are its elements.
 struct Original<'a> {
     tensor: Tensor<'a>,
     columns: usize,
     /// For the experts' gates or ups: which half of each expert's fused rows they are, and the rows in a half.
     half: Option<(usize, usize)>,
+    update: Option<Update>,
 }
 
 impl<'a> Original<'a> {
-    fn new(weights: &'a Weights, config: &ModelConfig, id: WeightId) -> Result<Self> {
+    fn new(weights: &'a Weights, adapter: Option<&'a Adapter>, config: &ModelConfig, id: WeightId) -> Result<Self> {
         let shape = config.shape(id);
         let half = [WeightRole::ExpertsGate, WeightRole::ExpertsUp].iter().position(|&role| role == id.role);
         let stored = WeightId { role: half.map_or(id.role, |_| WeightRole::ExpertsGateUp), ..id };
-        let tensor = weights.get(&config.name(stored), &config.shape(stored))?;
-        Ok(Self { tensor, columns: shape[1..].last().copied().unwrap_or(1), half: half.map(|half| (half, shape[1])) })
+        let (copy, lora) = match (adapter, id.role) {
+            (None, _) => (None, None),
+            (Some(adapter), WeightRole::Embedding | WeightRole::Head) => (adapter.copy_of(config, id.role)?, None),
+            (Some(adapter), _) => (None, adapter.of_weight(config, stored)?),
+        };
+        // An adapter's copy of a tied embedding leaves the base's to be the head.
+        let stored = if id.role == WeightRole::Head { config.head() } else { stored };
+        Ok(Self {
+            tensor: copy.map_or_else(|| weights.get(&config.name(stored), &config.shape(stored)), Ok)?,
+            columns: shape[1..].last().copied().unwrap_or(1),
+            half: half.map(|half| (half, shape[1])),
+            update: lora.map(Update::new),
+        })
     }
 
     fn row(&self, row: usize) -> Vec<f32> {
         let row = self.half.map_or(row, |(half, rows)| (2 * (row / rows) + half) * rows + row % rows);
         let (dtype, bytes) = (self.tensor.dtype(), self.tensor.bytes());
-        dtype.decode(&bytes[row * self.columns * dtype.size()..][..self.columns * dtype.size()])
+        let mut values = dtype.decode(&bytes[row * self.columns * dtype.size()..][..self.columns * dtype.size()]);
+        if let Some(update) = &self.update {
+            update.add_to_row(row, &mut values);
+        }
+        values
     }
 }
 
-/// What an adapter adds to one weight: `b * a`, with the scale already in `b`.
+/// What an adapter adds to one weight: `b * a`, with the scale already in `b`. Both lie as in [`LoraWeights`].
 struct Update {
     a: Vec<f32>,
     b: Vec<f32>,
+    experts: usize,
     rank: usize,
 }
 
 impl Update {
     fn new(lora: LoraWeights) -> Self {
         let b = lora.b.to_f32().into_iter().map(|value| value * lora.scale).collect();
-        Self { a: lora.a.to_f32(), b, rank: lora.rank }
+        Self { a: lora.a.to_f32(), b, experts: lora.experts, rank: lora.rank }
     }
 
     fn add_to_row(&self, row: usize, values: &mut [f32]) {
-        for (b, a) in self.b[row * self.rank..][..self.rank].iter().zip(self.a.chunks(values.len())) {
+        let Self { experts, rank, .. } = *self;
+        let outputs = self.b.len() / (rank * experts);
+        let (expert, output) = (row / outputs, row % outputs);
+        let b = self.b[output * rank * experts + expert..].iter().step_by(experts);
+        for (b, a) in b.zip(self.a.chunks(values.len()).skip(expert * rank).take(rank)) {
             values.iter_mut().zip(a).for_each(|(value, a)| *value += b * a);
         }
     }

@@ -8,16 +8,16 @@ use serde_json::{Value, json};
 
 use super::adapter::PEFT_PREFIX;
 use super::checkpoint::{NESTED, TEXT};
-use crate::architecture::ModelConfig;
+use crate::architecture::{ModelConfig, WeightRole};
 use crate::formats::atomic;
 use crate::formats::json::{self, Object, one_or_many, optional, present, required};
-use crate::{Error, Result, Setting};
+use crate::{Error, Result};
 
 pub(super) const FILE: &str = "adapter_config.json";
 
 const MAX_RANK: usize = 1 << 16;
 
-const IMPLEMENTED: [&str; 11] = [
+const IMPLEMENTED: [&str; 14] = [
     "peft_type",
     "r",
     "lora_alpha",
@@ -29,10 +29,13 @@ const IMPLEMENTED: [&str; 11] = [
     "alpha_pattern",
     "layers_to_transform",
     "layers_pattern",
+    "target_parameters",
+    "modules_to_save",
+    "ensure_weight_tying",
 ];
 
 /// Options that are notes, or that act only through another option which is checked.
-const HARMLESS: [&str; 11] = [
+const HARMLESS: [&str; 10] = [
     "auto_mapping",
     "base_model_name_or_path",
     "revision",
@@ -42,12 +45,14 @@ const HARMLESS: [&str; 11] = [
     "megatron_core",
     "qalora_group_size",
     "eva_config",
-    "ensure_weight_tying",
     // peft turns this off again for the plain linear layers that these models have.
     "fan_in_fan_out",
 ];
 
-/// Which linear layers have a LoRA adapter, and of what rank and scale.
+/// The modules of which an adapter may hold a trained copy.
+pub(super) const SAVABLE: [&str; 2] = ["embed_tokens", "lm_head"];
+
+/// Which matrices have a LoRA adapter, of what rank and scale, and which are trained in full.
 #[derive(Clone, Debug)]
 pub struct LoraConfig {
     /// The options that are implemented, as peft spells them.
@@ -58,6 +63,11 @@ pub struct LoraConfig {
     rank_stabilised: bool,
     targets: Modules,
     excluded: Modules,
+    /// peft's `target_parameters`, by which it adapts routed experts.
+    parameters: Modules,
+    saved: Modules,
+    /// Whether the copy of a tied embedding is the head too.
+    keeps_tying: bool,
     /// The layers that a list of targets is limited to. Empty means all.
     layers: Vec<usize>,
     rank_overrides: Vec<(Regex, usize)>,
@@ -93,33 +103,10 @@ impl LoraConfig {
         Self::parse(options.into_iter().map(|(key, value)| (key.into(), value)).collect()).map_err(Error::Setting)
     }
 
-    /// As [`new`](Self::new), in the words that make peft adapt the same modules of `model`. Each target must name some.
-    pub fn for_model(model: &ModelConfig, rank: usize, alpha: f64, dropout: f64, targets: &[String]) -> Result<Self> {
-        let config = |targets: &[String]| {
-            let mut config = Self { nested: model.nested, ..Self::new(rank, alpha, dropout, targets)? };
-            if model.nested {
-                // The towers for images and sound have projections of the same names.
-                config.options.insert("exclude_modules".into(), r"model\.(?!language_model\.).*".into());
-            }
-            Ok::<_, Error>(config)
-        };
-        let (targets, modules) = (model.resolve_lora_targets(targets), Vec::from_iter(model.all_projections()));
-        for target in &targets {
-            let alone = config(std::slice::from_ref(target))?;
-            let problem = if model.names_routed_experts(target) {
-                "which in this model means the routed experts too, and those take no adapters"
-            } else if modules.iter().all(|projection| alone.rank_and_scale(&projection.module).is_none()) {
-                "which is no projection of this model"
-            } else {
-                continue;
-            };
-            let known = model.lora_targets().join(", ");
-            return Err(Error::Setting(format!(
-                "{} names {target:?}, {problem}; choose from {known}",
-                Setting("lora_targets")
-            )));
-        }
-        config(&targets)
+    /// The same with some of peft's options set.
+    pub(super) fn with(self, options: impl IntoIterator<Item = (&'static str, Value)>) -> Result<Self> {
+        let options = self.options.into_iter().chain(options.into_iter().map(|(key, value)| (key.into(), value)));
+        Ok(Self { nested: self.nested, ..Self::parse(options.collect()).map_err(Error::Setting)? })
     }
 
     /// Reads the config of the adapter in `folder`. An option that is set and not implemented is refused by name.
@@ -159,10 +146,37 @@ impl LoraConfig {
         if self.excluded.contains(module) || !self.targets.contains(module) || !self.layer_is_chosen(module) {
             return None;
         }
-        let rank = first_match(&self.rank_overrides, module).unwrap_or(self.rank);
-        let alpha = first_match(&self.alpha_overrides, module).unwrap_or(self.alpha);
+        Some(self.size_of(module))
+    }
+
+    /// The same for a parameter, such as `model.layers.0.mlp.experts.down_proj`. peft applies no exclusions to those.
+    pub(super) fn parameter_rank_and_scale(&self, parameter: &str) -> Option<(usize, f32)> {
+        let parameter = &*self.in_peft(parameter);
+        self.parameters.contains(parameter).then(|| self.size_of(parameter))
+    }
+
+    fn size_of(&self, name: &str) -> (usize, f32) {
+        let rank = first_match(&self.rank_overrides, name).unwrap_or(self.rank);
+        let alpha = first_match(&self.alpha_overrides, name).unwrap_or(self.alpha);
         let divisor = if self.rank_stabilised { (rank as f64).sqrt() } else { rank as f64 };
-        Some((rank, (alpha / divisor) as f32))
+        (rank, (alpha / divisor) as f32)
+    }
+
+    /// Whether the adapter holds a trained copy of `model`'s embedding or head, whichever `role` says.
+    pub(crate) fn saves(&self, model: &ModelConfig, role: WeightRole) -> bool {
+        let is_listed =
+            |role: WeightRole| self.saved.contains(&self.in_peft(model.name(role.into()).trim_end_matches(".weight")));
+        if model.tied && self.keeps_tying {
+            return is_listed(WeightRole::Embedding) || is_listed(WeightRole::Head);
+        }
+        is_listed(role)
+    }
+
+    /// Whether `model`'s head is still its embedding with this adapter. As in peft, a copy of either parts the two,
+    /// unless `ensure_weight_tying` is set.
+    pub(crate) fn leaves_tied(&self, model: &ModelConfig) -> bool {
+        let is_copied = self.saves(model, WeightRole::Embedding) || self.saves(model, WeightRole::Head);
+        model.tied && (self.keeps_tying || !is_copied)
     }
 
     /// What the adapter's file calls the tensor that [`Adapter::tensor_names`](super::Adapter::tensor_names) calls `name`.
@@ -170,7 +184,7 @@ impl LoraConfig {
         name.strip_prefix(PEFT_PREFIX).map_or(name.into(), |name| format!("{PEFT_PREFIX}{}", self.in_peft(name)))
     }
 
-    fn in_peft<'a>(&self, name: &'a str) -> Cow<'a, str> {
+    pub(super) fn in_peft<'a>(&self, name: &'a str) -> Cow<'a, str> {
         match name.strip_prefix(TEXT) {
             Some(inner) if self.nested => format!("{NESTED}{inner}").into(),
             _ => name.into(),
@@ -188,9 +202,6 @@ impl LoraConfig {
         if kind != "LORA" {
             return Err(format!("`peft_type` is {kind:?}, but only \"LORA\" is supported"));
         }
-        if options.get("target_parameters").is_some_and(|value| !is_supported("target_parameters", value)) {
-            return Err("`target_parameters` adapts routed experts or routers, which is not supported; merge this adapter with peft".into());
-        }
         if let Some((key, value)) = options.iter().find(|(key, value)| !is_supported(key, value)) {
             return Err(format!("the option {key:?} = {value} is not supported; merge this adapter with peft"));
         }
@@ -198,13 +209,23 @@ impl LoraConfig {
         if one_or_many::<String>(&options, "layers_pattern")?.iter().any(|name| !["", "layers"].contains(&&**name)) {
             return Err("`layers_pattern` must be \"layers\" for these models".into());
         }
+        let [parameters, saved] = ["target_parameters", "modules_to_save"].map(|key| optional(&options, key));
+        let [parameters, saved]: [Vec<String>; 2] = [parameters?, saved?].map(Option::unwrap_or_default);
+        if let Some(name) = saved.iter().find(|name| !SAVABLE.contains(&last_part(name))) {
+            let known = SAVABLE.join(" and ");
+            return Err(format!("`modules_to_save` names {name:?}, but only {known} are supported; merge with peft"));
+        }
+        let usual_targets: &[_] = if parameters.is_empty() { &["q_proj", "v_proj"] } else { &[] };
         let config = Self {
             rank: required(&options, "r")?,
             alpha: required(&options, "lora_alpha")?,
             dropout: optional(&options, "lora_dropout")?.unwrap_or(0.0),
             rank_stabilised: optional(&options, "use_rslora")?.unwrap_or(false),
-            targets: Modules::parse(&options, "target_modules", &["q_proj", "v_proj"])?,
+            targets: Modules::parse(&options, "target_modules", usual_targets)?,
             excluded: Modules::parse(&options, "exclude_modules", &[])?,
+            parameters: Modules::Named(parameters),
+            saved: Modules::Named(saved),
+            keeps_tying: optional(&options, "ensure_weight_tying")?.unwrap_or(false),
             layers: one_or_many(&options, "layers_to_transform")?,
             rank_overrides: overrides(&options, "rank_pattern")?,
             alpha_overrides: overrides(&options, "alpha_pattern")?,
@@ -222,34 +243,6 @@ impl LoraConfig {
     }
 }
 
-impl ModelConfig {
-    /// `targets`, with `all-linear` spelled out: to peft it would mean routers and routed experts too.
-    pub(crate) fn resolve_lora_targets(&self, targets: &[String]) -> Vec<String> {
-        if targets == ["all-linear"] { self.lora_targets() } else { targets.into() }
-    }
-
-    /// The shortest names that together cover all of its projections.
-    fn lora_targets(&self) -> Vec<String> {
-        let mut targets = Vec::new();
-        for projection in self.all_projections() {
-            let mut parts = projection.module.rsplit('.');
-            let (short, parent) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-            let target = if self.names_routed_experts(short) { format!("{parent}.{short}") } else { short.into() };
-            if !targets.contains(&target) {
-                targets.push(target);
-            }
-        }
-        targets
-    }
-
-    /// Whether peft takes `target` for a name of the routed experts.
-    fn names_routed_experts(&self, target: &str) -> bool {
-        let former = self.family.weights.peft_names_of_experts.contains(&target);
-        let routed = self.feed_forwards.iter().any(|feed_forward| feed_forward.experts().is_some());
-        routed && (former || target.split('.').any(|part| part == "experts" || part == "gate_up_proj"))
-    }
-}
-
 impl Modules {
     fn parse(options: &Object, key: &str, default: &[&str]) -> Result<Self, String> {
         Ok(match present(options, key) {
@@ -263,13 +256,19 @@ impl Modules {
     fn contains(&self, module: &str) -> bool {
         match self {
             Self::AllLinear => module.contains("_proj") || module.ends_with(".per_layer_input_gate"),
-            Self::Named(names) => names
-                .iter()
-                .filter_map(|name| module.strip_suffix(name))
-                .any(|before| before.is_empty() || before.ends_with('.')),
+            Self::Named(names) => names.iter().any(|name| is_named(module, name)),
             Self::Matching(pattern) => pattern.is_match(module).unwrap_or(false),
         }
     }
+}
+
+/// Whether `name` is all of `module`'s name, or its last parts.
+pub(super) fn is_named(module: &str, name: &str) -> bool {
+    module.strip_suffix(name).is_some_and(|before| before.is_empty() || before.ends_with('.'))
+}
+
+pub(super) fn last_part(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
 }
 
 fn is_supported(key: &str, value: &Value) -> bool {

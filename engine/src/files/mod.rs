@@ -6,11 +6,13 @@ mod checkpoint;
 mod folder;
 pub(crate) mod gguf;
 mod lora_config;
+mod lora_targets;
 mod sampling;
 mod side_files;
 
 pub use adapter::{Adapter, LoraWeights};
 pub use folder::ModelFolder;
 pub use lora_config::LoraConfig;
+pub(crate) use lora_targets::ExpertTarget;
 pub use sampling::SamplingDefaults;
 pub use side_files::SideFiles;

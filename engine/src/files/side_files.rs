@@ -23,6 +23,14 @@ impl SideFiles {
         self.0.iter().try_for_each(|(name, bytes)| atomic::write_bytes(&folder.join(name), bytes))
     }
 
+    /// Has the config say that the head is not the embedding.
+    pub(crate) fn untie_head(&mut self) {
+        let Some(at) = self.0.iter().position(|(name, _)| name == CONFIG) else { return };
+        let mut config: Object = serde_json::from_slice(&self.0.remove(at).1).expect("`add_json` wrote it");
+        config.insert("tie_word_embeddings".into(), false.into());
+        self.add_json(CONFIG, config);
+    }
+
     fn add(&mut self, name: &str, bytes: impl Into<Vec<u8>>) {
         self.0.push((name.into(), bytes.into()));
     }

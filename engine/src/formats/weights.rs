@@ -17,7 +17,8 @@ use crate::{Error, Result};
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The tensors of one file, or of a set of shards.
+/// The tensors of one file, or of a set of shards. A clone shares their memory maps.
+#[derive(Clone)]
 pub struct Weights {
     /// The one file, the index of the shards, or the first of them.
     path: PathBuf,
@@ -243,6 +244,11 @@ impl Weights {
                 Err(Error::tensor(&self.path, name, "is missing; do the weights belong to the config beside them?"))
             }
         }
+    }
+
+    /// An error about the tensor `name`, which names its file.
+    pub(crate) fn problem_with(&self, name: &str, problem: String) -> Error {
+        Error::tensor(self.entries.get(name).map_or(&self.path, |entry| &self.shards[entry.shard].path), name, problem)
     }
 
     fn error(&self, entry: &Entry, name: &str, problem: String) -> Error {

@@ -9,7 +9,9 @@ use crate::data::{DataFiles, Dataset};
 use crate::files::ModelFolder;
 use crate::memory::Supply;
 use crate::text::Tokenizer;
-use crate::train::{Job, MemoryPlan, Objective, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults};
+use crate::train::{
+    BaseType, Job, MemoryPlan, Objective, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults,
+};
 use crate::{Change, Error, Remedy, Result, Setting, Shortage};
 
 /// Without a cap, passes grow until their activations take this much. Larger ones are hardly faster.
@@ -115,23 +117,37 @@ impl<'a> Planner<'a> {
     /// Why the `least` plan does not fit in `available` bytes, and what would.
     pub fn shortage(&self, least: MemoryPlan, available: usize) -> Result<Shortage> {
         let place = (self.cap != Some(available)).then(|| self.device.name().into());
-        Ok(Shortage { needed: least.total_bytes, available, place, remedies: Vec::from_iter(self.remedy(available)?) })
+        Ok(Shortage { needed: least.total_bytes, available, place, remedies: self.remedies(available)? })
     }
 
-    /// Other settings or, if none would fit, a quantised base with them.
-    fn remedy(&self, available: usize) -> Result<Option<Remedy>> {
-        if let Some(remedy) = self.settings_that_fit(available, false)? {
-            return Ok(Some(remedy));
-        }
-        for (file_type, name) in [(FileType::Q8_0, "Q8_0"), (FileType::Q4KM, "Q4_K_M")] {
+    /// Other settings, and then ever smaller types of the base with them, until one fits without cutting the rows.
+    fn remedies(&self, available: usize) -> Result<Vec<Remedy>> {
+        let cuts_rows = |remedy: &Remedy| {
+            remedy.changes.iter().any(|change| matches!(change, Change::Set(Setting("max_length"), _)))
+        };
+        let mut remedies = Vec::from_iter(self.settings_that_fit(available, false)?);
+        for (base_type, file_type, name) in
+            [(BaseType::Q8_0, FileType::Q8_0, "Q8_0"), (BaseType::Q4KM, FileType::Q4KM, "Q4_K_M")]
+        {
+            if !remedies.iter().all(cuts_rows) || self.recipe.settings.quantize_base == Some(BaseType::Q4KM) {
+                break;
+            }
+            // A file that is quantised already has to be replaced with a smaller one.
+            let settings = &Settings { quantize_base: Some(base_type), ..self.recipe.settings.clone() };
             let config = &self.recipe.config.in_file_type(file_type);
-            let quantised = Planner { recipe: Recipe { config, ..self.recipe }, ..*self };
-            if let Some(mut remedy) = quantised.settings_that_fit(available, true)? {
-                remedy.changes.push(Change::QuantisedBase(name));
-                return Ok(Some(remedy));
+            let (recipe, change) = match self.recipe.config.is_quantised() {
+                false => (Recipe { settings, ..self.recipe }, Change::set("quantize_base", base_type)),
+                true => (Recipe { config, ..self.recipe }, Change::QuantisedBase(name)),
+            };
+            // A base is only worth offering if the same changes are not enough without it.
+            if let Some(mut remedy) = (Planner { recipe, ..*self }).settings_that_fit(available, true)?
+                && remedies.iter().all(|earlier| !earlier.changes.starts_with(&remedy.changes) || !cuts_rows(&remedy))
+            {
+                remedy.changes.push(change);
+                remedies.push(remedy);
             }
         }
-        Ok(None)
+        Ok(remedies)
     }
 
     /// Tries savings one on top of the other, from the one that changes least to the one that changes most.

@@ -33,7 +33,7 @@ pub struct Stage {
 pub struct Builder<'a> {
     pub config: &'a ModelConfig,
     pub stage: Stage,
-    blueprint: Blueprint<'a>,
+    pub blueprint: Blueprint<'a>,
     host_expert_layers: usize,
     rotations: Vec<(Rope, Tensor)>,
     query_scales: Option<(QueryScale, Option<QueryScales>)>,

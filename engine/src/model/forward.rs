@@ -35,7 +35,7 @@ pub struct Forward<'a> {
 impl Forward<'_> {
     /// Writes the negative log-probability of each labelled token to `out`, in f32.
     pub fn negative_log_probs(&self, out: &Tensor) -> Result<()> {
-        self.model.head.score(&self.stream, [&self.labelled, &self.targets], None, out)
+        self.model.head.score(&self.stream, [&self.labelled, &self.targets], self.pass.options.uses_adapters, None, out)
     }
 
     /// Adds the gradient of `sum(weights * negative_log_probs)` to the model's gradients. It writes the negative
@@ -53,7 +53,7 @@ impl Forward<'_> {
             pass.is_training() && weights.len() == labelled.len(),
             "a backward pass needs training, and a weight for each label"
         );
-        model.head.score(&gradient, [&labelled, &targets], Some(weights), out)?;
+        model.head.score(&gradient, [&labelled, &targets], pass.options.uses_adapters, Some(weights), out)?;
         on_gradient(Group::Head)?;
         for (index, (input, record)) in tape.into_iter().enumerate().rev() {
             let layer = &model.layers[index];
@@ -64,7 +64,7 @@ impl Forward<'_> {
         if let Some((weights, record)) = model.layer_inputs.as_ref().zip(layer_inputs) {
             weights.backward(record, &embedding_rows, &gradient, &pass)?;
         }
-        if let Some(table) = model.embedding.trained()
+        if let Some(table) = model.embedding.matrix(pass.options.uses_adapters)?.trained()
             && let Some(table_gradient) = &table.gradient
         {
             model.scale_embedded(&gradient)?;
@@ -198,7 +198,7 @@ impl Model {
     fn embed(&self, tokens: &Range<usize>, pass: &mut Pass) -> Result<(Tensor, Option<layer_inputs::Record>)> {
         let tokens = &pass.indices(tokens)?;
         let stream = Tensor::empty(self.device(), self.dtype(), &[tokens.len(), self.config.hidden])?;
-        self.embedding.gather_rows(tokens, &stream)?;
+        self.embedding.matrix(pass.options.uses_adapters)?.gather_rows(tokens, &stream)?;
         self.scale_embedded(&stream)?;
         let record = self.layer_inputs.as_ref().map(|weights| weights.forward(tokens, &stream, pass)).transpose()?;
         Ok((stream, record.flatten()))

@@ -4,26 +4,24 @@ use lanefuse::internal::ops::soft_cap;
 use lanefuse::{DType, Embedding, Tensor};
 
 use super::builder::Builder;
-use super::matrix::Matrix;
+use super::lora::Table;
 use super::norm::{Norm, Stream};
-use super::tensors::empty_like;
+use super::tensors::rows_of;
 use super::weight::Group;
 use crate::Result;
 use crate::architecture::WeightRole;
 
 pub struct Head {
     norm: Norm,
-    matrix: Matrix,
+    pub table: Table,
     cap: Option<f32>,
 }
 
 impl Head {
-    pub fn new(builder: &mut Builder, embedding: &Matrix) -> Result<Self> {
+    pub fn new(builder: &mut Builder, embedding: &Table) -> Result<Self> {
         builder.start(Group::Head)?;
         let norm = Norm::new(builder, WeightRole::FinalNorm.into())?;
-        let matrix =
-            if builder.config.tied { embedding.clone() } else { builder.matrix(&[WeightRole::Head.into()])? };
-        Ok(Self { norm, matrix, cap: builder.config.logit_cap })
+        Ok(Self { norm, table: Table::head(builder, embedding)?, cap: builder.config.logit_cap })
     }
 
     /// Of the `wanted` rows, or of all.
@@ -31,12 +29,11 @@ impl Head {
         if let Some(wanted) = wanted {
             stream = rows_of(&stream.finish()?, wanted)?.into();
         }
-        let normed = self.norm.of_stream(&stream);
-        let logits =
-            Tensor::empty(normed.input.device(), DType::F32, &[normed.input.shape()[0], self.matrix.shape()[0]])?;
-        match self.matrix.quantised() {
+        let (normed, matrix) = (self.norm.of_stream(&stream), self.table.matrix(true)?);
+        let logits = Tensor::empty(normed.input.device(), DType::F32, &[normed.input.shape()[0], matrix.shape()[0]])?;
+        match matrix.quantised() {
             Some(matrix) => matrix.apply_normed(normed, None, &logits)?,
-            None => self.matrix.apply(&normed.compute()?, None, None, &logits)?,
+            None => matrix.apply(&normed.compute()?, None, None, &logits)?,
         }
         self.cap.map_or(Ok(()), |cap| soft_cap(&logits, cap))?;
         Ok(logits)
@@ -48,25 +45,20 @@ impl Head {
         &self,
         stream: &Tensor,
         [labelled, targets]: [&Tensor; 2],
+        uses_adapters: bool,
         weights: Option<&[f32]>,
         out: &Tensor,
     ) -> Result<()> {
         let picked = rows_of(stream, labelled)?;
-        let normed = self.norm.of(&picked).compute()?;
-        let loss = self.matrix.cross_entropy(&normed, targets).soft_cap(self.cap);
+        let (normed, matrix) = (self.norm.of(&picked).compute()?, self.table.matrix(uses_adapters)?);
+        let loss = matrix.cross_entropy(&normed, targets).soft_cap(self.cap);
         let Some(weights) = weights else { return Ok(loss.run(out)?) };
         let weights = Tensor::from_slice(stream.device(), &[weights.len()], weights)?;
-        let matrix_gradient = self.matrix.trained().and_then(|weight| weight.gradient.as_ref());
+        let matrix_gradient = matrix.trained().and_then(|weight| weight.gradient.as_ref());
         loss.forward_and_backward(out, &weights, &normed, matrix_gradient)?;
         // By now `normed` holds its own gradient, and the stream's values are needed no more.
         let picked_gradient = self.norm.backward(&picked, &normed)?;
         stream.fill_with_zeros()?;
         Ok(Embedding::new(stream, labelled).backward(&picked_gradient, stream)?)
     }
-}
-
-fn rows_of(stream: &Tensor, indices: &Tensor) -> Result<Tensor> {
-    let rows = empty_like(stream, &[indices.len(), stream.shape()[1]])?;
-    Embedding::new(stream, indices).run(&rows)?;
-    Ok(rows)
 }

@@ -45,9 +45,8 @@ use self::builder::{Builder, Stage};
 use self::head::Head;
 use self::layer::Layer;
 use self::layer_inputs::LayerInputs;
-use self::lora::Adapters;
-use self::matrix::Matrix;
-use crate::architecture::{ModelConfig, WeightRole};
+use self::lora::{Adapters, Table};
+use crate::architecture::ModelConfig;
 use crate::{Error, Result, Setting};
 
 /// A model on one or more devices.
@@ -57,7 +56,7 @@ pub struct Model {
     stages: Vec<Stage>,
     dtype: DType,
     positions: usize,
-    embedding: Matrix,
+    embedding: Table,
     layer_inputs: Option<LayerInputs>,
     layers: Vec<Layer>,
     head: Head,
@@ -112,7 +111,7 @@ impl Model {
 
         let last = builders.len() - 1;
         builders[last].start(Group::Embedding)?;
-        let embedding = builders[last].matrix(&[WeightRole::Embedding.into()])?;
+        let embedding = Table::embedding(&mut builders[last])?;
         let layer_inputs =
             config.layer_input_width.map(|width| LayerInputs::new(&mut builders[last], width)).transpose()?;
         for builder in &mut builders {

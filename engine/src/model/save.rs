@@ -5,15 +5,23 @@ use std::path::Path;
 
 use lanefuse::{DType, Matmul, Tensor};
 
+use super::Model;
+use super::lora::{Update, b_as_stored};
 use super::tensors::bytes;
-use super::{Model, NamedWeight};
-use crate::architecture::Projection;
+use crate::architecture::{ModelConfig, Projection, WeightId, WeightRole};
 use crate::files::Adapter;
-use crate::formats::{SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
+use crate::formats::{SHARD_BYTES, TensorSpec, Weights, write_model_weights, write_safetensors};
 use crate::{Error, Result};
 
 /// How many of a weight's elements are merged at a time, so that saving needs less memory than a training pass.
 const MERGED_ELEMENTS: usize = 1 << 20;
+
+/// Where a weight's values are, before an adapter is merged into them.
+enum Values<'a> {
+    Loaded(&'a Tensor),
+    /// In the base's files, under this name. The model has them quantised.
+    Original(&'a Weights, String),
+}
 
 impl Model {
     /// Whether it has LoRA adapters.
@@ -21,33 +29,74 @@ impl Model {
         self.last_stage().adapters.is_some()
     }
 
-    /// Writes the weights into `folder`, with any adapters merged into them.
+    /// Whether [`save_weights`](Self::save_weights) writes one matrix for both the embedding and the head.
+    pub fn is_tied(&self) -> bool {
+        let adapters = self.last_stage().adapters.as_ref();
+        adapters.map_or(self.config.tied, |adapters| adapters.config.leaves_tied(&self.config))
+    }
+
+    /// Writes the weights into `folder`, with any adapters merged into them. Of those that were quantised as they were
+    /// loaded, it takes the originals.
     pub fn save_weights(&self, folder: &Path) -> Result<()> {
-        if !self.config.quantised.is_empty() {
-            return Err(Error::Setting("quantised weights cannot be saved as safetensors".into()));
-        }
-        let all = Vec::from_iter(self.stages.iter().flat_map(|stage| stage.weights.iter().chain(&stage.constants)));
-        let in_file_order = self.in_file_order(|projection| self.config.name(projection.id));
-        write_model_weights(folder, &specs(all.iter().copied()), SHARD_BYTES, |index| {
-            let NamedWeight { name, value, .. } = all[index];
-            let adapters = self.last_stage().adapters.as_ref().zip(name.strip_suffix(".weight"));
-            let bytes = match adapters.and_then(|(adapters, module)| adapters.of_module(module)) {
-                Some((matrices, scale)) => merged(value, matrices, scale),
-                None => bytes(value),
+        let (config, adapters) = (&self.config, self.last_stage().adapters.as_ref());
+        let loaded = self.stages.iter().flat_map(|stage| stage.weights.iter().chain(&stage.constants));
+        let loaded = BTreeMap::from_iter(loaded.map(|weight| (&weight.name, &weight.value)));
+        let originals = adapters.and_then(|adapters| adapters.originals.as_ref());
+        let values_of = |id: WeightId| {
+            let (copy, name) = match id.role {
+                WeightRole::Embedding => (self.embedding.copy(), config.name(id)),
+                WeightRole::Head => (self.head.table.copy(), config.name(config.head())),
+                _ => (None, config.name(id)),
             };
-            Ok(in_file_order(name, bytes?))
+            match (copy.or(loaded.get(&name).copied()), originals) {
+                (Some(tensor), _) => Ok(Values::Loaded(tensor)),
+                (None, Some(originals)) => Ok(Values::Original(originals, name)),
+                (None, None) => Err(Error::Setting("quantised weights cannot be saved as safetensors".into())),
+            }
+        };
+        let ids = ModelConfig { tied: self.is_tied(), ..config.clone() }.weights();
+        let values = ids.iter().copied().map(values_of).collect::<Result<Vec<_>>>()?;
+        let spec = |(&id, values): (&WeightId, &Values)| TensorSpec {
+            name: config.name(id),
+            dtype: if let Values::Loaded(tensor) = values { tensor.dtype() } else { self.dtype },
+            shape: config.shape(id),
+        };
+        let specs = Vec::from_iter(ids.iter().zip(&values).map(spec));
+        let in_file_order = self.in_file_order(|projection| config.name(projection.id));
+        write_model_weights(folder, &specs, SHARD_BYTES, |index| {
+            let update = adapters.map(|adapters| adapters.update(config, ids[index])).transpose()?.flatten();
+            Ok(in_file_order(&specs[index].name, self.merged(&values[index], &specs[index].shape, update)?))
         })
     }
 
     /// Writes the adapters, if there are any, and their config into `folder`.
     pub fn save_adapters(&self, folder: &Path, base_model: &str) -> Result<()> {
         let Some(adapters) = &self.last_stage().adapters else { return Ok(()) };
-        let weights = adapters.weights();
-        let mut specs = specs(weights);
-        specs.iter_mut().for_each(|spec| spec.name = adapters.config.stored_name(&spec.name));
-        let in_file_order = self.in_file_order(|projection| Adapter::tensor_names(&projection.module)[1].clone());
-        let stored = |index: usize| Ok(in_file_order(&weights[index].name, bytes(&weights[index].value)?));
-        write_safetensors(&folder.join(Adapter::WEIGHTS_FILE), &specs, stored)?;
+        let mut tensors = Vec::from_iter(adapters.weights().iter().map(|weight| (weight.name.clone(), &weight.value)));
+        // peft saves a tied copy under both of its names.
+        let head = Adapter::copy_name(&self.config.name(WeightRole::Head.into()));
+        tensors.extend(self.embedding.copy().filter(|_| self.is_tied()).map(|copy| (head, copy)));
+
+        let name_of_b = |module: &str| Adapter::tensor_names(module)[1].clone();
+        let experts = (0..self.config.layers()).flat_map(|layer| adapters.config.expert_targets(&self.config, layer));
+        let experts = BTreeMap::from_iter(experts.map(|target| (name_of_b(&target.module), target)));
+        let spec = |(name, tensor): &(String, &Tensor)| TensorSpec {
+            name: adapters.config.stored_name(name),
+            dtype: tensor.dtype(),
+            shape: if experts.contains_key(name) {
+                vec![tensor.shape()[1], tensor.shape()[0]]
+            } else {
+                tensor.shape().into()
+            },
+        };
+        let in_file_order = self.in_file_order(|projection| name_of_b(&projection.module));
+        write_safetensors(&folder.join(Adapter::WEIGHTS_FILE), &Vec::from_iter(tensors.iter().map(spec)), |index| {
+            let (name, tensor) = &tensors[index];
+            match experts.get(name) {
+                Some(target) => b_as_stored(target, tensor),
+                None => Ok(in_file_order(name, bytes(tensor)?)),
+            }
+        })?;
         adapters.config.write(folder, base_model)
     }
 
@@ -60,26 +109,41 @@ impl Model {
             None => bytes,
         }
     }
-}
 
-fn specs<'a>(weights: impl IntoIterator<Item = &'a NamedWeight>) -> Vec<TensorSpec> {
-    let spec = |NamedWeight { name, value, .. }: &NamedWeight| TensorSpec {
-        name: name.clone(),
-        dtype: value.dtype(),
-        shape: value.shape().into(),
-    };
-    weights.into_iter().map(spec).collect()
-}
-
-/// Summed in f32, and rounded once.
-fn merged(weight: &Tensor, [a, b]: [&Tensor; 2], scale: f32) -> Result<Vec<u8>> {
-    let (rows, step) = (weight.shape()[0], MERGED_ELEMENTS.div_ceil(weight.shape()[1]));
-    let mut all = Vec::new();
-    for first in (0..rows).step_by(step) {
-        let part = |tensor: &Tensor| tensor.narrow(0, first, step.min(rows - first));
-        let sum = part(weight)?.to_dtype(DType::F32)?;
-        Matmul::new(&part(b)?, a).scale(scale).addend(&sum).run(&sum)?;
-        all.extend(bytes(&sum.to_dtype(weight.dtype())?)?);
+    /// The bytes of a weight of `shape` plus `update`, summed in f32 and rounded once.
+    fn merged(&self, values: &Values, shape: &[usize], update: Option<Update>) -> Result<Vec<u8>> {
+        let (&columns, rows) = shape.split_last().expect("a weight has an axis");
+        let (rows, mut all) = (rows.iter().product::<usize>(), Vec::new());
+        let mut merge = |rows_of: &dyn Fn(usize, usize) -> Result<Tensor>| -> Result<()> {
+            // No piece has the rows of two experts.
+            let (outputs, step) = (shape[shape.len() - 2], MERGED_ELEMENTS.div_ceil(columns));
+            let pieces = (0..rows / outputs).flat_map(|at| (0..outputs).step_by(step).map(move |first| (at, first)));
+            for (expert, first) in pieces {
+                let count = step.min(outputs - first);
+                let sum = rows_of(expert * outputs + first, count)?.to_dtype(DType::F32)?;
+                if let Some(Update { a, b, scale }) = &update {
+                    let (a, b) = (a.select(0, expert)?, b.select(0, expert)?.narrow(0, first, count)?);
+                    Matmul::new(&b, &a).scale(*scale).addend(&sum).run(&sum)?;
+                }
+                all.extend(bytes(&sum.to_dtype(self.dtype)?)?);
+            }
+            Ok(())
+        };
+        match values {
+            Values::Loaded(tensor) if update.is_none() => return bytes(tensor),
+            Values::Loaded(tensor) => {
+                merge(&|first, count| Ok(tensor.reshape(&[rows, columns])?.narrow(0, first, count)?))?;
+            }
+            Values::Original(originals, name) => {
+                let original = originals.get(name, shape)?;
+                merge(&|first, count| {
+                    let piece = Tensor::empty(self.device(), original.dtype(), &[count, columns])?;
+                    let row_bytes = columns * original.dtype().size();
+                    piece.write_bytes(&original.bytes()[first * row_bytes..][..count * row_bytes])?;
+                    Ok(piece)
+                })?;
+            }
+        }
+        Ok(all)
     }
-    Ok(all)
 }

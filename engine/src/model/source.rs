@@ -3,19 +3,22 @@
 use lanefuse::internal::ops::fill_normal;
 use lanefuse::internal::{Blocks, Random};
 use lanefuse::{QuantMatrix, QuantType, Tensor};
+use rayon::prelude::*;
 
 use super::blueprint::{Blueprint, Source};
 use super::tensors::load;
 use crate::Result;
 use crate::architecture::{WeightId, WeightRole};
-use crate::formats::Floats;
-use crate::formats::gguf::random_blocks;
+use crate::formats::gguf::{TensorType, random_blocks};
+use crate::formats::{Floats, Weights};
 
 /// A random quantised matrix repeats after this many rows, since they are drawn on the host.
 const RANDOM_ROWS: usize = 509;
+/// Rows are quantised in parallel and uploaded, this many at a time.
+const QUANTISED_ROWS: usize = 4096;
 
 /// In each of these, `index` gives a random weight its own seed.
-impl Blueprint<'_> {
+impl<'a> Blueprint<'a> {
     /// Sets `tensor` to the values of `id`.
     pub(super) fn fill(&self, id: WeightId, index: u64, tensor: &Tensor) -> Result<()> {
         let (config, length) = (self.config, tensor.len());
@@ -46,7 +49,11 @@ impl Blueprint<'_> {
                 let mut start = 0;
                 for &id in parts {
                     let shape = self.config.shape(id);
-                    matrix.write_rows(start, weights.blocks(&self.config.name(id), kind, &shape)?.bytes())?;
+                    if self.is_stored_as_floats(weights, id) {
+                        self.quantise(weights, id, matrix, start)?;
+                    } else {
+                        matrix.write_rows(start, weights.blocks(&self.config.name(id), kind, &shape)?.bytes())?;
+                    }
                     start += shape.iter().product::<usize>() / matrix.columns();
                 }
             }
@@ -59,6 +66,46 @@ impl Blueprint<'_> {
             Source::Blank => {}
         }
         Ok(())
+    }
+
+    /// Its files, if it quantises weights of theirs as it loads them, and they have every weight as floats.
+    pub(super) fn originals(&self) -> Option<&'a Weights> {
+        let Source::Saved(weights) = self.source else { return None };
+        let are_floats = || self.config.weights().into_iter().all(|id| self.is_stored_as_floats(weights, id));
+        (!self.config.quantised.is_empty() && are_floats()).then_some(weights)
+    }
+
+    fn is_stored_as_floats(&self, weights: &Weights, id: WeightId) -> bool {
+        weights.float_type(&self.config.name(id), &self.config.shape(id)).is_ok()
+    }
+
+    /// Sets the rows of `matrix` from `start` on to the floats of `id`, with the quantiser of `export`.
+    fn quantise(&self, weights: &Weights, id: WeightId, matrix: &QuantMatrix, start: usize) -> Result<()> {
+        self.log_progress(id);
+        let (name, kind) = (self.config.name(id), TensorType::Quantised(matrix.quant_type()));
+        let stored = weights.get(&name, &self.config.shape(id))?;
+        let row_bytes = matrix.columns() * stored.dtype().size();
+        let encode = |row| {
+            let values = stored.dtype().decode(row);
+            match values.iter().find(|value| value.is_nan() || value.abs() > kind.limit()) {
+                None => Ok(kind.encode(&values)),
+                Some(value) => Err(weights.problem_with(&name, format!("holds {value}, which cannot be quantised"))),
+            }
+        };
+        for (first, rows) in (start..).step_by(QUANTISED_ROWS).zip(stored.bytes().chunks(QUANTISED_ROWS * row_bytes)) {
+            matrix.write_rows(first, &rows.par_chunks(row_bytes).map(encode).collect::<Result<Vec<_>>>()?.concat())?;
+        }
+        Ok(())
+    }
+
+    /// Quantising a large model takes minutes, so each tenth of its layers gets a line.
+    fn log_progress(&self, id: WeightId) {
+        let layers = self.config.layers();
+        if let Some(layer) = id.layer.filter(|layer| layer.is_multiple_of(layers.div_ceil(10)))
+            && self.config.projections(layer)[0].id == id
+        {
+            tracing::info!("quantising the base: layer {} of {layers}", layer + 1);
+        }
     }
 
     /// The blocks of the quantised experts `id`, in the host's memory.

@@ -46,5 +46,7 @@ pub fn settings(device: &Device, lora_r: usize) -> Settings {
         lora_alpha: 2.0 * lora_r as f64,
         lora_dropout: 0.0,
         lora_targets: Vec::from_iter((lora_r > 0).then(|| "all-linear".into())),
+        modules_to_save: Vec::new(),
+        quantize_base: None,
     }
 }

@@ -8,6 +8,7 @@ use super::learner::{Learner, Recipe};
 use super::rows::Rows;
 use super::settings::Settings;
 use super::unlearnable;
+use crate::architecture::WeightRole;
 use crate::files::{Adapter, ModelFolder};
 use crate::formats::Weights;
 use crate::model::Source;
@@ -116,16 +117,19 @@ impl<'a> Job<'a> {
     }
 
     pub(super) fn warn_of_unlearnable_tokens(&self, weights: &Weights) -> Result<()> {
-        if self.settings.lora_r == 0 || !self.model.has_tokenizer()? {
+        let (config, fresh) = (self.model.config(), self.settings.lora(self.model.config())?);
+        let lora = self.adapter.map(Adapter::config).or(fresh.as_ref());
+        if lora.is_none_or(|lora| lora.saves(config, WeightRole::Head)) || !self.model.has_tokenizer()? {
             return Ok(());
         }
-        let tokens = unlearnable::tokens(self.model.config(), weights, &self.model.tokenizer()?, &self.rows.training)?;
+        let tokens = unlearnable::tokens(config, weights, &self.model.tokenizer()?, &self.rows.training)?;
         if !tokens.is_empty() {
             tracing::warn!(
                 "LoRA cannot teach this model to write {}, so its replies may never end: the output head has the same \
                  row for other tokens, as a base model's has for those that it never saw. Start from the model's \
-                 instruct version, or train all of its weights by leaving out {}",
+                 instruct version, train the head too with {} lm_head, or train all weights by leaving out {}",
                 tokens[..tokens.len().min(8)].join(", "),
+                Setting("modules_to_save"),
                 Setting("lora_r")
             );
         }

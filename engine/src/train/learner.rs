@@ -106,6 +106,7 @@ impl Learner {
         pass_tokens: usize,
     ) -> Result<Self> {
         let Recipe { config, settings, checkpointing, longest_row, .. } = recipe;
+        let config = &*config.with_base_type(settings.quantize_base);
         let (lora_config, seed) = (settings.lora(config)?, settings.seed);
         let fresh = lora_config.as_ref().map(|config| Lora::Fresh(config, Use::Adapters.random(seed, 0).bits()));
         let gradients = if settings.fused_backward { Gradients::OneLayer } else { Gradients::Whole };

@@ -1,5 +1,6 @@
 //! Fine-tuning: the loop over steps, with its log, evaluations and checkpoints.
 
+mod base_type;
 mod best;
 pub mod defaults;
 mod digest;
@@ -19,6 +20,7 @@ mod state;
 mod tensorboard;
 mod unlearnable;
 
+pub use base_type::BaseType;
 pub use dpo::Rewards;
 pub use job::{Job, Length, Saving};
 pub use learner::{Learner, Measured, Recipe};

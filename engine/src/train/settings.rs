@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use lanefuse::{DType, Device};
 use serde::{Deserialize, Serialize};
 
+use super::BaseType;
 use crate::architecture::ModelConfig;
 use crate::files::{LoraConfig, ModelFolder};
 use crate::{Error, Result, Setting};
@@ -42,6 +43,10 @@ pub struct Settings {
     pub lora_alpha: f64,
     pub lora_dropout: f64,
     pub lora_targets: Vec<String>,
+    #[serde(default)]
+    pub modules_to_save: Vec<String>,
+    #[serde(default)]
+    pub quantize_base: Option<BaseType>,
 }
 
 /// What a run minimises.
@@ -144,7 +149,7 @@ impl Settings {
                            to false in config.json";
             return Err(model.error(problem.into()));
         }
-        Ok(())
+        model.config().check_base_type(self.quantize_base)
     }
 
     /// The rows that one step learns from.
@@ -199,6 +204,20 @@ impl Settings {
             Self { warmup_steps: 1.., warmup_ratio, .. } if *warmup_ratio > 0.0 => {
                 format!("{} and {} both set the warm-up; give one", Setting("warmup_steps"), Setting("warmup_ratio"))
             }
+            Self { lora_r: 0, quantize_base: Some(_), .. } => {
+                format!(
+                    "{} needs {}, since quantised weights cannot be trained",
+                    Setting("quantize_base"),
+                    Setting("lora_r")
+                )
+            }
+            Self { lora_r: 0, modules_to_save, .. } if !modules_to_save.is_empty() => {
+                format!(
+                    "{} needs {}; without it, all weights are trained",
+                    Setting("modules_to_save"),
+                    Setting("lora_r")
+                )
+            }
             Self { lora_r: 1.., lora_targets, .. } if lora_targets.is_empty() => {
                 format!("{} names no projection", Setting("lora_targets"))
             }
@@ -220,6 +239,7 @@ impl Settings {
         if self.lora_r == 0 {
             return Ok(None);
         }
-        LoraConfig::for_model(model, self.lora_r, self.lora_alpha, self.lora_dropout, &self.lora_targets).map(Some)
+        let config = LoraConfig::for_model(model, self.lora_r, self.lora_alpha, self.lora_dropout, &self.lora_targets)?;
+        config.saving(model, &self.modules_to_save).map(Some)
     }
 }

@@ -27,7 +27,7 @@ impl<'a> Trainer<'a> {
         // A run that cannot fit is refused before its weights are downloaded.
         let mut plan = fit(None)?;
         let (dtype, has_adapters) = (job.settings.dtype.into(), job.settings.lora_r > 0);
-        let model_files =
+        let mut model_files =
             if job.model.is_gguf() { SideFiles::default() } else { job.model.side_files(dtype, job.template)? };
         let adapter_files = if has_adapters { job.model.tokenizer_files(job.template)? } else { SideFiles::default() };
         let base = job.model.weights()?;
@@ -69,6 +69,9 @@ impl<'a> Trainer<'a> {
             None => state.own.optimizer = index_of(&learner.state()),
         }
         learner.set_steps(state.global_step);
+        if job.model.config().tied && !learner.model().is_tied() {
+            model_files.untie_head();
+        }
         let events = job.tensorboard.then(|| EventFile::create(&output.path, &state.log_history, state.global_step));
         Ok(Self {
             base: job.load_best_model_at_end.then_some(base),

@@ -2,7 +2,7 @@
 //!
 //! A base model has never seen its chat template's tokens, so their rows of the output head are as it was initialised:
 //! zero, or the same as the spare rows. Equal rows give equal logits whatever the layers do, and adapters leave the
-//! head alone.
+//! head alone unless they save a copy of it.
 
 use std::collections::BTreeSet;
 

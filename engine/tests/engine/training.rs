@@ -38,6 +38,8 @@ pub fn full() -> Settings {
         lora_alpha: 0.0,
         lora_dropout: 0.0,
         lora_targets: Vec::new(),
+        modules_to_save: Vec::new(),
+        quantize_base: None,
     }
 }
 

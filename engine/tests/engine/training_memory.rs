@@ -151,6 +151,6 @@ fn a_model_too_large_to_train_in_full_is_offered_lora() {
     };
     let lora = Change::Set(Setting("lora_r"), "16".into());
     assert_eq!(remedies(70_000_000_000), [[lora.clone()]]);
-    assert_eq!(remedies(60_000_000_000), [[lora, Change::QuantisedBase("Q8_0")]]);
+    assert_eq!(remedies(60_000_000_000), [[lora, Change::Set(Setting("quantize_base"), "q8_0".into())]]);
     assert!(remedies(10_000_000_000).is_empty());
 }

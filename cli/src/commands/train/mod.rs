@@ -1,5 +1,6 @@
 //! `lanefuse train`.
 
+mod base;
 pub mod config;
 mod display;
 mod flags;

@@ -10,11 +10,12 @@ use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
 use lanefuse_engine::train::{Objective, Optim, Precision, Recipe, Schedule, Settings, defaults};
 use serde::de::DeserializeOwned;
 
+use super::base::BaseFlags;
 use crate::threads::Threads;
 use crate::{size, values};
 
 /// Parses one of `names` as the engine's enum that is stored under that name.
-fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+pub(super) fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
     names: &[&'static str],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(names.to_vec()).try_map(|name| serde_json::from_value(name.into()))
@@ -90,9 +91,11 @@ pub struct StepFlags {
     /// The probability of dropping an element of an adapter's input [default: 0]
     #[arg(long, allow_negative_numbers = true, help_heading = "LoRA")]
     lora_dropout: Option<f64>,
-    /// The projections to adapt, such as q_proj,v_proj [default: all-linear, which leaves out routed experts]
+    /// The projections to adapt, such as q_proj,v_proj; `experts` means the routed experts [default: all-linear, which leaves those out]
     #[arg(long, value_delimiter = ',', num_args = 1.., help_heading = "LoRA")]
     lora_targets: Vec<String>,
+    #[command(flatten)]
+    base: BaseFlags,
 
     /// Keep only each layer's input, and compute the rest again [default]
     #[arg(long, overrides_with = "no_gradient_checkpointing", help_heading = "Memory")]
@@ -149,6 +152,8 @@ impl StepFlags {
             lora_alpha: saved.as_ref().map(LoraConfig::alpha).or(self.lora_alpha).unwrap_or(usual.lora_alpha),
             lora_dropout: saved.map(|saved| saved.dropout().into()).or(self.lora_dropout).unwrap_or(usual.lora_dropout),
             lora_targets: targets.iter().map(in_full).collect(),
+            modules_to_save: self.base.modules_to_save(),
+            quantize_base: self.base.quantize_base(),
         };
         settings.validate()?;
         if settings.fused_backward {
@@ -184,16 +189,15 @@ impl StepFlags {
     pub fn adapter(&self, model: &ModelFolder, settings: &Settings) -> Result<Option<Adapter>> {
         let Some(folder) = &self.adapter else { return Ok(None) };
         let adapter = Adapter::open_for(folder, model)?;
-        if !self.lora_targets.is_empty()
-            && let Some(asked) = settings.lora(model.config())?
-        {
-            let targets = |config: &LoraConfig| {
-                Vec::from_iter(model.config().all_projections().map(|of| config.rank_and_scale(&of.module).is_some()))
-            };
-            let are_same = targets(&asked) == targets(adapter.config());
+        if let Some(asked) = settings.lora(model.config())? {
+            let (own, config) = (adapter.config(), model.config());
             ensure!(
-                are_same,
+                self.lora_targets.is_empty() || asked.adapted_weights(config) == own.adapted_weights(config),
                 "--adapter has other targets than --lora-targets, and keeps them; leave out --lora-targets"
+            );
+            ensure!(
+                settings.modules_to_save.is_empty() || asked.saved_modules(config) == own.saved_modules(config),
+                "--adapter saves other modules than --modules-to-save, and keeps them; leave out --modules-to-save"
             );
         }
         Ok(Some(adapter))

@@ -19,7 +19,8 @@ fn the_shipped_recipes_run_as_they_say() {
         "dtype": "bf16", "learning_rate": 5e-5, "lr_scheduler_type": "cosine", "warmup_steps": 10, "weight_decay": 0.01,
         "max_grad_norm": 1.0, "optim": "adamw", "per_device_train_batch_size": 1, "gradient_accumulation_steps": 6,
         "fused_backward": false, "no_shuffle": false, "seed": 3407, "objective": "sft", "beta": 0.0, "warmup_ratio": 0.0,
-        "lora_r": 0, "lora_alpha": 0.0, "lora_dropout": 0.0, "lora_targets": [],
+        "lora_r": 0, "lora_alpha": 0.0, "lora_dropout": 0.0, "lora_targets": [], "modules_to_save": [],
+        "quantize_base": null,
     });
     let full = include_str!("../../../../examples/recipes/full.toml");
     assert_eq!(settings(&workspace, full, ""), (expected.clone(), json!(5)));

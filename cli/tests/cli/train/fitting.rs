@@ -12,7 +12,7 @@ fn bytes(summary: &Value, name: &str) -> u64 {
 
 impl Workspace {
     /// `fit` for one of the real shapes, whose folders have only a config.
-    fn fit(&self, shape: &str, flags: &str) -> Value {
+    pub(super) fn fit(&self, shape: &str, flags: &str) -> Value {
         std::fs::create_dir_all(self.path(shape)).unwrap();
         std::fs::copy(format!("{SHAPES}/{shape}/config.json"), self.path(shape).join("config.json")).unwrap();
         self.json(&format!("fit --model {shape} {flags}"))

@@ -1,5 +1,6 @@
 //! `train`, and `generate` on what it writes.
 
+mod adapters;
 mod best;
 mod config;
 mod continuing;

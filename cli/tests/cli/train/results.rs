@@ -48,6 +48,9 @@ fn lora_warns_of_a_token_that_it_cannot_learn() {
     });
     let log = workspace.log(&format!("{TRAIN} {LORA} --output-dir unseen"));
     assert!(log.contains("cannot teach this model to write <end>") && log.contains("leaving out --lora-r"), "{log}");
+    assert!(
+        !workspace.log(&format!("{TRAIN} {LORA} --modules-to-save lm_head --output-dir head")).contains("cannot teach")
+    );
     assert!(!workspace.log(&format!("{TRAIN} --max-steps 1 --output-dir full")).contains("cannot teach"));
 }
 
@@ -56,12 +59,9 @@ fn a_model_that_fits_only_quantised_is_told_so() {
     let workspace = Workspace::new();
     let shape = json!({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 32});
     tiny_model::write_shape(&workspace.path("large"), shape);
-    let answer = workspace.json("fit --train --model large --dtype bf16 --max-length 128 --memory 1700MiB");
-    let change = answer["remedies"][0]["change"].as_str().unwrap();
-    assert!(
-        change.contains("--lora-r 16") && change.contains("quantised base, the model's Q4_K_M GGUF file"),
-        "{answer}"
-    );
+    let fit = "fit --train --model large --dtype bf16 --max-length 128 --memory 1700MiB";
+    assert_eq!(workspace.json(fit)["remedies"][0]["change"], "--lora-r 16 --quantize-base q4_k_m");
+    assert_eq!(workspace.json(&format!("{fit} --lora-r 16 --quantize-base q4_k_m"))["fits"], true);
 }
 
 #[test]

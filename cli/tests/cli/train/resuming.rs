@@ -45,7 +45,8 @@ fn assert_same_files(workspace: &Workspace, found: &str, expected: &str) {
 
 /// Each step is saved, so that many kills fall into a save.
 fn survives_kills(flags: &str) {
-    let (workspace, mut random) = (Workspace::new(), Random::new(flags.len() as u64));
+    let workspace = if flags.contains("experts") { Workspace::with_experts() } else { Workspace::new() };
+    let mut random = Random::new(flags.len() as u64);
     let mut run = format!(
         "{RUN} {flags} --dtype bf16 --max-steps 12 --save-steps 1 --save-total-limit 2 --logging-steps 5 --eval-data rows.jsonl"
     );
@@ -82,6 +83,13 @@ fn lora_with_dropout_survives_kills() {
     for optim in ["adamw", "adamw_8bit", "adafactor"] {
         survives_kills(&format!("--lora-r 4 --lora-dropout 0.2 --optim {optim}"));
     }
+}
+
+#[test]
+fn qlora_saved_modules_and_adapted_experts_survive_kills() {
+    survives_kills("--lora-r 4 --load-in-4bit");
+    survives_kills("--lora-r 4 --modules-to-save embed_tokens,lm_head --optim adamw_8bit");
+    survives_kills("--lora-r 3 --lora-targets all-linear,experts --modules-to-save lm_head --quantize-base q8_0");
 }
 
 #[test]

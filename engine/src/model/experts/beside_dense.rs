@@ -75,7 +75,7 @@ impl BesideDense {
         let mut dense = self.dense.record(NormedInput { post_norm: None, ..input }, pass)?;
         let outputs = [self.dense.output(&dense, None)?, empty_like(stream, stream.shape())?];
         dense.keep_for_backward();
-        let (rows, routed) = self.routed.forward(job, stream.device())?;
+        let (rows, routed) = self.routed.forward(job, stream.device(), pass)?;
         routing.combine(&rows, None, None, &outputs[1])?;
         let router_input = self.logits.gradient.is_some().then_some(router_input);
         Ok(Record { stream: stream.clone(), dense, router_input, routing, routed, rows, outputs })

@@ -74,7 +74,7 @@ impl Experts {
             Ok((output, record))
         };
         let shared = self.shared.as_ref().map(through_shared).transpose()?;
-        let (rows, routed) = self.routed.forward(job, input.device())?;
+        let (rows, routed) = self.routed.forward(job, input.device(), pass)?;
         Ok(Record { input: self.logits.gradient.is_some().then_some(input), routing, routed, rows, shared })
     }
 

@@ -4,9 +4,11 @@ use lanefuse::internal::{Assignment, ExpertInput, GatedWeights};
 use lanefuse::{Activation, Device, GatedActivation, Tensor};
 
 use crate::Result;
-use crate::architecture::ExpertsShape;
+use crate::architecture::{ExpertsShape, WeightRole};
 use crate::model::builder::Builder;
 use crate::model::feed_forward::split_columns;
+use crate::model::lora::{ExpertAdapter, ExpertRecord};
+use crate::model::pass::Pass;
 use crate::model::stack::Stack;
 use crate::model::tensors::{empty_like, moved};
 
@@ -17,6 +19,8 @@ pub struct Routed {
     /// The gates and ups together, or one after the other.
     gate_up: Vec<Stack>,
     down: Stack,
+    /// Of the gates and ups, and of the downs.
+    adapters: [Option<ExpertAdapter>; 2],
     width: usize,
     activation: Activation,
     /// The CPU, if the weights are in its memory, and the most rows that it computes itself.
@@ -34,6 +38,7 @@ pub struct Record {
     gates_and_ups: Tensor,
     /// The inputs of both products, if the weights are trained.
     inputs: Option<[Tensor; 2]>,
+    adapters: [Option<ExpertRecord>; 2],
 }
 
 impl Routed {
@@ -44,11 +49,16 @@ impl Routed {
         let can_stream = gate_up.iter().all(|stack| matches!(stack, Stack::Mapped(_)));
         let host = host.map(|host| (host, if can_stream { MAX_HOST_ROWS * shape.count } else { usize::MAX }));
         let down = gate_up.pop().expect("it came last");
-        Ok(Self { gate_up, down, width: shape.width, activation: shape.activation, host })
+        let mut adapter = |role| ExpertAdapter::new(builder, layer, role);
+        let adapters = [adapter(WeightRole::ExpertsGateUp)?, adapter(WeightRole::ExpertsDown)?];
+        Ok(Self { gate_up, down, adapters, width: shape.width, activation: shape.activation, host })
     }
 
-    /// The weights, if all are quantised and on the device.
+    /// The weights, if all are quantised, on the device, and without adapters.
     pub fn quantised(&self) -> Option<GatedWeights<'_>> {
+        if self.adapters.iter().any(Option::is_some) {
+            return None;
+        }
         let ups = if let Some(ups) = self.gate_up.get(1) { Some(ups.quantised()?) } else { None };
         Some(GatedWeights { gates: self.gate_up[0].quantised()?, ups, downs: self.down.quantised()? })
     }
@@ -64,29 +74,42 @@ impl Routed {
     }
 
     /// The output for each of the assignment's rows, on `device`.
-    pub fn forward(&self, Job { input, assignment }: Job, device: &Device) -> Result<(Tensor, Record)> {
+    pub fn forward(&self, Job { input, assignment }: Job, device: &Device, pass: &Pass) -> Result<(Tensor, Record)> {
         let rows = |width| empty_like(&input, &[assignment.rows(), width]);
+        let adapt = |index: usize, input: ExpertInput, output: &Tensor| {
+            let adapter = self.adapters[index].as_ref().filter(|_| pass.options.uses_adapters);
+            adapter.map(|adapter| adapter.add_to(&assignment, input, output)).transpose()
+        };
         let gates_and_ups = rows(2 * self.width)?;
         for (stack, out) in self.with_columns(&gates_and_ups)? {
             stack.apply(&assignment, ExpertInput::Tokens(&input), &out)?;
         }
+        let of_gate_up = adapt(0, ExpertInput::Tokens(&input), &gates_and_ups)?;
         let ([gates, ups], gated) = (split_columns(&gates_and_ups)?, rows(self.width)?);
         GatedActivation::new(self.activation, &gates, &ups).run(&gated)?;
         let output = rows(input.shape()[1])?;
         self.down.apply(&assignment, ExpertInput::Rows(&gated), &output)?;
+        let adapters = [of_gate_up, adapt(1, ExpertInput::Rows(&gated), &output)?];
         let inputs = self.down.is_trained().then_some([input, gated]);
-        Ok((moved(output, device)?, Record { assignment, gates_and_ups, inputs }))
+        Ok((moved(output, device)?, Record { assignment, gates_and_ups, inputs, adapters }))
     }
 
     /// Turns `rows` from the gradient of each row's output into that of its input.
     pub fn backward(&self, record: Record, rows: Tensor) -> Result<Tensor> {
-        let Record { assignment, gates_and_ups, inputs } = record;
+        let Record { assignment, gates_and_ups, inputs, adapters } = record;
+        let through_adapter = |index: usize, output_gradient: &Tensor, input_gradient: &Tensor| {
+            let Some((adapter, record)) = self.adapters[index].as_ref().zip(adapters[index].as_ref()) else {
+                return Ok(());
+            };
+            adapter.backward(&assignment, record, output_gradient, input_gradient)
+        };
         if let Some([_, gated]) = &inputs {
             self.down.add_gradient(&assignment, &rows, gated)?;
         }
         let (in_place, gated_gradient) =
             (split_columns(&gates_and_ups)?, empty_like(&rows, &[assignment.rows(), self.width])?);
         self.down.apply_transposed(&assignment, &rows, None, &gated_gradient)?;
+        through_adapter(1, &rows, &gated_gradient)?;
         GatedActivation::new(self.activation, &in_place[0], &in_place[1])
             .backward(&gated_gradient, in_place.each_ref())?;
 
@@ -99,6 +122,7 @@ impl Routed {
         for (index, (stack, gradient)) in parts.iter().enumerate() {
             stack.apply_transposed(&assignment, gradient, (index > 0).then_some(&rows), &rows)?;
         }
+        through_adapter(0, &gates_and_ups, &rows)?;
         Ok(rows)
     }
 

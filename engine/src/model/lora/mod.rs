@@ -3,20 +3,25 @@
 //! The adapters of projections that are fused share one product with their A matrices, and so one dropout mask. They are
 //! trained in f32, as peft does, and multiplied as a copy in the model's type.
 
+mod experts;
+mod table;
+
 use std::ops::Range;
 
 use lanefuse::internal::ops::dropout;
 use lanefuse::internal::{Random, is_dry};
 use lanefuse::{DType, Device, Matmul, Tensor};
 
+pub use self::experts::{ExpertAdapter, ExpertRecord, b_as_stored};
+pub use self::table::Table;
 use super::blueprint::{Blueprint, Gradients, Lora};
 use super::pass::Noise;
 use super::tensors::{empty_like, load};
 use super::weight::{Group, NamedWeight, Weight};
 use crate::Result;
-use crate::architecture::Projection;
-use crate::files::{self, LoraConfig};
-use crate::formats::Floats;
+use crate::architecture::{ModelConfig, Projection, WeightId};
+use crate::files::{self, ExpertTarget, LoraConfig};
+use crate::formats::{Floats, Weights};
 
 /// A matrix starts on a multiple of this many elements, for the kernels' wide loads.
 const ALIGNMENT: usize = 8;
@@ -24,10 +29,23 @@ const ALIGNMENT: usize = 8;
 /// All of a model's adapters, in one tensor, so that one launch converts them and one clears their gradients.
 pub struct Adapters {
     pub config: LoraConfig,
+    /// The base's files, if it was quantised as it was loaded. The adapters are merged into these.
+    pub originals: Option<Weights>,
     masters: Weight,
     working: Tensor,
     used: usize,
     weights: Vec<NamedWeight>,
+    /// Of the copies of the embedding and the head, which are tensors of their own.
+    copy_gradients: Vec<Tensor>,
+}
+
+/// What an adapter adds to each of a weight's matrices: `scale * b * a`. A projection counts as one expert.
+pub struct Update {
+    /// `[experts, rank, inputs]`
+    pub a: Tensor,
+    /// `[experts, outputs, rank]`
+    pub b: Tensor,
+    pub scale: f32,
 }
 
 impl Adapters {
@@ -36,30 +54,46 @@ impl Adapters {
             Lora::Saved(adapter) => adapter.config().clone(),
             Lora::Fresh(config, _) => config.clone(),
         };
-        let projections = layers.flat_map(|layer| blueprint.config.projections(layer));
+        let projections = layers.clone().flat_map(|layer| blueprint.config.projections(layer));
         let size =
             |of: Projection| Some(config.rank_and_scale(&of.module)?.0 * (of.inputs + of.outputs) + 2 * ALIGNMENT);
-        let shape = [projections.filter_map(size).sum::<usize>().next_multiple_of(ALIGNMENT)];
+        // The experts' widths are multiples of the alignment.
+        let experts = layers.flat_map(|layer| config.expert_targets(blueprint.config, layer));
+        let experts =
+            experts.map(|ExpertTarget { shape: [count, outputs, inputs], rank, .. }| count * rank * (inputs + outputs));
+        let shape = [projections.filter_map(size).chain(experts).sum::<usize>().next_multiple_of(ALIGNMENT)];
         let zeros = |dtype| Tensor::zeros(device, dtype, &shape);
         let gradient = (blueprint.gradients != Gradients::None).then(|| zeros(DType::F32)).transpose()?;
         let masters = Weight { value: zeros(DType::F32)?, gradient };
         let working = if blueprint.dtype == DType::F32 { masters.value.clone() } else { zeros(blueprint.dtype)? };
-        Ok(Self { config, masters, working, used: 0, weights: Vec::new() })
+        let originals = blueprint.originals().cloned();
+        Ok(Self { config, originals, masters, working, used: 0, weights: Vec::new(), copy_gradients: Vec::new() })
     }
 
     pub fn weights(&self) -> &[NamedWeight] {
         &self.weights
     }
 
-    /// The A and B of a module, and their scale.
-    pub fn of_module(&self, module: &str) -> Option<([&Tensor; 2], f32)> {
+    /// What they add to the weight `id` of `model`, if anything.
+    pub fn update(&self, model: &ModelConfig, id: WeightId) -> Result<Option<Update>> {
         let find = |name: String| self.weights.iter().find(|weight| weight.name == name).map(|weight| &weight.value);
-        let [a, b] = files::Adapter::tensor_names(module).map(find);
-        Some(([a?, b?], self.config.rank_and_scale(module)?.1))
+        let matrices = |module: &str| {
+            let [a, b] = files::Adapter::tensor_names(module).map(find);
+            a.zip(b)
+        };
+        let mut experts = id.layer.into_iter().flat_map(|layer| self.config.expert_targets(model, layer));
+        if let Some(ExpertTarget { module, rank, scale, .. }) = experts.find(|target| target.id == id) {
+            let Some((a, b)) = matrices(&module) else { return Ok(None) };
+            return Ok(Some(Update { a: a.unflatten(0, rank)?, b: b.unflatten(0, rank)?.t()?, scale }));
+        }
+        let name = model.name(id);
+        let adapted = name.strip_suffix(".weight").and_then(|of| matrices(of).zip(self.config.rank_and_scale(of)));
+        let Some(((a, b), (rank, scale))) = adapted else { return Ok(None) };
+        Ok(Some(Update { a: a.unflatten(0, rank)?, b: b.unflatten(0, b.shape()[0])?, scale }))
     }
 
     pub fn clear_gradients(&self) -> Result<()> {
-        Ok(self.masters.gradient.as_ref().map_or(Ok(()), Tensor::fill_with_zeros)?)
+        Ok(self.masters.gradient.iter().chain(&self.copy_gradients).try_for_each(Tensor::fill_with_zeros)?)
     }
 
     /// Converts the trained values to the model's type.
@@ -111,15 +145,15 @@ impl Adapters {
                 load(&saved.a, &a.value).and_then(|()| load(&saved.b, &b.value))
             }
             Lora::Fresh(..) if is_dry(a.value.device()) => Ok(()),
-            // B stays zero, so that training starts from the base model.
-            Lora::Fresh(_, seed) => {
-                let (mut random, bound) =
-                    (Random::stream(seed, self.weights.len() as u64), (projection.inputs as f64).powf(-0.5));
-                let values: Vec<_> =
-                    (0..a.value.len()).map(|_| ((2.0 * random.uniform() - 1.0) * bound) as f32).collect();
-                Ok(a.value.write_bytes(&DType::F32.encode(&values))?)
-            }
+            Lora::Fresh(_, seed) => self.draw(&a.value, seed),
         }
+    }
+
+    /// Gives the next adapter's A its first values. B stays zero, so that training starts from the base model.
+    fn draw(&self, a: &Tensor, seed: u64) -> Result<()> {
+        let (mut random, bound) = (Random::stream(seed, self.weights.len() as u64), (a.shape()[1] as f64).powf(-0.5));
+        let values: Vec<_> = (0..a.len()).map(|_| ((2.0 * random.uniform() - 1.0) * bound) as f32).collect();
+        Ok(a.write_bytes(&DType::F32.encode(&values))?)
     }
 }
 
