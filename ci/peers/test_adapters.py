@@ -48,7 +48,9 @@ def pefts_adapter(base, adapter, options):
     return model.eval()
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.long) for kind in PEFTS])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.long) for kind in PEFTS]
+)
 def test_pefts_adapter_works_beside_a_model_merged_and_alone(kind, tiny_model, tmp_path):
     shape, options = PEFTS[kind]
     base, adapter, file = tiny_model(shape, "f32"), tmp_path / "adapter", tmp_path / "model.gguf"

@@ -120,16 +120,14 @@ impl<'a> Planner<'a> {
         Ok(Shortage { needed: least.total_bytes, available, place, remedies: self.remedies(available)? })
     }
 
-    /// Other settings, and then ever smaller types of the base with them, until one fits without cutting the rows.
+    /// Other settings, and then each smaller type of the base that leaves the rows longer.
     fn remedies(&self, available: usize) -> Result<Vec<Remedy>> {
-        let cuts_rows = |remedy: &Remedy| {
-            remedy.changes.iter().any(|change| matches!(change, Change::Set(Setting("max_length"), _)))
-        };
         let mut remedies = Vec::from_iter(self.settings_that_fit(available, false)?);
         for (base_type, file_type, name) in
             [(BaseType::Q8_0, FileType::Q8_0, "Q8_0"), (BaseType::Q4KM, FileType::Q4KM, "Q4_K_M")]
         {
-            if !remedies.iter().all(cuts_rows) || self.recipe.settings.quantize_base == Some(BaseType::Q4KM) {
+            let longest_so_far = remedies.last().map_or(0, row_length);
+            if longest_so_far == usize::MAX {
                 break;
             }
             // A file that is quantised already has to be replaced with a smaller one.
@@ -139,9 +137,8 @@ impl<'a> Planner<'a> {
                 false => (Recipe { settings, ..self.recipe }, Change::set("quantize_base", base_type)),
                 true => (Recipe { config, ..self.recipe }, Change::QuantisedBase(name)),
             };
-            // A base is only worth offering if the same changes are not enough without it.
             if let Some(mut remedy) = (Planner { recipe, ..*self }).settings_that_fit(available, true)?
-                && remedies.iter().all(|earlier| !earlier.changes.starts_with(&remedy.changes) || !cuts_rows(&remedy))
+                && row_length(&remedy) > longest_so_far
             {
                 remedy.changes.push(change);
                 remedies.push(remedy);
@@ -176,6 +173,15 @@ impl<'a> Planner<'a> {
         }
         Ok(None)
     }
+}
+
+/// The length that `remedy` cuts rows to, or `usize::MAX` if it leaves them whole.
+fn row_length(remedy: &Remedy) -> usize {
+    let length = |change: &Change| match change {
+        Change::Set(Setting("max_length"), length) => length.parse().ok(),
+        _ => None,
+    };
+    remedy.changes.iter().find_map(length).unwrap_or(usize::MAX)
 }
 
 /// The run with some savings.
