@@ -237,15 +237,9 @@ def test_the_merged_text_model_is_what_peft_makes_of_our_adapter(shape, tiny_mod
     assert (merged - adapted).abs().max() <= F32_TOLERANCE < 0.1 < (merged - base).abs().max()
 
 
-def test_experts_of_mixed_types_are_what_gguf_py_reads(tmp_path, record_property):
-    folder, whole, mixed = tiny.build_model(tmp_path / "model", "qwen3moe_wide", "f32"), tmp_path / "a", tmp_path / "b"
-    lanefuse("export", model=folder, output=whole, type="f32")
-    kinds = {"0.ffn_gate": "IQ3_S", "0.ffn_up": "Q4_K", "0.ffn_down": "Q5_K", "1.ffn_(gate|up|down)": "IQ4_NL"}
-    choices = [word for name, kind in kinds.items() for word in ("--tensor-type", f"{name}_exps={kind}")]
-    quantiser = llama_program("quantize")
-    subprocess.run([quantiser, *choices, whole, mixed, "q8_0", "1"], check=True, capture_output=True)
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(mixed).tensors}
-    assert {tensor.tensor_type.name for name, tensor in tensors.items() if "_exps" in name} == set(kinds.values())
+def dequantised(folder, file):
+    """The Qwen3 with experts in `folder`, with the weights that gguf-py reads from its GGUF `file`."""
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
 
     def values(name):
         return torch.tensor(np.array(gguf.dequantize(tensors[name].data, tensors[name].tensor_type)))
@@ -257,6 +251,20 @@ def test_experts_of_mixed_types_are_what_gguf_py_reads(tmp_path, record_property
             weight.data = torch.cat([values(f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight") for part in parts], 1)
         else:
             weight.data = values(names.get_name(name, try_suffixes=[".weight"]))
+    return model
+
+
+def test_experts_of_mixed_types_are_what_gguf_py_reads(tmp_path, record_property):
+    folder, whole, mixed = tiny.build_model(tmp_path / "model", "qwen3moe_wide", "f32"), tmp_path / "a", tmp_path / "b"
+    lanefuse("export", model=folder, output=whole, type="f32")
+    kinds = {"0.ffn_gate": "IQ3_S", "0.ffn_up": "Q4_K", "0.ffn_down": "Q5_K", "1.ffn_(gate|up|down)": "IQ4_NL"}
+    choices = [word for name, kind in kinds.items() for word in ("--tensor-type", f"{name}_exps={kind}")]
+    quantiser = llama_program("quantize")
+    subprocess.run([quantiser, *choices, whole, mixed, "q8_0", "1"], check=True, capture_output=True)
+    tensors = gguf.GGUFReader(mixed).tensors
+    assert {tensor.tensor_type.name for tensor in tensors if "_exps" in tensor.name} == set(kinds.values())
+
+    model = dequantised(folder, mixed)
     # The products round their input to 8 bits, which must matter far less than the quantisation of the weights does.
     steps, unquantised = our_reply(mixed), reference.load(folder)
     ours, quantisation = (float(errors(steps, logprobs(of, steps)).abs().median()) for of in (model, unquantised))

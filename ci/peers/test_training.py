@@ -28,6 +28,15 @@ F32_TOLERANCE, BF16_TOLERANCE = 0.002, 0.02
 MAX_GRAD_NORM = 0.5
 CHECKPOINTING = ["gradient_checkpointing", "no_gradient_checkpointing"]
 LORA = {"lora_r": 8, "lora_alpha": 24}
+METHODS = {
+    "full": {},
+    "lora": LORA,
+    "both_ends": LORA | {"modules_to_save": "embed_tokens,lm_head"},
+    "head": LORA | {"modules_to_save": "lm_head"},
+    "experts": LORA | {"lora_r": 3, "lora_targets": "all-linear,experts"},
+    # peft takes these for the routed experts too, and doubles the rank of their gates and ups.
+    "old_names": LORA | {"lora_targets": "gate,up,down"},
+}
 # 8-bit AdamW approximates AdamW, so that is what it is held to.
 PEER_OPTIMISERS = {"adamw": "adamw_torch", "adamw_8bit": "adamw_torch", "adafactor": "adafactor"}
 
@@ -73,7 +82,7 @@ class Case(NamedTuple):
     def train(self, base, folder, prefix=(), **options):
         """Runs lanefuse, and returns its output folder."""
         data, output = tiny.write_rows(folder / "rows.jsonl", self.rows), folder / "output"
-        options = self.arguments | (LORA if self.method == "lora" else {}) | options
+        options = self.arguments | METHODS[self.method] | options
         lanefuse(
             "train", prefix, model=base, data=data, output_dir=output, optim=self.optim, no_shuffle=True, **options
         )
@@ -101,6 +110,10 @@ HYBRID_CASES = [
     Case("qwen35moe", "f32", "adafactor", "full"),
     Case("gemma4_experts", "f32", "adamw", "full"),
     Case("gemma4_experts", "f32", "adamw", "lora"),
+    Case("qwen3", "f32", "adamw", "both_ends"),
+    Case("llama", "f32", "adafactor", "head"),
+    Case("qwen35moe", "f32", "adamw", "experts"),
+    Case("qwen3moe_mixed", "f32", "adafactor", "old_names"),
 ]
 # With checkpointing, these take their shared keys and their layers' inputs from the first pass.
 SHARING_CASES = [Case("gemma4_sharing", "f32", "adamw", method) for method in ("full", "lora")]
@@ -134,7 +147,7 @@ def peer(tiny_model, tmp_path_factory):
     @functools.cache
     def run(case):
         base, folder, adapter = tiny_model(case.shape, case.saved_as), tmp_path_factory.mktemp("peer"), None
-        if case.method == "lora":
+        if case.method != "full":
             # A step at rate 0 leaves the adapter as lanefuse drew it.
             adapter = case.train(base, folder, max_steps=1, learning_rate=0)
         arguments = case.arguments | {"optim": PEER_OPTIMISERS[case.optim]}
@@ -208,4 +221,12 @@ def test_bf16(case, device, tiny_model, peer, assert_follows, tmp_path):
     checkpointing = CHECKPOINTING[BF16_CASES.index(case) % 2]
     base = tiny_model(case.shape, case.saved_as)
     output = case.train(base, tmp_path, PREFIX, device=device, path=PATH, dtype="bf16", **{checkpointing: True})
+    assert_follows(output, peer(case), BF16_TOLERANCE)
+
+
+@pytest.mark.parametrize("device", [DEVICES[0], *(pytest.param(one, marks=pytest.mark.long) for one in DEVICES[1:])])
+@pytest.mark.parametrize(("shape", "method"), [("smallest", "both_ends"), ("qwen3moe", "experts")])
+def test_bf16_with_saved_modules_or_adapted_experts(shape, method, device, tiny_model, peer, assert_follows, tmp_path):
+    case = Case(shape, "bf16", "adamw", method)
+    output = case.train(tiny_model(shape, "bf16"), tmp_path, PREFIX, device=device, path=PATH, dtype="bf16")
     assert_follows(output, peer(case), BF16_TOLERANCE)

@@ -49,7 +49,7 @@ fn options_choose_modules_ranks_and_scales() {
 #[test]
 fn other_options_are_refused_by_name() {
     let refused = json!({
-        "use_dora": true, "bias": "all", "modules_to_save": ["lm_head"], "init_lora_weights": "pissa",
+        "use_dora": true, "bias": "all", "modules_to_save": ["score"], "init_lora_weights": "pissa",
         "peft_type": "IA3", "task_type": "SEQ_CLS", "target_modules": "(", "some_later_option": 3, "lora_bias": true,
     });
     for (key, value) in refused.as_object().unwrap() {

@@ -183,8 +183,15 @@ fn lora_targets_are_written_as_peft_reads_them() {
     assert_eq!(written(qwen3moe()), "q k v o");
     assert_eq!(written(with(qwen3moe(), json!({"mlp_only_layers": [0]}))), "q k v o mlp.gate mlp.up mlp.down");
     assert_eq!(written(qwen35moe()), "in_qkv in_z in_b in_a out gate up down q k v o");
-    assert_refused(lora(qwen3moe(), "down_proj"), &["down_proj", "routed experts", "choose from q_proj"]);
-    assert_refused(lora(qwen35moe(), "experts.down_proj"), &["routed experts"]);
+    let parameters = |changes, target| {
+        lora(changes, target).unwrap().write(folder.path(), "base").unwrap();
+        let options: Value = fs::read_to_string(folder.path().join("adapter_config.json")).unwrap().parse().unwrap();
+        json!([options["target_modules"], options["target_parameters"]])
+    };
+    assert_eq!(parameters(qwen3moe(), "down_proj"), json!([[], ["down_proj"]]));
+    assert_eq!(parameters(qwen35moe(), "down_proj"), json!([["down_proj"], null]));
+    assert_eq!(parameters(qwen35moe(), "experts"), json!([[], ["experts.down_proj", "experts.gate_up_proj"]]));
+    assert_refused(lora(gemma4(), "experts"), &["no projection", "choose from q_proj"]);
     assert_refused(lora(qwen35moe(), "gate"), &["no projection"]);
 }
 
@@ -210,7 +217,11 @@ fn an_adapter_of_a_multimodal_model_fits_its_text_model() {
             .scale,
         3.0
     );
-    assert_refused(open("model.language_model.layers.0.mlp.experts"), &["routed experts"]);
+    assert_refused(open("model.language_model.layers.0.mlp.experts"), &["is not LoRA on"]);
+    assert_refused(
+        open("model.language_model.layers.0.mlp.experts.3.up_proj"),
+        &["one routed expert", "save it again"],
+    );
     write_json(folder.path().join("adapter_config.json"), &with(options, json!({"target_parameters": ["down_proj"]})));
-    assert_refused(LoraConfig::read(folder.path()), &["target_parameters", "routed experts"]);
+    assert_refused(open("model.visual.blocks.0.attn.proj"), &["layers.0.mlp.experts.lora_A", "missing"]);
 }

@@ -25,7 +25,6 @@ fn what_cannot_be_trained_is_refused_with_its_cause() {
     for (flags, parts) in [
         ("--load-in-4bit", &["--quantize-base", "--lora-r"][..]),
         ("--modules-to-save lm_head", &["--modules-to-save", "--lora-r"]),
-        ("--lora-r 4 --quantize-base q3_k", &["q3_k", "q4_k_m"]),
         ("--lora-r 4 --modules-to-save norm", &["\"norm\"", "embed_tokens, lm_head"]),
         ("--lora-r 4 --lora-targets gate", &["only one of", "gate_proj and up_proj"]),
         ("--lora-r 4 --lora-targets experts --lora-dropout 0.1", &["routed experts", "--lora-dropout"]),
