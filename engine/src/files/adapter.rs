@@ -73,6 +73,9 @@ impl Adapter {
             adapter.of_experts(&target)?;
             used.extend(Self::tensor_names(&target.module));
         }
+        // Older releases of transformers gave keys and values of their own to layers that never used them.
+        let unused = model.unused_weights().into_iter().map(|id| model.name(id).replace(".weight", ""));
+        used.extend(unused.flat_map(|module| Self::tensor_names(&module)));
         for role in [WeightRole::Embedding, WeightRole::Head] {
             used.extend(adapter.copy_of(model, role)?.map(|_| Self::copy_name(&model.name(role.into()))));
         }
