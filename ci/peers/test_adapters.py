@@ -29,6 +29,7 @@ PEFTS = {
     "untied": ("llama", BOTH_ENDS),
     "experts": ("qwen35moe", BOTH_PARAMETERS | {"rank_pattern": {"down_proj": 3}}),
     "one_parameter": ("qwen3moe", {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]}),
+    "beside_dense": ("gemma4_experts", BOTH_PARAMETERS),
     "old_names": ("qwen3next", OLD_NAMES),
 }
 QUICK = ["both_ends", "kept_tied", "experts"]
@@ -111,7 +112,10 @@ def figures(log):
     return [entry[name] for entry in log for name in ("loss", "grad_norm")]
 
 
-@pytest.mark.parametrize(("device", "dtype", "tolerance"), [("cpu", "f32", 0.002), ("sim:gfx1201", "bf16", 0.02)])
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [("cpu", "f32", 0.002), pytest.param("sim:gfx1201", "bf16", 0.02, marks=pytest.mark.long)],
+)
 def test_qlora_on_experts_follows_peft_on_the_weights_of_an_export(device, dtype, tolerance, tmp_path, record_property):
     base, file = tiny.build_model(tmp_path / "model", "qwen3moe_wide", "bf16"), tmp_path / "model.gguf"
     lanefuse("export", model=base, output=file, type="q4_k_m")

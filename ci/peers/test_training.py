@@ -225,7 +225,7 @@ def test_bf16(case, device, tiny_model, peer, assert_follows, tmp_path):
 
 
 @pytest.mark.parametrize("device", [DEVICES[0], *(pytest.param(one, marks=pytest.mark.long) for one in DEVICES[1:])])
-@pytest.mark.parametrize(("shape", "method"), [("smallest", "both_ends"), ("qwen3moe", "experts")])
+@pytest.mark.parametrize(("shape", "method"), [("smallest", "both_ends"), ("qwen35moe", "experts")])
 def test_bf16_with_saved_modules_or_adapted_experts(shape, method, device, tiny_model, peer, assert_follows, tmp_path):
     case = Case(shape, "bf16", "adamw", method)
     output = case.train(tiny_model(shape, "bf16"), tmp_path, PREFIX, device=device, path=PATH, dtype="bf16")
