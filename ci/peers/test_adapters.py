@@ -30,6 +30,7 @@ PEFTS = {
     "experts": ("qwen35moe", BOTH_PARAMETERS | {"rank_pattern": {"down_proj": 3}}),
     "one_parameter": ("qwen3moe", {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]}),
     "beside_dense": ("gemma4_experts", BOTH_PARAMETERS),
+    "packed_experts": ("gpt_oss", BOTH_PARAMETERS),
     "old_names": ("qwen3next", OLD_NAMES),
 }
 QUICK = ["both_ends", "kept_tied", "experts"]
@@ -79,6 +80,7 @@ def test_pefts_adapter_works_beside_a_model_merged_and_alone(kind, tiny_model, t
         ("qwen3", {"modules_to_save": "embed_tokens"}),
         ("qwen3", {"modules_to_save": "lm_head", "load_in_4bit": True}),
         ("qwen35moe", {"lora_targets": "all-linear,experts"}),
+        ("gpt_oss", {"lora_targets": "all-linear,experts"}),
         ("qwen3next", {"lora_targets": "in_proj_qkvz,gate,up,down", "quantize_base": "q8_0"}),
         pytest.param("gemma3", {"modules_to_save": "embed_tokens,lm_head"}, marks=pytest.mark.long),
     ],

@@ -110,6 +110,8 @@ HYBRID_CASES = [
     Case("qwen35moe", "f32", "adafactor", "full"),
     Case("gemma4_experts", "f32", "adamw", "full"),
     Case("gemma4_experts", "f32", "adamw", "lora"),
+    Case("gpt_oss", "f32", "adamw", "full"),
+    Case("gpt_oss", "f32", "adamw", "lora"),
     Case("qwen3", "f32", "adamw", "both_ends"),
     Case("llama", "f32", "adafactor", "head"),
     Case("qwen35moe", "f32", "adamw", "experts"),

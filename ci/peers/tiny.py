@@ -162,6 +162,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3next": EXPERTS
     | QWEN35
     | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 64, "num_experts_per_tok": 4},
+    # b9222 truncates YaRN's range whatever the file says, so unlike the releases this does too.
+    "gpt_oss": {"hidden_size": 64, "heads": (4, 2), "head_dim": 64, "sliding_window": 9, "rope_parameters": YARN}
+    | {"num_local_experts": 6, "num_experts_per_tok": 4},
     # Small enough for an emulator of machine code.
     "smallest": {
         "model_type": "qwen3",
@@ -175,7 +178,7 @@ FAMILIES = ["llama", "qwen2", "qwen3"]
 # Those with windows, experts or delta nets.
 HYBRID_FAMILIES = ["gemma3", "gemma4", "qwen3moe", "qwen35", "qwen35moe"]
 # Those that differ from one of the above in a few settings or in the layout of their weights.
-VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini", "qwen3next", "gemma4_experts", "gemma4_sharing"]
+VARIANTS = ["mistral", "ministral3", "phi4", "phi4_mini", "qwen3next", "gemma4_experts", "gemma4_sharing", "gpt_oss"]
 LONG_VARIANTS = [pytest.param(shape, marks=pytest.mark.long) for shape in VARIANTS]
 
 
@@ -249,6 +252,11 @@ def build_model(folder: Path, shape: str, dtype: str) -> Path:
 
 def mean_and_spread(shape: str, name: str, sizes: Sequence[int]) -> tuple[float, float]:
     """transformers' own start would hide faults: its attention is nearly uniform, its biases 0 and its norms 1."""
+    if shape == "gpt_oss" and name.endswith(("_proj", "_proj_bias")):
+        # Some gates and ups must pass the limit of 7, and the downs make up for their size.
+        return 0.0, 0.02 if name.endswith("down_proj") else 0.4
+    if name.endswith("sinks"):
+        return 2.0, 1.0
     if len(sizes) > 1:
         return 0.0, sizes[-1] ** -0.5
     is_tied = shape in ("gemma3", "gemma4", "gemma4_experts", "gemma4_sharing", "qwen35", "ministral3")

@@ -78,7 +78,7 @@ impl FineTune {
     /// - `data` is a file of JSON, JSON Lines or Parquet, whose rows have `messages`, or `prompt` and `completion`, or
     ///   `text`. Of a conversation, only the assistant's turns are learnt.
     /// - `output_dir` is a new or empty folder. It gets the model as transformers saves it or, with LoRA, the adapter as
-    ///   peft does and the merged model in `merged/`. A GGUF file gets no merged model.
+    ///   peft does and the merged model in `merged/`. A GGUF file, or a folder in MXFP4, gets no merged model.
     pub fn new(model: impl Into<PathBuf>, data: impl Into<PathBuf>, output_dir: impl Into<PathBuf>) -> Self {
         Self {
             model: model.into(),

@@ -33,6 +33,11 @@ pub(super) fn within(key: &str, size: Option<usize>, limit: usize) -> Result<usi
     }
 }
 
+/// Whether `layer` has a window, where the last of every `period` layers sees all tokens.
+pub(super) fn is_sliding(layer: usize, period: usize) -> bool {
+    !(layer + 1).is_multiple_of(period)
+}
+
 /// The shape of a decoder.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

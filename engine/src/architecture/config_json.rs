@@ -55,13 +55,11 @@ impl ConfigJson {
     }
 
     pub(crate) fn config(&self) -> Result<ModelConfig> {
-        if self.get::<Value>("quantization_config")?.is_some() {
-            return Err("`quantization_config` is not supported; use the model's unquantised release".into());
-        }
         if self.get::<f32>("attention_dropout")?.is_some_and(|rate| rate != 0.0) {
             return Err("`attention_dropout` is not supported; set it to 0".into());
         }
-        (self.family.from_json)(self).map(ModelConfig::with_stretched_context)
+        let config = (self.family.from_json)(self)?.with_stretched_context();
+        self.get("quantization_config")?.iter().try_fold(config, ModelConfig::with_quantisation)
     }
 
     /// The `config.json` of the text model alone.
@@ -238,6 +236,7 @@ impl ConfigJson {
             chosen: self.size("num_experts_per_tok", count)?,
             width: self.size("moe_intermediate_size", limit::EXPERT_WIDTH)?,
             activation: Activation::Silu,
+            biased: false,
             normalise: true,
             shared_width: None,
             beside: None,

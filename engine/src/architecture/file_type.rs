@@ -11,7 +11,8 @@ use crate::formats::gguf::TensorType;
 /// The names of the types that real weights can be exported in.
 const REAL_TYPES: &str = "f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m or iq4_nl";
 
-/// How a GGUF file stores its large matrices. Norms, biases, routers and convolutions are always f32.
+/// How a GGUF file stores its large matrices. Norms, biases, routers and convolutions are always f32, and experts that
+/// were released in MXFP4 keep that type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FileType {
@@ -109,6 +110,9 @@ impl FileType {
         let (true, Some(columns)) = (config.is_matrix(id), config.shape(id).pop()) else {
             return TensorType::Float(DType::F32);
         };
+        if config.stays_in_mxfp4(id) {
+            return TensorType::Quantised(MXFP4);
+        }
         let mixed = |usual| self.mixed_type(config, id).unwrap_or(usual);
         let wanted = match self {
             Self::F32 => return TensorType::Float(DType::F32),

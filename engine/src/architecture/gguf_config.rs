@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use lanefuse::Activation;
 
-use super::config::{limit, within};
+use super::config::{is_sliding, limit, within};
 use super::{
     AttentionShape, DenseShape, ExpertsShape, Family, FeedForward, Mixer, ModelConfig, Rope, RopeScaling, WeightId,
     WeightRole, Yarn,
@@ -147,6 +147,15 @@ impl<'a> GgufConfig<'a> {
         self.size_unless_zero("attention.sliding_window", limit::POSITIONS)
     }
 
+    /// Whether `layer` has a window. The file's pattern is a period, or a flag for each layer.
+    pub(super) fn slides(&self, layer: usize, usual_period: usize) -> Result<bool> {
+        let pattern = "attention.sliding_window_pattern";
+        match self.size(pattern, Some(usual_period), usize::MAX) {
+            Ok(period) => Ok(is_sliding(layer, period)),
+            Err(problem) => self.layer_flag(pattern, layer)?.ok_or(problem),
+        }
+    }
+
     /// For a model without experts.
     pub(super) fn dense(&self, layer: usize) -> Result<DenseShape> {
         self.only("expert_count", &[0.0])?;
@@ -172,6 +181,7 @@ impl<'a> GgufConfig<'a> {
             chosen: self.layer_size("expert_used_count", layer, None, count)?,
             width: self.layer_size("expert_feed_forward_length", layer, None, limit::EXPERT_WIDTH)?,
             activation: Activation::Silu,
+            biased: false,
             normalise: true,
             shared_width: None,
             beside: None,

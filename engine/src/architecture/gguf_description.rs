@@ -43,7 +43,7 @@ impl Description {
             RopeScaling::Linear { factor } => ("linear", factor),
             RopeScaling::Yarn(yarn) => {
                 let usual = Yarn::new(yarn.factor, yarn.original_positions);
-                if !yarn.truncate {
+                if !yarn.truncate && !self.has("rope.scaling.yarn_truncate") {
                     return Err("YaRN without `truncate`");
                 }
                 // llama.cpp reads the betas only in some families, which have written them by now.
@@ -110,11 +110,13 @@ impl Description {
 
     /// As [`of`](Self::of), for a family in which llama.cpp reads neither RoPE's divisors nor an output bias.
     pub(super) fn without_divisors_or_output_bias(config: &ModelConfig) -> Result<Self, &'static str> {
-        match Self::of(config) {
-            Self { rope_divisors: Some(_), .. } => Err("llama3 or proportional RoPE scaling"),
-            _ if config.attentions().any(|shape| shape.output_bias) => Err("`attention_bias`"),
-            description => Ok(description),
-        }
+        let description = Self::without_divisors(config)?;
+        if config.attentions().any(|shape| shape.output_bias) { Err("`attention_bias`") } else { Ok(description) }
+    }
+
+    /// The same for a family that may have the bias.
+    pub(super) fn without_divisors(config: &ModelConfig) -> Result<Self, &'static str> {
+        Some(Self::of(config)).filter(|of| of.rope_divisors.is_none()).ok_or("llama3 or proportional RoPE scaling")
     }
 
     /// The size of a head, and its RoPE. `suffix` picks the settings of sliding layers.

@@ -8,6 +8,7 @@ mod fused_inputs;
 mod gguf_config;
 mod gguf_description;
 mod gguf_layout;
+mod packed_experts;
 mod rope;
 mod rope_overrides;
 mod shapes;

@@ -42,6 +42,8 @@ pub struct AttentionShape {
     pub kv_source: Option<usize>,
     /// Whether `q_proj` gives each head a query and then a gate, whose sigmoid multiplies the head's output.
     pub output_gate: bool,
+    /// Whether each head has a learnt score that takes a share of its softmax, and has no value.
+    pub sinks: bool,
     /// How queries grow with their position, if they do. It cannot go with `qk_norm` or `output_gate`.
     pub query_scale: Option<QueryScale>,
     /// Whether queries, keys and values are one linear layer, `qkv_proj`, which LoRA then adapts as a whole.
@@ -128,6 +130,8 @@ pub struct ExpertsShape {
     pub width: usize,
     /// What their gates go through.
     pub activation: Activation,
+    /// Whether the router and each routed expert's products have biases. It cannot go with `shared_width` or `beside`.
+    pub biased: bool,
     /// Whether the chosen experts' probabilities are scaled to a sum of 1.
     pub normalise: bool,
     /// The inner width of one more expert, which every token goes through behind a sigmoid gate.
@@ -156,6 +160,7 @@ impl AttentionShape {
             keys_are_values: false,
             kv_source: None,
             output_gate: false,
+            sinks: false,
             query_scale: None,
             fused: false,
         }

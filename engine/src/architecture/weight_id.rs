@@ -43,6 +43,7 @@ roles! {
     AttentionOutput: "self_attn.o_proj.weight", "attn_output.weight";
     QueryNorm: "self_attn.q_norm.weight", "attn_q_norm.weight";
     KeyNorm: "self_attn.k_norm.weight", "attn_k_norm.weight";
+    Sinks: "self_attn.sinks", "attn_sinks.weight";
     DeltaQkv: "linear_attn.in_proj_qkv.weight", "attn_qkv.weight";
     DeltaGate: "linear_attn.in_proj_z.weight", "attn_gate.weight";
     DeltaBeta: "linear_attn.in_proj_b.weight", "ssm_beta.weight";
@@ -85,7 +86,7 @@ impl WeightRole {
         WeightId { layer: Some(layer), ..self.into() }
     }
 
-    /// Whether it holds a matrix for each routed expert.
+    /// Whether it holds a matrix, or a bias, for each routed expert.
     pub fn is_routed_experts(self) -> bool {
         matches!(self, ExpertsGateUp | ExpertsGate | ExpertsUp | ExpertsDown)
     }
@@ -140,7 +141,12 @@ impl Family {
     fn local_names(&self, id: WeightId) -> [Cow<'static, str>; 2] {
         let own = self.weights.renamed.iter().find(|(role, _)| *role == id.role);
         let names = own.map_or(id.role.usual_names(), |&(_, names)| names);
-        names.map(|name| if id.is_bias { name.replace(".weight", ".bias").into() } else { name.into() })
+        names.map(|name| match (id.is_bias, name.strip_suffix(".weight")) {
+            (false, _) => name.into(),
+            (true, Some(module)) => format!("{module}.bias").into(),
+            // Experts are parameters, and not modules.
+            (true, None) => format!("{name}_bias").into(),
+        })
     }
 
     /// The name of `id` in GGUF, such as `blk.0.attn_q.weight`.

@@ -38,7 +38,7 @@ impl ModelConfig {
             role => (self.mixers[layer].shape(role, hidden).or_else(|| self.feed_forwards[layer].shape(role, hidden)))
                 .unwrap_or_else(|| panic!("the model has no {id:?}")),
         };
-        shape.truncate(if id.is_bias { 1 } else { usize::MAX });
+        shape.truncate(shape.len() - usize::from(id.is_bias));
         shape
     }
 
@@ -61,6 +61,9 @@ impl ModelConfig {
             weights.extend(
                 [own, mixer.parameters(), feed_forward.parameters()].concat().iter().map(|role| role.in_layer(layer)),
             );
+            if feed_forward.experts().is_some_and(|shape| shape.biased) {
+                weights.extend(feed_forward.parameters().iter().map(|role| role.in_layer(layer).bias()));
+            }
             for Projection { id, bias, .. } in self.projections(layer) {
                 weights.extend(self.parts(id).into_iter().chain(bias.then(|| id.bias())));
             }
@@ -160,9 +163,11 @@ impl Mixer {
     /// Its weights that belong to none of its linear layers.
     fn parameters(&self) -> Vec<WeightRole> {
         match self {
-            Self::Attention(shape) => {
-                present([(QueryNorm, shape.qk_norm), (KeyNorm, shape.qk_norm && shape.kv_source.is_none())])
-            }
+            Self::Attention(shape) => present([
+                (QueryNorm, shape.qk_norm),
+                (KeyNorm, shape.qk_norm && shape.kv_source.is_none()),
+                (Sinks, shape.sinks),
+            ]),
             Self::DeltaNet(_) => vec![DeltaConvolution, DeltaDecay, DeltaTimeBias, DeltaNorm],
         }
     }
@@ -174,6 +179,7 @@ impl Mixer {
             (Self::Attention(of), QueryKeyValue) => vec![(of.heads + 2 * of.kv_heads) * of.head_dim, hidden],
             (Self::Attention(of), AttentionOutput) => vec![hidden, of.heads * of.head_dim],
             (Self::Attention(of), QueryNorm | KeyNorm) => vec![of.head_dim],
+            (Self::Attention(of), Sinks) => vec![of.heads],
             (Self::DeltaNet(of), DeltaQkv) => vec![of.channels(), hidden],
             (Self::DeltaNet(of), DeltaGate) => vec![of.value_heads * of.value_dim, hidden],
             (Self::DeltaNet(of), DeltaBeta | DeltaAlpha) => vec![of.value_heads, hidden],

@@ -6,7 +6,7 @@ mod random;
 
 use std::path::Path;
 
-use lanefuse::DType;
+use lanefuse::{DType, QuantType};
 use rayon::prelude::*;
 
 pub use self::adapter::export_adapter;
@@ -40,11 +40,26 @@ pub fn export(model: &ModelFolder, adapter: Option<&Path>, output: &Path, file_t
     let base = model.config();
     let tied = adapter.as_ref().map_or(base.tied, |adapter| adapter.config().leaves_tied(base));
     let config = &ModelConfig { tied, ..base.clone() };
+    let adapts_mxfp4 = |adapter: &Adapter| {
+        (0..base.layers())
+            .flat_map(|layer| adapter.config().expert_targets(base, layer))
+            .any(|of| base.stays_in_mxfp4(of.id))
+    };
+    if adapter.as_ref().is_some_and(adapts_mxfp4) {
+        return Err(model.error(format!(
+            "its experts are in MXFP4, whose steps are too coarse to hold their adapter; export that with {}, or merge it \
+             into a release in bf16",
+            Setting("adapter_only")
+        )));
+    }
     let tokenizer = model.adapted_tokenizer(adapter.as_ref())?;
     let weights = model.weights()?;
 
     let metadata = other_metadata(model, adapter.as_ref(), Some(&tokenizer), file_type)?;
     write(model, metadata, output, &outputs(config, file_type), |out, file| {
+        if base.stays_in_mxfp4(out.id) {
+            return copy_mxfp4(&weights, base, out.id, file);
+        }
         let (whole, first_row) = config.whole(out.id);
         let original = Original::new(&weights, adapter.as_ref(), base, whole)?;
         let (convention, column_order) = (config.gguf_convention(out.id), config.gguf_column_order(out.id));
@@ -169,6 +184,21 @@ fn other_metadata(
     Ok(metadata)
 }
 
+/// The tensor that holds `id` in a folder. For the experts' gates or ups, also which half of each expert's part they are.
+fn as_in_folder(id: WeightId) -> (WeightId, Option<usize>) {
+    let half = [WeightRole::ExpertsGate, WeightRole::ExpertsUp].iter().position(|&role| role == id.role);
+    (WeightId { role: half.map_or(id.role, |_| WeightRole::ExpertsGateUp), ..id }, half)
+}
+
+/// Writes the blocks of the experts' matrix `id` as they are.
+fn copy_mxfp4(weights: &Weights, config: &ModelConfig, id: WeightId, file: &mut Sink) -> Result<()> {
+    let (stored, half) = as_in_folder(id);
+    let (shape, parts) = (config.shape(stored), 1 + usize::from(half.is_some()));
+    let blocks = weights.blocks(&config.name(stored), QuantType::MXFP4, &shape)?;
+    let pieces = blocks.bytes().chunks(blocks.bytes().len() / (shape[0] * parts));
+    pieces.skip(half.unwrap_or(0)).step_by(parts).try_for_each(|piece| file.write(piece))
+}
+
 /// The rows that an output tensor is made from, with any adapter merged into them. A vector's rows are its elements.
 struct Original<'a> {
     tensor: Tensor<'a>,
@@ -181,8 +211,7 @@ struct Original<'a> {
 impl<'a> Original<'a> {
     fn new(weights: &'a Weights, adapter: Option<&'a Adapter>, config: &ModelConfig, id: WeightId) -> Result<Self> {
         let shape = config.shape(id);
-        let half = [WeightRole::ExpertsGate, WeightRole::ExpertsUp].iter().position(|&role| role == id.role);
-        let stored = WeightId { role: half.map_or(id.role, |_| WeightRole::ExpertsGateUp), ..id };
+        let (stored, half) = as_in_folder(id);
         let (copy, lora) = match (adapter, id.role) {
             (None, _) => (None, None),
             (Some(adapter), WeightRole::Embedding | WeightRole::Head) => (adapter.copy_of(config, id.role)?, None),
@@ -193,7 +222,7 @@ impl<'a> Original<'a> {
         Ok(Self {
             tensor: copy.map_or_else(|| weights.get(&config.name(stored), &config.shape(stored)), Ok)?,
             columns: shape[1..].last().copied().unwrap_or(1),
-            half: half.map(|half| (half, shape[1])),
+            half: half.map(|half| (half, if id.is_bias { 1 } else { shape[1] })),
             update: lora.map(Update::new),
         })
     }

@@ -58,8 +58,10 @@ impl Adapter {
                            with today's peft and save it again";
             return Err(Error::tensor(&path, name, problem));
         }
-        for (projection, order) in model.fused_orders() {
-            let [_, b] = Self::tensor_names(&projection.module);
+        let of_experts = (0..model.layers()).flat_map(|layer| config.expert_targets(model, layer));
+        let of_experts = of_experts.filter_map(|target| target.order.map(|order| (target.module, order)));
+        for (module, order) in model.fused_orders().map(|(of, order)| (of.module, order)).chain(of_experts) {
+            let [_, b] = Self::tensor_names(&module);
             weights.set_row_order(&b, order);
         }
         let adapter = Self { folder: folder.into(), config, weights };

@@ -32,6 +32,14 @@ impl Weights {
         nested
     }
 
+    /// Presents packed experts as the decoder has them.
+    pub(super) fn unpack_experts(&mut self, config: &ModelConfig) -> Result<()> {
+        for (id, packing) in config.weights().into_iter().filter_map(|id| config.packing(id).map(|of| (id, of))) {
+            self.unpack(config.name(id), config.shape(id), packing, config.stays_in_mxfp4(id))?;
+        }
+        Ok(())
+    }
+
     /// Presents the experts of each layer that has tensors for every one of them as two tensors for all.
     pub(super) fn fuse_experts(&mut self, config: &ModelConfig) -> Result<()> {
         for (layer, feed_forward) in config.feed_forwards.iter().enumerate() {

@@ -165,12 +165,13 @@ impl ModelFolder {
             )));
         };
         weights.keep_text_model("");
+        weights.unpack_experts(&self.config)?;
         weights.fuse_experts(&self.config)?;
         for (projection, order) in self.config.fused_orders() {
             weights.set_row_order(&self.config.name(projection.id), order);
         }
         let expected = BTreeMap::from_iter(self.config.tensors());
-        for (name, shape) in &expected {
+        for (name, shape) in expected.iter().filter(|(name, _)| !self.config.quantised.contains_key(*name)) {
             weights.float_type(name, shape)?;
         }
         let [head, embedding] = [WeightRole::Head, WeightRole::Embedding].map(|role| self.config.name(role.into()));

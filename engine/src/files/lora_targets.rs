@@ -9,6 +9,7 @@ use super::LoraConfig;
 use super::lora_config::{SAVABLE, is_named, last_part};
 use crate::architecture::WeightRole::{Embedding, ExpertsDown, ExpertsGate, ExpertsGateUp, ExpertsUp, Head};
 use crate::architecture::{ModelConfig, WeightId, WeightRole};
+use crate::formats::convention::Order;
 use crate::{Error, Result, Setting};
 
 const ALL_LINEAR: &str = "all-linear";
@@ -24,6 +25,8 @@ pub(crate) struct ExpertTarget {
     pub module: String,
     /// `[experts, outputs, inputs]`
     pub shape: [usize; 3],
+    /// The order in which peft's B has the outputs, unless it is the decoder's.
+    pub order: Option<Order>,
     pub rank: usize,
     pub scale: f32,
 }
@@ -112,7 +115,8 @@ impl LoraConfig {
             // peft wraps the module once for each parameter, so the earlier wrapper becomes the later one's base.
             targets.iter_mut().for_each(|inner| inner.module += ".base_layer");
             let module = name.rsplit_once('.').unwrap_or_default().0.into();
-            targets.push(ExpertTarget { id, module, shape: [shape[0], shape[1], shape[2]], rank, scale });
+            let order = model.packing(id).and_then(|packing| packing.outputs);
+            targets.push(ExpertTarget { id, module, shape: [shape[0], shape[1], shape[2]], order, rank, scale });
         }
         targets
     }

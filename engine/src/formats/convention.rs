@@ -60,7 +60,7 @@ impl Order {
     }
 
     /// The file's index of what the decoder has at `index`.
-    fn stored(self, index: usize) -> usize {
+    pub(super) fn stored(self, index: usize) -> usize {
         match self {
             Self::Transposed { skipped, grid: [rows, columns], cell } => {
                 Self::Transposed { skipped, grid: [columns, rows], cell }.original(index)

@@ -5,6 +5,7 @@ pub(crate) mod convention;
 mod floats;
 pub(crate) mod gguf;
 pub(crate) mod json;
+pub(crate) mod packed_experts;
 pub(crate) mod weights;
 pub(crate) mod weights_writer;
 

@@ -12,6 +12,7 @@ use safetensors::tensor::Metadata;
 
 use super::Floats;
 use super::convention::{Convention, Order};
+use super::packed_experts::Packing;
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -49,12 +50,14 @@ pub(crate) struct Entry {
     /// The shards and places of the bytes that follow those, if the file has the tensor in pieces.
     pub(crate) further: Vec<(usize, Range<usize>)>,
     pub(crate) convention: Convention,
+    /// For packed experts. In MXFP4, `bytes` are their codes and the one further piece is their scales.
+    pub(crate) packing: Option<Packing>,
 }
 
 impl Entry {
     /// In one piece, and as transformers has it.
     pub(crate) fn new(shard: usize, storage: Storage, shape: Vec<usize>, bytes: Range<usize>) -> Self {
-        Self { shard, storage, shape, bytes, further: Vec::new(), convention: Convention::default() }
+        Self { shard, storage, shape, bytes, further: Vec::new(), convention: Convention::default(), packing: None }
     }
 }
 
@@ -232,6 +235,43 @@ impl Weights {
         Ok(())
     }
 
+    /// Presents the tensor `name`, which the file has in `packing`, in the decoder's `shape`.
+    pub(crate) fn unpack(&mut self, name: String, shape: Vec<usize>, packing: Packing, is_mxfp4: bool) -> Result<()> {
+        let [codes, scales] = Packing::MXFP4_ENDINGS.map(|ending| format!("{name}{ending}"));
+        let (wanted, other) = if is_mxfp4 { (&codes, &name) } else { (&name, &codes) };
+        if let (None, Some(entry)) = (self.entries.get(wanted), self.entries.get(other)) {
+            let remedy = if is_mxfp4 { "remove it" } else { "add one whose `quant_method` is \"mxfp4\"" };
+            return Err(self.error(
+                entry,
+                other,
+                format!("does not match the config's `quantization_config`; {remedy}"),
+            ));
+        }
+        let entry = if is_mxfp4 {
+            let [codes_shape, scales_shape] = Packing::mxfp4_shapes(&shape);
+            let (codes, scales) = (self.take_bytes(&codes, &codes_shape)?, self.take_bytes(&scales, &scales_shape)?);
+            Entry {
+                storage: Storage::Quantised(QuantType::MXFP4),
+                further: vec![(scales.shard, scales.bytes)],
+                ..codes
+            }
+        } else {
+            self.entry(&name, &Packing::float_shape(&shape))?.clone()
+        };
+        self.entries.insert(name, Entry { shape, packing: Some(packing), ..entry });
+        Ok(())
+    }
+
+    /// Removes a tensor of bytes.
+    fn take_bytes(&mut self, name: &str, shape: &[usize]) -> Result<Entry> {
+        let entry = self.entry(name, shape)?.clone();
+        if entry.storage != Storage::Other(safetensors::Dtype::U8) {
+            return Err(self.error(&entry, name, "must be of type U8".into()));
+        }
+        self.entries.remove(name);
+        Ok(entry)
+    }
+
     fn entry(&self, name: &str, shape: &[usize]) -> Result<&Entry> {
         match self.entries.get(name) {
             Some(entry) if entry.shape == shape => Ok(entry),
@@ -262,7 +302,12 @@ impl Weights {
             copy: None,
         };
         let mut rows = piece(entry.shard, &entry.bytes);
-        rows.copy = if entry.further.is_empty() {
+        rows.copy = if let Some(packing) = entry.packing {
+            Some(match entry.further.first() {
+                Some((shard, scales)) => packing.read_mxfp4(rows.bytes(), piece(*shard, scales).bytes(), &entry.shape),
+                None => packing.read_floats(rows.bytes(), &entry.shape),
+            })
+        } else if entry.further.is_empty() {
             entry.convention.undo(rows.bytes(), entry.shape.first().copied().unwrap_or(1), entry.storage.dtype())
         } else {
             let mut whole = Vec::with_capacity((1 + entry.further.len()) * entry.bytes.len());

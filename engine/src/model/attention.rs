@@ -7,9 +7,11 @@ use lanefuse::internal::{NormedInput, Rotation};
 use lanefuse::{Activation, Attention, DType, GatedActivation, Sequences, Tensor};
 
 use super::builder::Builder;
+use super::cache::AttentionLayer;
 use super::linear::{self, Linear};
 use super::pass::{Mixing, Pass};
 use super::query_scale::QueryScales;
+use super::sinks::Sinks;
 use super::tensors::empty_like;
 use super::weight::Weight;
 use crate::Result;
@@ -24,6 +26,7 @@ pub struct SelfAttention {
     qkv: Linear,
     rotations: Tensor,
     query_scales: Option<QueryScales>,
+    sinks: Option<Sinks>,
     /// Of each query head and each key head, before RoPE.
     norms: Option<[Weight; 2]>,
     /// The weight of the values' norm, which has only its offset of 1.
@@ -46,6 +49,7 @@ pub struct Record {
 struct Attended {
     /// The queries and keys after RoPE, and the values. The first two replace their input, unless something needs that.
     inputs: [Tensor; 3],
+    sinks: Option<Tensor>,
     log_sums: Tensor,
 }
 
@@ -72,6 +76,7 @@ impl SelfAttention {
             eps: config.norm_eps,
             rotations: builder.rotations(&shape.rope)?,
             query_scales: shape.query_scale.map_or(Ok(None), |scale| builder.query_scales(scale))?,
+            sinks: shape.sinks.then(|| Sinks::new(builder, layer)).transpose()?,
             qkv: Linear::new(builder, layer, &[Query, Key, Value, QueryKeyValue])?,
             output: Linear::new(builder, layer, &[AttentionOutput])?,
         })
@@ -99,7 +104,9 @@ impl SelfAttention {
             Mixing::Cached(metadata) => {
                 let rotation =
                     Rotation { rope: self.rope(0, pass), value_norm: self.zeros.as_ref().map(|zeros| (zeros, 1.0)) };
-                metadata.attend(self.layer, &self.shape, rotation, [&queries, &keys, &values], pass, &mixed)?;
+                let sinks = self.sinks()?;
+                let layer = AttentionLayer { index: self.layer, shape: &self.shape, rotation, sinks: sinks.as_ref() };
+                metadata.attend(layer, [&queries, &keys, &values], pass, &mixed)?;
                 None
             }
         };
@@ -138,13 +145,15 @@ impl SelfAttention {
         }
         let inputs = [rotated.narrow(1, 0, *heads)?, keys, values];
         let log_sums = Tensor::empty(mixed.device(), DType::F32, &[*heads, tokens])?;
-        self.packed(&inputs, sequences).forward(mixed, &log_sums)?;
-        Ok(Attended { inputs, log_sums })
+        let sinks = self.sinks()?;
+        self.packed(&inputs, sequences).sinks(sinks.as_ref()).forward(mixed, &log_sums)?;
+        Ok(Attended { inputs, sinks, log_sums })
     }
 
     pub fn backward(&self, record: Record, output_gradient: &Tensor, pass: &Pass) -> Result<Tensor> {
         let Record { qkv, projected, attended, mixed, output } = record;
-        let (Some(Attended { inputs: attended, log_sums }), Mixing::Packed(sequences)) = (attended, &pass.mixing)
+        let (Some(Attended { inputs: attended, sinks, log_sums }), Mixing::Packed(sequences)) =
+            (attended, &pass.mixing)
         else {
             unreachable!("only whole sequences are trained on")
         };
@@ -160,8 +169,15 @@ impl SelfAttention {
         let flat_gradient = gradient.reshape(&[tokens, all_heads * head_dim])?;
         let [of_keys, of_values] = self.key_and_value_gradients(&flat_gradient)?;
         (of.keys, of.values) = (of_keys.unflatten(1, head_dim)?, of_values.unflatten(1, head_dim)?);
-        let attention = self.packed(&attended, sequences);
-        attention.backward(&mixed, &log_sums, &mixed_gradient, [&of.queries, &of.keys, &of.values])?;
+        let attention = self.packed(&attended, sequences).sinks(sinks.as_ref());
+        if let Some(Sinks { weight, .. }) = self.sinks.as_ref().filter(|sinks| sinks.weight.gradient.is_some()) {
+            let of_sinks = Tensor::empty(mixed.device(), DType::F32, &[1, self.shape.heads])?;
+            let gradients = [&of.queries, &of.keys, &of.values, &of_sinks.select(0, 0)?];
+            attention.backward_with_sinks(&mixed, &log_sums, &mixed_gradient, gradients)?;
+            weight.add_rows_to_gradient(&of_sinks)?;
+        } else {
+            attention.backward(&mixed, &log_sums, &mixed_gradient, [&of.queries, &of.keys, &of.values])?;
+        }
         if let Some(source) = self.shape.kv_source {
             pass.shared_keys.add_gradients(source, [&of_keys, &of_values])?;
         } else if self.is_kv_source {
@@ -205,6 +221,10 @@ impl SelfAttention {
     fn scale_queries(&self, projected: &Tensor, pass: &Pass) -> Result<()> {
         let width = self.shape.heads * self.shape.head_dim;
         self.query_scales.as_ref().map_or(Ok(()), |scales| scales.apply(projected, width, &pass.positions))
+    }
+
+    fn sinks(&self) -> Result<Option<Tensor>> {
+        self.sinks.as_ref().map(Sinks::values).transpose()
     }
 
     fn packed<'a>(&self, [queries, keys, values]: &'a [Tensor; 3], sequences: &'a Sequences) -> Attention<'a> {

@@ -24,6 +24,7 @@ mod pass;
 mod query_scale;
 mod save;
 mod shared_keys;
+mod sinks;
 mod source;
 mod stack;
 mod sublayers;

@@ -10,6 +10,7 @@ use super::lora::{Update, b_as_stored};
 use super::tensors::bytes;
 use crate::architecture::{ModelConfig, Projection, WeightId, WeightRole};
 use crate::files::Adapter;
+use crate::formats::packed_experts::Packing;
 use crate::formats::{SHARD_BYTES, TensorSpec, Weights, write_model_weights, write_safetensors};
 use crate::{Error, Result};
 
@@ -59,13 +60,18 @@ impl Model {
         let spec = |(&id, values): (&WeightId, &Values)| TensorSpec {
             name: config.name(id),
             dtype: if let Values::Loaded(tensor) = values { tensor.dtype() } else { self.dtype },
-            shape: config.shape(id),
+            shape: config.packing(id).map_or(config.shape(id), |_| Packing::float_shape(&config.shape(id))),
         };
         let specs = Vec::from_iter(ids.iter().zip(&values).map(spec));
         let in_file_order = self.in_file_order(|projection| config.name(projection.id));
         write_model_weights(folder, &specs, SHARD_BYTES, |index| {
             let update = adapters.map(|adapters| adapters.update(config, ids[index])).transpose()?.flatten();
-            Ok(in_file_order(&specs[index].name, self.merged(&values[index], &specs[index].shape, update)?))
+            let shape = config.shape(ids[index]);
+            let bytes = self.merged(&values[index], &shape, update)?;
+            Ok(match config.packing(ids[index]) {
+                Some(packing) => packing.store_floats(&bytes, &shape),
+                None => in_file_order(&specs[index].name, bytes),
+            })
         })
     }
 

@@ -12,7 +12,7 @@ use crate::architecture::{WeightId, WeightRole};
 use crate::formats::gguf::{TensorType, random_blocks};
 use crate::formats::{Floats, Weights};
 
-/// A random quantised matrix repeats after this many rows, since they are drawn on the host.
+/// A random quantised matrix repeats after this many rows, which are drawn on the host and copied on the device.
 const RANDOM_ROWS: usize = 509;
 /// Rows are quantised in parallel and uploaded, this many at a time.
 const QUANTISED_ROWS: usize = 4096;
@@ -59,9 +59,8 @@ impl<'a> Blueprint<'a> {
             }
             Source::Random(seed) => {
                 let (rows, blocks) = random_rows(Random::stream(seed, index), kind, matrix.rows(), matrix.columns());
-                for first in (0..matrix.rows()).step_by(rows) {
-                    matrix.write_rows(first, &blocks[..blocks.len() / rows * rows.min(matrix.rows() - first)])?;
-                }
+                matrix.write_rows(0, &blocks)?;
+                matrix.repeat_rows(rows)?;
             }
             Source::Blank => {}
         }

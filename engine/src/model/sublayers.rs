@@ -1,7 +1,7 @@
 //! The kinds of mixer and of feed-forward that a layer may have, each behind one set of calls.
 
 use lanefuse::Tensor;
-use lanefuse::internal::{ExpertLayer, NormedInput};
+use lanefuse::internal::NormedInput;
 
 use super::attention::{self, SelfAttention};
 use super::builder::Builder;
@@ -94,9 +94,9 @@ impl FeedForward {
     }
 
     /// The norm and all of this in a few launches, if that can take an input like this one.
-    pub fn fused<'a>(&'a self, input: NormedInput<'a>) -> Option<ExpertLayer<'a>> {
+    pub fn fused<'a>(&'a self, input: NormedInput<'a>) -> Option<experts::Fused<'a>> {
         let Self::Experts(experts) = self else { return None };
-        experts.quantised(input.norm).filter(|layer| layer.can_decode(input.input))
+        experts.quantised(input.norm).filter(|fused| fused.layer.can_decode(input.input))
     }
 
     pub fn output(&self, record: &FeedForwardRecord, residual: Option<&Tensor>) -> Result<Tensor> {

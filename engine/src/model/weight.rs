@@ -63,6 +63,16 @@ impl Weight {
         Ok(Matmul::new(&output_gradient.t()?, input).scale(scale).addend(gradient).run(gradient)?)
     }
 
+    /// Adds the sum of the rows to the gradient of this vector, if it is trained. Unlike `column_sum`, it takes any width.
+    pub fn add_rows_to_gradient(&self, rows: &Tensor) -> Result<()> {
+        if self.gradient.is_none() {
+            return Ok(());
+        }
+        let (count, dtype) = (rows.shape()[0], self.value.dtype());
+        let ones = Tensor::from_slice(rows.device(), &[count, 1], &vec![1f32; count])?.to_dtype(dtype)?;
+        self.view(|vector| vector.reshape(&[1, vector.len()]))?.add_gradient(&ones, &rows.to_dtype(dtype)?, 1.0)
+    }
+
     pub fn named(self, name: String, group: Group) -> NamedWeight {
         NamedWeight { name, value: self.value, gradient: self.gradient, group }
     }

@@ -111,9 +111,10 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Whether the result has a merged model. A GGUF file's rounded weights are not worth merging into.
+    /// Whether the result has a merged model. Weights that the base's files have rounded are not worth merging into.
     pub fn merges(&self) -> bool {
-        self.settings.lora_r > 0 && !self.no_merge && !self.model.is_gguf()
+        let is_folder_of_floats = !self.model.is_gguf() && self.model.config().quantised.is_empty();
+        self.settings.lora_r > 0 && !self.no_merge && is_folder_of_floats
     }
 
     pub(super) fn warn_of_unlearnable_tokens(&self, weights: &Weights) -> Result<()> {

@@ -144,6 +144,13 @@ impl Settings {
             );
             return Err(model.error(problem));
         }
+        if !model.config().quantised.is_empty() && self.lora_r == 0 {
+            return Err(model.error(format!(
+                "quantised experts cannot be fine-tuned in full. Train an adapter with {} 16, or pass a release of the \
+                 model in bf16",
+                Setting("lora_r")
+            )));
+        }
         if model.config().balancing_loss {
             let problem = "`output_router_logits` asks for the routers' load-balancing loss, which is not supported; set it \
                            to false in config.json";

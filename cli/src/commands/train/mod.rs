@@ -87,7 +87,7 @@ impl Train {
         let written = match has_adapters {
             true if job.merges() => "the adapter, and the merged model in merged/,",
             true if job.no_merge => "the adapter",
-            true => "the adapter (a GGUF base gets no merged/)",
+            true => "the adapter (a base in GGUF or MXFP4 gets no merged/)",
             false => "the model",
         };
         let mut trainer = start_training(job, output, resume.as_ref())?;

@@ -5,7 +5,7 @@ use lanefuse::Activation;
 use serde_json::json;
 
 use super::{Family, WeightLayout};
-use crate::architecture::config::limit;
+use crate::architecture::config::{is_sliding, limit};
 use crate::architecture::config_json::{ConfigJson, FULL_ATTENTION, SLIDING_ATTENTION};
 use crate::architecture::{AttentionShape, DenseShape, Description, GgufConfig, ModelConfig, RopeScaling, WeightRole};
 use crate::formats::gguf::Value;
@@ -77,14 +77,9 @@ fn with_rope_of(json: &ConfigJson, slides: bool) -> Result<ConfigJson, String> {
 
 fn from_gguf(gguf: &GgufConfig) -> Result<ModelConfig, String> {
     let window = gguf.window()?;
-    let pattern = "attention.sliding_window_pattern";
     let (layers, hidden) = (gguf.blocks()?, gguf.size("embedding_length", None, limit::HIDDEN)?);
     let config = gguf.decoder(|layer| {
-        // The pattern is a period, or a flag for each layer.
-        let slides = match gguf.size(pattern, Some(USUAL_PERIOD), usize::MAX) {
-            Ok(period) => is_sliding(layer, period),
-            Err(problem) => gguf.layer_flag(pattern, layer)?.ok_or(problem)?,
-        };
+        let slides = gguf.slides(layer, USUAL_PERIOD)?;
         let mut attention =
             AttentionShape { qk_norm: true, window: window.filter(|_| slides), ..gguf.full_attention(layer)? };
         attention.scale = scale_in_gguf(layers, hidden, &attention);
@@ -126,10 +121,6 @@ fn to_gguf(config: &ModelConfig) -> Result<Description, &'static str> {
 /// GGUF has no key for the scale of the scores. llama.cpp knows the 27B, whose scale differs, by its 62 layers.
 fn scale_in_gguf(layers: usize, hidden: usize, shape: &AttentionShape) -> f32 {
     (if layers == 62 { hidden / shape.heads } else { shape.head_dim } as f32).sqrt().recip()
-}
-
-fn is_sliding(layer: usize, period: usize) -> bool {
-    !(layer + 1).is_multiple_of(period)
 }
 
 fn finish(config: ModelConfig, nested: bool) -> ModelConfig {

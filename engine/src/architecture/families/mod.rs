@@ -3,6 +3,7 @@
 
 mod gemma3;
 mod gemma4;
+mod gpt_oss;
 mod llama;
 mod ministral3;
 mod mistral;
@@ -31,6 +32,7 @@ const ALL: &[&Family] = &[
     &qwen35moe::FAMILY,
     &gemma3::FAMILY,
     &gemma4::FAMILY,
+    &gpt_oss::FAMILY,
 ];
 
 /// A supported architecture.
@@ -58,6 +60,8 @@ pub(crate) struct WeightLayout {
     /// RoPE pairs a head's two halves in transformers. This says that llama.cpp pairs neighbours, and so has the rows
     /// of the query and key projections permuted.
     pub(super) interleaves_rope_in_gguf: bool,
+    /// Whether transformers' files have its experts as `packed_experts.rs` describes.
+    pub(super) packs_experts: bool,
     /// Further `target_modules` that peft takes to mean the routed experts.
     pub(crate) peft_names_of_experts: &'static [&'static str],
     /// A token of the tokenizer that may lie one past the embedding's last row.
@@ -65,8 +69,13 @@ pub(crate) struct WeightLayout {
 }
 
 impl WeightLayout {
-    const USUAL: Self =
-        Self { renamed: &[], interleaves_rope_in_gguf: false, peft_names_of_experts: &[], token_without_row: None };
+    const USUAL: Self = Self {
+        renamed: &[],
+        interleaves_rope_in_gguf: false,
+        packs_experts: false,
+        peft_names_of_experts: &[],
+        token_without_row: None,
+    };
 }
 
 impl Family {

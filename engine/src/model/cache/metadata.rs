@@ -26,6 +26,14 @@ pub struct AttentionMetadata<'a> {
     batches: Vec<Batch>,
 }
 
+/// What attention needs to know of a layer.
+pub struct AttentionLayer<'a> {
+    pub index: usize,
+    pub shape: &'a AttentionShape,
+    pub rotation: Rotation<'a>,
+    pub sinks: Option<&'a Tensor>,
+}
+
 struct PageMapping {
     page_tables: Range<usize>,
     /// Of the new tokens.
@@ -105,14 +113,12 @@ impl AttentionMetadata<'_> {
     /// keys and values has none here, and finds this pass's in that layer's cache already.
     pub fn attend(
         &self,
-        layer: usize,
-        shape: &AttentionShape,
-        rotation: Rotation,
+        AttentionLayer { index, shape, rotation, sinks }: AttentionLayer,
         inputs @ [queries, ..]: [&Tensor; 3],
         pass: &Pass,
         out: &Tensor,
     ) -> Result<()> {
-        let (cache, mapping) = match (&self.cache.layers[shape.kv_source.unwrap_or(layer)], &self.sliding) {
+        let (cache, mapping) = match (&self.cache.layers[shape.kv_source.unwrap_or(index)], &self.sliding) {
             (Store::Paged(cache), _) => (cache, &self.paged),
             (Store::Sliding(cache), Some(mapping)) => (cache, mapping),
             _ => unreachable!("the cache was made for this model"),
@@ -134,13 +140,19 @@ impl AttentionMetadata<'_> {
                     .max_length(*length)
                     .scale(scale)
                     .window(window)
+                    .sinks(sinks)
                     .run(out)?;
             } else {
                 let seen = window.map_or(*length, |window| (window - 1 + tokens.len()).min(*length));
                 let buffer = || empty_like(queries, &[seen, kv_heads, head_dim]);
                 let (keys, values) = (buffer()?, buffer()?);
                 cache.read(&page_tables.select(0, runs.start)?, length - seen, &keys, &values)?;
-                Attention::new(queries, &keys, &values).causal(true).scale(scale).window(window).run(out)?;
+                Attention::new(queries, &keys, &values)
+                    .causal(true)
+                    .scale(scale)
+                    .window(window)
+                    .sinks(sinks)
+                    .run(out)?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use lanefuse::internal::Span;
 use lanefuse::{CacheType, DType, KvCache, PAGE_TOKENS, Tensor};
-pub use metadata::AttentionMetadata;
+pub use metadata::{AttentionLayer, AttentionMetadata};
 pub use saved::Saved;
 pub use snapshot::{SavedState, Snapshotter, StateParts};
 

@@ -1,10 +1,11 @@
 //! A mixture of experts: each token's few routed experts, weighted by a router, and perhaps a shared one behind a gate.
 
 pub mod beside_dense;
+mod biases;
 mod routed;
 
 use lanefuse::internal::ops::RmsNormLayer;
-use lanefuse::internal::{ExpertLayer, Router, Routing};
+use lanefuse::internal::{ExpertLayer, ExpertOptions, Router, Routing};
 use lanefuse::{DType, Matmul, Tensor};
 
 pub use self::beside_dense::BesideDense;
@@ -21,8 +22,21 @@ pub struct Experts {
     router: Router,
     /// A row for each expert, and below them the shared expert's gate.
     logits: Weight,
+    logit_bias: Option<Weight>,
     routed: Routed,
     shared: Option<Dense>,
+}
+
+/// A norm and the experts after it, as the few launches of a decoding step.
+pub struct Fused<'a> {
+    pub layer: ExpertLayer<'a>,
+    options: ExpertOptions<'a>,
+}
+
+impl Fused<'_> {
+    pub fn decode(&self, input: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
+        Ok(self.layer.decode_with(&self.options, input, residual, out)?)
+    }
 }
 
 pub struct Record {
@@ -44,27 +58,32 @@ impl Experts {
         Ok(Self {
             router,
             logits: builder.weight(&gates[..1 + usize::from(router.shared)])?,
+            logit_bias: shape.biased.then(|| builder.weight(&[gates[0].bias()])).transpose()?,
             routed: Routed::new(builder, layer, shape)?,
             shared: shared_width.map(|_| Dense::new(builder, layer, &gate_up, down, shape.activation)).transpose()?,
         })
     }
 
     /// With the norm before it, if every expert is quantised, on the device, and has no adapter.
-    pub fn quantised<'a>(&'a self, norm: RmsNormLayer<'a>) -> Option<ExpertLayer<'a>> {
+    pub fn quantised<'a>(&'a self, norm: RmsNormLayer<'a>) -> Option<Fused<'a>> {
         let shared = if let Some(shared) = &self.shared { Some(shared.quantised()?) } else { None };
-        Some(ExpertLayer {
+        let layer = ExpertLayer {
             norm,
             router: self.router,
             router_weights: &self.logits.value,
             routed: self.routed.quantised()?,
             shared,
-        })
+        };
+        let router_bias = self.logit_bias.as_ref().map(|bias| &bias.value);
+        Some(Fused { layer, options: ExpertOptions { router_bias, ..self.routed.options() } })
     }
 
     pub fn record(&self, input: Tensor, pass: &Pass) -> Result<Record> {
         let logits = Tensor::empty(input.device(), DType::F32, &[input.shape()[0], self.router.logits()])?;
-        Matmul::new(&input, &self.logits.value.t()?).run(&logits)?;
-        let routing = self.router.route(&logits)?;
+        let (weights, bias) = (self.logits.value.t()?, self.logit_bias.iter().map(|bias| &bias.value));
+        bias.fold(Matmul::new(&input, &weights), Matmul::bias).run(&logits)?;
+        let routing =
+            self.routed.options().down_biases.into_iter().fold(self.router.route(&logits)?, Routing::with_biases);
         // In this order, the device works on the shared expert while the host works on the others.
         let job = self.routed.prepare(&input, routing.assignment())?;
         let through_shared = |shared: &Dense| -> Result<_> {
@@ -91,6 +110,7 @@ impl Experts {
         let logit_gradient = empty_like(output_gradient, &[output_gradient.shape()[0], self.router.logits()])?;
         routing.combine_backward(output_gradient, &rows, shared.as_ref().map(|(output, _)| output), &logit_gradient)?;
         input.map_or(Ok(()), |input| self.logits.add_gradient(&logit_gradient, &input, 1.0))?;
+        self.logit_bias.iter().try_for_each(|bias| bias.add_rows_to_gradient(&logit_gradient))?;
 
         let through_router = Matmul::new(&logit_gradient, &self.logits.value);
         let gradient = empty_like(output_gradient, output_gradient.shape())?;

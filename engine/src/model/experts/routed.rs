@@ -1,8 +1,9 @@
 //! The routed experts, each `down(activation(gate(x)) * up(x))`, and the choice of the device that computes them.
 
-use lanefuse::internal::{Assignment, ExpertInput, GatedWeights};
+use lanefuse::internal::{Assignment, ExpertInput, ExpertOptions, GatedWeights};
 use lanefuse::{Activation, Device, GatedActivation, Tensor};
 
+use super::biases::Biases;
 use crate::Result;
 use crate::architecture::{ExpertsShape, WeightRole};
 use crate::model::builder::Builder;
@@ -19,6 +20,7 @@ pub struct Routed {
     /// The gates and ups together, or one after the other.
     gate_up: Vec<Stack>,
     down: Stack,
+    biases: Option<Biases>,
     /// Of the gates and ups, and of the downs.
     adapters: [Option<ExpertAdapter>; 2],
     width: usize,
@@ -45,13 +47,15 @@ impl Routed {
     pub fn new(builder: &mut Builder, layer: usize, shape: ExpertsShape) -> Result<Self> {
         let roles =
             builder.config.feed_forwards[layer].parameters().into_iter().filter(|role| role.is_routed_experts());
-        let (mut gate_up, host) = builder.experts(&Vec::from_iter(roles.map(|role| role.in_layer(layer))))?;
+        let ids = Vec::from_iter(roles.map(|role| role.in_layer(layer)));
+        let (mut gate_up, host) = builder.experts(&ids)?;
+        let biases = shape.biased.then(|| Biases::new(builder, &ids, host.as_ref())).transpose()?;
         let can_stream = gate_up.iter().all(|stack| matches!(stack, Stack::Mapped(_)));
         let host = host.map(|host| (host, if can_stream { MAX_HOST_ROWS * shape.count } else { usize::MAX }));
         let down = gate_up.pop().expect("it came last");
         let mut adapter = |role| ExpertAdapter::new(builder, layer, role);
         let adapters = [adapter(WeightRole::ExpertsGateUp)?, adapter(WeightRole::ExpertsDown)?];
-        Ok(Self { gate_up, down, adapters, width: shape.width, activation: shape.activation, host })
+        Ok(Self { gate_up, down, adapters, biases, width: shape.width, activation: shape.activation, host })
     }
 
     /// The weights, if all are quantised, on the device, and without adapters.
@@ -61,6 +65,16 @@ impl Routed {
         }
         let ups = if let Some(ups) = self.gate_up.get(1) { Some(ups.quantised()?) } else { None };
         Some(GatedWeights { gates: self.gate_up[0].quantised()?, ups, downs: self.down.quantised()? })
+    }
+
+    /// What a fused decoding step needs besides those.
+    pub fn options(&self) -> ExpertOptions<'_> {
+        ExpertOptions {
+            activation: self.activation,
+            gate_up_biases: self.biases.as_ref().map(|all| all.of_gates_and_ups(all.down.value.device())),
+            down_biases: self.biases.as_ref().map(|all| &all.down.value),
+            ..ExpertOptions::default()
+        }
     }
 
     /// For work on the host, this waits for the device.
@@ -73,7 +87,7 @@ impl Routed {
         })
     }
 
-    /// The output for each of the assignment's rows, on `device`.
+    /// The output for each of the assignment's rows, on `device`. It lacks the downs' biases.
     pub fn forward(&self, Job { input, assignment }: Job, device: &Device, pass: &Pass) -> Result<(Tensor, Record)> {
         let rows = |width| empty_like(&input, &[assignment.rows(), width]);
         let adapt = |index: usize, input: ExpertInput, output: &Tensor| {
@@ -85,8 +99,8 @@ impl Routed {
             stack.apply(&assignment, ExpertInput::Tokens(&input), &out)?;
         }
         let of_gate_up = adapt(0, ExpertInput::Tokens(&input), &gates_and_ups)?;
-        let ([gates, ups], gated) = (split_columns(&gates_and_ups)?, rows(self.width)?);
-        GatedActivation::new(self.activation, &gates, &ups).run(&gated)?;
+        let (halves, gated) = (split_columns(&gates_and_ups)?, rows(self.width)?);
+        self.gated(&assignment, &halves).run(&gated)?;
         let output = rows(input.shape()[1])?;
         self.down.apply(&assignment, ExpertInput::Rows(&gated), &output)?;
         let adapters = [of_gate_up, adapt(1, ExpertInput::Rows(&gated), &output)?];
@@ -110,8 +124,11 @@ impl Routed {
             (split_columns(&gates_and_ups)?, empty_like(&rows, &[assignment.rows(), self.width])?);
         self.down.apply_transposed(&assignment, &rows, None, &gated_gradient)?;
         through_adapter(1, &rows, &gated_gradient)?;
-        GatedActivation::new(self.activation, &in_place[0], &in_place[1])
-            .backward(&gated_gradient, in_place.each_ref())?;
+        self.gated(&assignment, &in_place).backward(&gated_gradient, in_place.each_ref())?;
+        if let Some(biases) = &self.biases {
+            biases.add_down_gradient(&assignment, &rows)?;
+            biases.add_gate_up_gradient(&assignment, &gates_and_ups)?;
+        }
 
         // `rows` has served, and holds first the inputs and then their gradients.
         let parts = self.with_columns(&gates_and_ups)?;
@@ -124,6 +141,11 @@ impl Routed {
         }
         through_adapter(0, &gates_and_ups, &rows)?;
         Ok(rows)
+    }
+
+    fn gated<'a>(&'a self, assignment: &'a Assignment, [gates, ups]: &'a [Tensor; 2]) -> GatedActivation<'a> {
+        let biases = self.biases.as_ref().map(|biases| biases.of_gates_and_ups(gates.device()));
+        GatedActivation::new(self.activation, gates, ups).expert_biases(assignment, biases)
     }
 
     /// Each of the first products' weights, with its own outputs.

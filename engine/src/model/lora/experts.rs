@@ -120,7 +120,8 @@ impl Adapters {
 /// The bytes of the `trained` B of `target`, as peft's file has them.
 pub fn b_as_stored(target: &ExpertTarget, trained: &Tensor) -> Result<Vec<u8>> {
     let [experts, outputs, _] = target.shape;
-    Ok(DType::F32.encode(&reverse_axes(&trained.to_vec()?, [experts, target.rank, outputs])))
+    let bytes = DType::F32.encode(&reverse_axes(&trained.to_vec()?, [experts, target.rank, outputs]));
+    Ok(target.order.map(|order| order.store(&bytes, outputs)).unwrap_or(bytes))
 }
 
 /// From `[first, middle, last]` to `[last, middle, first]`.
