@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times lanefuse beside its peers, and prints the ratios as a Markdown table. Run it on an idle machine.
 
-On a GPU the parts are matmul, attention, optimizer, decoding, passes, experts, training, memory, serving and fitting.
-They need a PyTorch for that GPU, transformers and peft. Weights are random, of real shapes. `memory` needs a card with
-80 GB, and `serving` 20 GB for temporary files.
+On a GPU the parts are matmul, attention, optimizer, decoding, passes, experts, long_context, training, adapters,
+memory, serving and fitting. They need a PyTorch for that GPU, transformers and peft. Weights are random, of real
+shapes. `memory`, `experts` and `long_context` need a card with 80 GB, and `serving` 20 GB for temporary files.
 
 Each binary gets a column, and the targets are for the first. On NVIDIA the default is the three that ci/build-pipelines
 makes: RDNA 4's pipeline, RDNA 3's, and NVIDIA's own.
@@ -18,7 +18,7 @@ import os
 import shutil
 from pathlib import Path
 
-from comparisons import Programs, cpu, fit, gpu, passes, side_by_side
+from comparisons import Programs, adapters, cpu, fit, gpu, passes, side_by_side
 
 TARGET = Path(__file__).parents[1] / "target"
 PIPELINES = {"RDNA 4's pipeline": "rdna4", "RDNA 3's": "rdna3", "NVIDIA's own": "nvidia"}
@@ -41,9 +41,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("parts", nargs="*", help="all of the device's by default")
     arguments = parser.parse_args()
-    setting, found = (
-        (cpu.setting, cpu.PARTS) if arguments.device == "cpu" else (gpu.setting, gpu.PARTS + passes.PARTS + fit.PARTS)
-    )
+    on_gpu = gpu.PARTS + passes.PARTS + adapters.PARTS + fit.PARTS
+    setting, found = (cpu.setting, cpu.PARTS) if arguments.device == "cpu" else (gpu.setting, on_gpu)
     parts = {part.__name__: part for part in found}
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"{arguments.device} has no part {', '.join(unknown)}; it has {', '.join(parts)}")

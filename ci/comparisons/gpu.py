@@ -19,7 +19,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from . import Part, Programs, Row
 
 # Qwen3's hidden size, layers, query heads, feed-forward size, and whether the head is tied.
-SHAPES = {"0.6B": (1024, 28, 16, 3072, True), "4B": (2560, 36, 32, 9728, True), "32B": (5120, 64, 64, 25600, False)}
+SHAPES = {
+    "0.6B": (1024, 28, 16, 3072, True),
+    "4B": (2560, 36, 32, 9728, True),
+    "8B": (4096, 36, 32, 12288, False),
+    "32B": (5120, 64, 64, 25600, False),
+}
 VOCABULARY = 151_936
 ACCUMULATION = 6
 # Of a kernel, after its warm-up. Each takes at least a millisecond, so ours and the peer's run about as long.

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from . import Part, Programs, Row
-from .fit import shape
-from .gpu import QWEN2_7B, bench
+from .fit import GIB, shape, watching_the_card
+from .gpu import QWEN2_7B, bench, by_bandwidth
 
-DEPTH = 16_384
+DEPTH, CONTEXT = 16_384, 32_768
 
 
 def passes(programs: Programs) -> Iterator[Row]:
@@ -35,9 +35,28 @@ def passes(programs: Programs) -> Iterator[Row]:
 
 
 def experts(programs: Programs) -> Iterator[Row]:
-    ours = bench(programs, "model -p 512 -n 64 --type q4_k_m", shape("qwen3.5-35b-a3b"))
-    yield Row("35B-A3B on the card, a prompt of 512", f"{ours['prompt_per_second']:,.0f} tokens/s")
-    yield Row("35B-A3B on the card, decoding", f"{ours['predicted_per_second']:.0f} tokens/s")
+    """Decoding's bytes are those of the weights that one token reads. In q8_0, gpt-oss keeps its experts in MXFP4."""
+    for name, kind in [
+        ("qwen3.5-35b-a3b", "q4_k_m"),
+        ("gemma-4-26b-a4b", "q4_k_m"),
+        ("gpt-oss-20b", "q8_0"),
+        ("gpt-oss-120b", "q8_0"),
+    ]:
+        ours = bench(programs, f"model -p 512 -n 64 --type {kind}", shape(name))
+        yield Row(f"{name}, {kind}, a prompt of 512", f"{ours['prompt_per_second']:,.0f} tokens/s")
+        speed = f"{ours['predicted_per_second']:.0f} tokens/s"
+        yield by_bandwidth(f"{name}, {kind}, decoding", speed, ours["weight_bytes_per_second"], None)
 
 
-PARTS: list[Part] = [passes, experts]
+def long_context(programs: Programs) -> Iterator[Row]:
+    for name in ("gpt-oss-20b", "gpt-oss-120b"):
+        with watching_the_card() as samples:
+            ours = bench(
+                programs, f"model -p 512 -n 64 --depth {CONTEXT - 512} --type q8_0 --iterations 3", shape(name)
+            )
+        speeds = f"{ours['prompt_per_second']:,.0f} and {ours['predicted_per_second']:.0f} tokens/s"
+        memory = f"peak {ours['peak_memory_bytes'] / GIB:.2f} GiB, {max(samples) / GIB:.2f} by the card's count"
+        yield Row(f"{name} at the end of a context of {CONTEXT:,}", f"{speeds}, {memory}")
+
+
+PARTS: list[Part] = [passes, experts, long_context]
