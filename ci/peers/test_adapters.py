@@ -8,11 +8,12 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import reference
 import tiny
-from programs import lanefuse
+from programs import greedy, lanefuse
 from test_families import F32_TOLERANCE, LLAMA_CPP_TOLERANCE, dequantised, errors, llama_cpps_reply, logprobs, our_reply
 from test_training import Case
 
@@ -29,8 +30,8 @@ PEFTS = {
     "untied": ("llama", BOTH_ENDS),
     "experts": ("qwen35moe", BOTH_PARAMETERS | {"rank_pattern": {"down_proj": 3}}),
     "one_parameter": ("qwen3moe", {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]}),
-    "beside_dense": ("gemma4_experts", BOTH_PARAMETERS),
     "packed_experts": ("gpt_oss", BOTH_PARAMETERS),
+    "beside_dense": ("gemma4_experts", BOTH_PARAMETERS | {"target_modules": []}),
     "old_names": ("qwen3next", OLD_NAMES),
 }
 QUICK = ["both_ends", "kept_tied", "experts"]
@@ -104,6 +105,16 @@ def test_a_copy_that_peft_keeps_tied_is_trained_and_saved_as_one(tiny_model, tmp
     assert reference.load(output / "merged").config.tie_word_embeddings
     ours, theirs = (logprobs(reference.load(base, folder), []) for folder in (output, tmp_path / "peer"))
     assert (ours - theirs).abs().max() <= 10 * F32_TOLERANCE
+
+
+def test_lora_on_keys_that_a_layer_takes_from_another_changes_nothing(tiny_model, tmp_path):
+    base, file = tiny_model("gemma4_sharing", "f32"), tmp_path / "adapter_model.safetensors"
+    pefts_adapter(base, tmp_path, {"target_modules": r".*language_model.*\.k_proj"})
+    expected, tensors = greedy(base, "Sky?", 8, adapter=tmp_path)["tokens"], load_file(file)
+    unused = {name.replace(".0.", ".3."): value.clone() for name, value in tensors.items() if ".0." in name}
+    assert len(unused.keys() - tensors.keys()) == 2
+    save_file(tensors | unused, file)
+    assert greedy(base, "Sky?", 8, adapter=tmp_path)["tokens"] == expected
 
 
 def log_of(output):

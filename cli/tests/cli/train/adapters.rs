@@ -11,7 +11,7 @@ impl Workspace {
             Self::new(),
             json!({
                 "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
-                "tie_word_embeddings": true,
+                "norm_topk_prob": true, "tie_word_embeddings": true,
             }),
         );
         tiny_model::write_model(&workspace.path("model"), shape, 1);
@@ -39,6 +39,7 @@ fn what_cannot_be_trained_is_refused_with_its_cause() {
     let parts = ["model.safetensors", "layers.1.mlp.experts", "cannot be quantised"];
     workspace.refused(&format!("{TRAIN} {LORA} --load-in-4bit --output-dir out"), &parts);
 
+    fs::remove_file(workspace.path("model/tokenizer.json")).unwrap();
     workspace.log("export --model model --random-weights --type q8_0 --output model.gguf");
     workspace.refused("fit --train --model model.gguf --lora-r 4 --load-in-4bit", &["quantised already"]);
 }
