@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::Setting;
 use crate::formats::json::{Object, present};
 
-const PREFERENCE: &str = "is of preference data. To fine-tune, keep the replies to learn, in `messages`";
+const PREFERENCE: &str = "is of preference data";
 const REJECTED_ROW: &str = "marks the reply as a bad one, which would be learnt all the same. Leave such rows out";
 const MEDIA: &str = "holds more than text, and only text can be learnt";
 const MASK: &str = "says which tokens to learn, which is not supported. Give a turn the `weight` 0 to leave it out";
@@ -52,9 +52,12 @@ pub(super) fn refuse_meaningful(row: &Object, is_pair: bool) -> Result<(), Strin
         _ => !is_empty(value),
     };
     match MEANINGFUL.iter().find(|(name, _)| present(row, name).is_some_and(|value| matters(name, value))) {
-        Some((name, PREFERENCE)) => {
-            Err(format!("the column `{name}` {PREFERENCE}; to learn the preference, use {} dpo", Setting("objective")))
-        }
+        Some((name, PREFERENCE)) => Err(format!(
+            "the column `{name}` {PREFERENCE}. To learn the preference, train with {} dpo. To take the chosen replies \
+                 alone, use {} completion=chosen, or messages=chosen for whole conversations",
+            Setting("objective"),
+            Setting("columns")
+        )),
         Some((name, why)) => Err(format!("the column `{name}` {why}; remove the column if it means something else")),
         None => Ok(()),
     }

@@ -19,6 +19,8 @@ const BATCH_BYTES: usize = 8 << 20;
 pub struct DataFiles {
     paths: Vec<PathBuf>,
     renamings: Vec<Renaming>,
+    /// Whether no other file can be the one that the renamings are meant for.
+    is_alone: bool,
 }
 
 impl DataFiles {
@@ -36,7 +38,10 @@ impl DataFiles {
             }
         }
         let paths = sources.iter().map(|source| files_of(source.as_ref(), purpose)).collect::<Result<Vec<_>>>()?;
-        Ok(Self { paths: paths.concat(), renamings: renamings.to_vec() })
+        let paths = paths.concat();
+        // Rows to validate on come beside the files to train on.
+        let is_alone = paths.len() == 1 && purpose != Purpose::Validation;
+        Ok(Self { paths, renamings: renamings.to_vec(), is_alone })
     }
 
     /// In the order in which they are read.
@@ -83,6 +88,6 @@ impl DataFiles {
     }
 
     fn check_found(&self, path: &Path, found: &[bool]) -> Result<()> {
-        check_found(&self.renamings, found, self.paths.len() == 1).map_err(|problem| Error::file(path, problem))
+        check_found(&self.renamings, found, self.is_alone).map_err(|problem| Error::file(path, problem))
     }
 }

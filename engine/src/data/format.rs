@@ -43,9 +43,17 @@ impl Format {
             Ok(Self::Json)
         } else if has_ending(path, &TABLE_ENDINGS) {
             Header::find(&sample, renamings).map(Self::Table).map_err(refuse)
+        } else if has_ending(path, &["txt"]) {
+            // Excel gives its files with tabs this ending.
+            match (Header::find(&sample, renamings), has_cells(&sample)) {
+                (Ok(header), has_cells) if has_cells || header.is_unmistakable() => Ok(Self::Table(header)),
+                (Err(problem), true) => Err(refuse(format!(
+                    "has tabs as a table does (plain text with tabs needs the ending .raw), but {problem}"
+                ))),
+                _ => Ok(Self::Text),
+            }
         } else if is_named_as_text(path) {
-            // Excel gives its files with tabs the ending `.txt`.
-            Ok(Header::find(&sample, renamings).ok().filter(Header::has_tabs).map_or(Self::Text, Self::Table))
+            Ok(Self::Text)
         } else {
             Ok(Self::Json)
         }
@@ -57,6 +65,13 @@ fn sample(file: &mut File) -> io::Result<Vec<u8>> {
     let mut sample = Vec::new();
     decoded(&*file).take(SAMPLE_BYTES).read_to_end(&mut sample)?;
     file.rewind().map(|()| sample)
+}
+
+/// Whether the first line and a later one have a tab after some text.
+fn has_cells(sample: &[u8]) -> bool {
+    let lines = sample.split(|byte| b"\r\n".contains(byte)).map(<[u8]>::trim_ascii_start);
+    let mut have_tabs = lines.filter(|line| !line.is_empty()).map(|line| line.contains(&b'\t'));
+    have_tabs.next() == Some(true) && have_tabs.any(|has_tab| has_tab)
 }
 
 /// Whether its ending is that of a format with rows.

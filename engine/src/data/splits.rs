@@ -160,7 +160,12 @@ fn by_names<'a>(names: &[&'a str]) -> Result<Splits<'a>, String> {
         for name in &data {
             rule(name).into_iter().for_each(|split| splits.entry(split).or_default().push(name));
         }
-        if !splits.is_empty() {
+        let training = splits.get("train").into_iter().flatten();
+        if let Some(name) = training.copied().find(|name| rule(name).len() > 1) {
+            return Err(format!(
+                "by its name, {name:?} is both for training and held out; rename it, or name the files one by one"
+            ));
+        } else if !splits.is_empty() {
             return Ok(splits);
         }
     }

@@ -21,6 +21,8 @@ pub(in crate::data) struct Header {
     pub(super) columns: Vec<Column>,
     /// Whether a space follows each delimiter, as people type it.
     pub(super) is_padded: bool,
+    /// Whether the line above has as many cells filled, as it would if this were a row of data.
+    follows_full_row: bool,
 }
 
 pub(super) struct Column {
@@ -58,14 +60,27 @@ impl Header {
         if let Some((_, name)) = read.iter().enumerate().find(|(index, name)| read[..*index].contains(name)) {
             return Err(format!("the header in line {} has the column `{name}` twice; rename one", first.line));
         }
+        // Under a header that is not known, a cell such as `Text` must not make the rows above it a title.
+        if let [name] = read[..]
+            && first.follows_full_row
+        {
+            return Err(format!(
+                "line {} could be the header, with the column `{name}`, or a row of data; delete the lines above it, or \
+                 say which columns to read with {}",
+                first.line,
+                Setting("columns")
+            ));
+        }
         if first.columns.len() == 1 {
             first.delimiter = NO_DELIMITER;
         }
         Ok(first)
     }
 
-    pub(in crate::data) fn has_tabs(&self) -> bool {
-        self.delimiter == b'\t' && self.names().count() > 1
+    /// Whether it could not be a line of prose.
+    pub(in crate::data) fn is_unmistakable(&self) -> bool {
+        let has_tabs = self.delimiter == b'\t' && self.names().count() > 1;
+        has_tabs || self.columns.iter().filter(|column| column.is_read).count() > 1
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
@@ -75,8 +90,12 @@ impl Header {
     fn candidates(sample: &[u8], delimiter: u8, renamings: &[Renaming]) -> Vec<Self> {
         let is_key = |name: &str| KEY_COLUMNS.contains(&name) || renamings.iter().any(|given| given.in_file == name);
         let (mut records, mut found) = (Records::new(sample, delimiter), Vec::new());
+        let mut filled_above = 0;
         while records.advance().unwrap_or(false) && records.line <= MAX_HEADER_LINE {
-            let header = Self::new(&records.cells, delimiter, records.line, renamings);
+            let mut header = Self::new(&records.cells, delimiter, records.line, renamings);
+            let filled = header.names().count();
+            header.follows_full_row = filled > 1 && filled_above >= filled;
+            filled_above = filled;
             // With the wrong delimiter, the quotes around a name are out of place.
             if header.names().any(is_key) && records.misquoted_cell().is_none() {
                 found.push(header);
@@ -90,7 +109,8 @@ impl Header {
         let standard: Vec<&str> = layout_columns().chain(MEANINGFUL.map(|(name, _)| name)).collect();
         // Case and spacing do not count. But a sheet that needs renamings has its own meaning for `System` or `History`.
         let loosely_known = if renamed.is_empty() { &standard } else { &renamed };
-        let plain = |name: &str| Vec::from_iter(name.split_whitespace()).join(" ").to_lowercase();
+        // Nor does a comma between words, which the flag's list could not hold.
+        let plain = |name: &str| Vec::from_iter(name.replace(", ", " ").split_whitespace()).join(" ").to_lowercase();
         let column = |cell: &[u8]| {
             let name = String::from_utf8_lossy(cell);
             let (name, plain_name) = (name.trim(), plain(&name));
@@ -99,7 +119,7 @@ impl Header {
             Column { name: known.map_or(name, |known| known).into(), is_read: known.is_some() }
         };
         let is_padded = cells.len() > 1 && cells.iter().skip(1).all(|cell| cell.starts_with(b" "));
-        Self { delimiter, line, columns: cells.iter().map(column).collect(), is_padded }
+        Self { delimiter, line, columns: cells.iter().map(column).collect(), is_padded, follows_full_row: false }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::error::Position;
 use crate::formats::json::{Object, decoded};
 use crate::{Error, Result};
 
+const NOT_UTF8: &str = "the text is not UTF-8; save the sheet as \"CSV UTF-8\"";
 const QUOTING: &str = "put the whole cell in quotes, and write each quote inside it twice";
 
 pub(super) fn read(
@@ -28,6 +29,9 @@ pub(super) fn read(
 ) -> Result<()> {
     let found = Vec::from_iter(renamings.iter().map(|renaming| header.names().any(|name| name == renaming.in_file)));
     check_found(renamings, &found, false).map_err(|problem| {
+        if header.names().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
+            return Error::file(path, NOT_UTF8);
+        }
         Error::file(path, format!("{problem}; its header has {:?}", Vec::from_iter(header.names().take(32))))
     })?;
     let (mut records, mut header_cells, mut rows) = (Records::new(decoded(file), header.delimiter), None, 0);
@@ -62,8 +66,7 @@ impl Header {
         }
         let mut row = Object::with_capacity(self.columns.len());
         for (index, cell) in records.cells.iter().enumerate() {
-            let mut text =
-                str::from_utf8(cell).map_err(|_| "the text is not UTF-8; save the sheet as \"CSV UTF-8\"")?;
+            let mut text = str::from_utf8(cell).map_err(|_| NOT_UTF8)?;
             if self.is_padded
                 && let Some(unpadded) = text.strip_prefix(' ').filter(|_| index > 0)
             {

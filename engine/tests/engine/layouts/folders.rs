@@ -41,6 +41,8 @@ fn a_folders_test_rows_are_not_trained_on() {
     let shards = "data/train_sft-00000-of-00001.parquet data/test_sft-00000-of-00001-ab12.parquet";
     assert_eq!(chosen(shards, ":test_sft", Purpose::Test).unwrap(), "data/test_sft-00000-of-00001-ab12.parquet");
     assert_refused(chosen(shards, "", Purpose::Training), &["no split \"train\"", ":test_sft, :train_sft"]);
+    let both = chosen("staff_training_train.csv staff_training_test.csv", "", Purpose::Training);
+    assert_refused(both, &["staff_training_test.csv", "both for training and held out"]);
     assert_refused(chosen("train.csv", "", Purpose::Test), &["no split \"test\"", ":train"]);
 }
 

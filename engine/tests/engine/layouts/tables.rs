@@ -4,7 +4,7 @@ use std::fs;
 
 use lanefuse::internal::Random;
 use lanefuse_engine::Result;
-use lanefuse_engine::data::{DataFiles, Dataset, Example};
+use lanefuse_engine::data::{DataFiles, Dataset, Example, Purpose};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -116,8 +116,54 @@ fn columns_are_read_under_other_names() {
 }
 
 #[test]
+fn the_columns_that_are_named_outrank_those_of_other_layouts() {
+    let (wanted, other) = (chat(&[("user", "A?"), ("assistant", "B")]), chat(&[("user", "x"), ("assistant", "y")]));
+    let (wanted, other) = (&wanted["messages"], &other["messages"]);
+    for (row, columns, ignored) in [
+        (json!({"Q": "A?", "A": "B", "messages": other}), "prompt=Q,completion=A", "messages"),
+        (json!({"Q": "A?", "A": "B", "prompt": "x"}), "instruction=Q,output=A", "prompt"),
+        (json!({"prompt": "A?", "chosen": "B", "rejected": "y"}), "completion=chosen", "rejected"),
+        (json!({"chosen": wanted, "rejected": other}), "messages=chosen", "rejected"),
+    ] {
+        let dataset = read("rows.jsonl", row.to_string(), columns).unwrap();
+        assert_eq!(dataset.examples, twin(&[["A?", "B"]]), "{columns}");
+        assert_eq!(Vec::from_iter(dataset.report.ignored_columns), [format!("{ignored} (replaced)")]);
+    }
+}
+
+#[test]
+fn a_column_with_a_comma_is_named_without_it() {
+    let table = read("rows.csv", "\"What, briefly?\",A\nA?,B\n", "prompt=What briefly?,completion=A");
+    assert_eq!(table.unwrap().examples, twin(&[["A?", "B"]]));
+}
+
+#[test]
+fn rows_to_validate_on_need_not_have_the_renamed_columns() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("rows.csv");
+    fs::write(&path, CLEAN).unwrap();
+    let files = DataFiles::find_for(Purpose::Validation, &[path], &["prompt=Q".parse().unwrap()]).unwrap();
+    assert_eq!(Dataset::load(&files, &tokenizer(CHATML), 10_000).unwrap().examples, twin(&ROWS));
+}
+
+#[test]
+fn a_table_named_as_text_is_not_learnt_as_text() {
+    assert_eq!(read("rows.txt", CLEAN, "").unwrap().examples, twin(&ROWS));
+    let unknown = "Question\tAnswer\r\nA?\tB\r\n";
+    assert_refused(read("rows.txt", unknown, ""), &["columns", ".raw"]);
+    assert_refused(read("rows.txt", "Messages\t\nprompt\tcompletion\na\tb\n", ""), &["could each be the header"]);
+    for (name, text) in [("rows.raw", unknown), ("book.txt", "\tOne\n\tText, and more\nText\n")] {
+        assert_eq!(
+            read(name, text, "").unwrap().examples[0].tokens,
+            tokenizer(CHATML).encode(&text.replace('\r', "")).unwrap()
+        );
+    }
+}
+
+#[test]
 fn an_ambiguous_table_gets_a_message() {
-    let faults: [(&[u8], &[&str]); 14] = [
+    let faults: [(&[u8], &[&str]); 15] = [
+        (b"Ticket,Kind\nBlack,Image\nTiny font,Text\nSilent,Audio\n", &["line 3 could be the header", "columns"]),
         (b"Question;Answer\na;b\n", &["is a header", "columns", "\"Question;Answer\""]),
         (b"prompt,completion\na,b\nSky, by day?,Blue\n", &["row 2 (line 3)", "3 cells, and the header 2"]),
         (
@@ -140,6 +186,7 @@ fn an_ambiguous_table_gets_a_message() {
         assert_refused(read("rows.csv", bytes, ""), parts);
     }
     assert_refused(read("rows.csv", format!("text\na\n\"{}", "a\n".repeat(9 << 20)), ""), &["line 3", "16 MiB"]);
+    assert_refused(read("rows.csv", b"Q;Gr\xf6\xdfe\na;b\n", "prompt=Q,completion=Größe"), &["CSV UTF-8"]);
     assert_refused(read("rows.csv", "", ""), &["has no rows"]);
     assert_refused(read("rows.csv", "Q,completion\n", "prompt=Q"), &["has no rows"]);
     assert_refused(read("rows", CLEAN, ""), &["must end in .csv"]);
