@@ -28,7 +28,8 @@ def quantise(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("small_types")
     whole, text, importance = folder / "f32.gguf", folder / "text.txt", folder / "importance.gguf"
 
-    # Every token takes all the experts, since rounding now and then changes a choice among them.
+    # Every token takes all the experts. Where two of the router's logits nearly tie, rounding picks the expert, and a
+    # logprob then strays from that of the dequantised weights by 1 or more, in llama.cpp as in lanefuse.
     model = shutil.copytree(tiny_model("qwen3moe_wide", "f32"), folder / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"num_experts_per_tok": tiny.EXPERTS["num_experts"]}))

@@ -107,7 +107,7 @@ impl Session<'_> {
     fn answer(&mut self, scheduler: &mut Scheduler, text: &str) -> Result<()> {
         self.conversation.messages.push(Message::new(Role::User, text));
         let template = self.tokenizer.template()?;
-        let prompt = template.render_prompt(&self.conversation)?;
+        let prompt = template.render_history(&self.conversation, true)?;
         let mut parser = Parser::new(&Shape { thinking: Thinking::after(&prompt, template), ..Shape::default() });
         let request = Request::new(self.tokenizer.encode_rendered(&prompt)?, self.max_tokens, self.sampling.sampler()?);
         let id = match scheduler.submit(request) {

@@ -6,6 +6,8 @@
 //! <|start|>assistant<|channel|>final<|message|>Hello.<|return|>
 //! ```
 
+use serde_json::Value;
+
 use super::history::one_call_a_turn;
 use super::turns::PROBES;
 use super::{ChatTemplate, Conversation, Message, Role, ThoughtFormat};
@@ -28,7 +30,7 @@ pub(super) const FINAL: &str = "<|channel|>final<|message|>";
 pub(crate) const PREAMBLE: &str = "<|channel|>commentary<|message|>";
 
 /// `conversation` as the templates need it. Of a turn's calls they write only the first, they reject a turn that has
-/// text, thoughts and a call, and they reject a tool without a description.
+/// text, thoughts and a call, and they reject a tool without a description. The earliest want one for each argument too.
 pub(super) fn fitted(conversation: &Conversation) -> Conversation {
     let mut messages = one_call_a_turn(conversation.messages.clone());
     for message in messages.iter_mut().filter(|message| message.role == Role::Assistant) {
@@ -41,23 +43,73 @@ pub(super) fn fitted(conversation: &Conversation) -> Conversation {
         (message.reasoning_content, message.content) = (thought, answer);
     }
     let mut tools = conversation.tools.clone();
-    let functions = tools.iter_mut().filter_map(|tool| tool.get_mut("function"));
-    for function in functions.filter(|function| function.is_object() && function["description"].is_null()) {
-        function["description"] = "".into();
+    for function in tools.iter_mut().filter_map(|tool| tool.get_mut("function")) {
+        describe(function);
+        let arguments = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
+        arguments.into_iter().flat_map(|arguments| arguments.values_mut()).for_each(describe);
     }
     Conversation { messages, tools }
 }
 
+fn describe(schema: &mut Value) {
+    if schema.is_object() && schema["description"].is_null() {
+        schema["description"] = "".into();
+    }
+}
+
+/// `conversation` with its thoughts where they do no harm, if `template` is one of two kinds that released files hold:
+///
+/// - Unsloth's writes an earlier answer that has thoughts into the analysis channel.
+/// - The earliest write one that has none without a channel, and take a call's thoughts only from its text.
+pub(super) fn for_faulty_template(
+    template: &ChatTemplate,
+    conversation: &Conversation,
+    add_generation_prompt: bool,
+) -> Option<Conversation> {
+    if !template.is_harmony() {
+        return None;
+    }
+    let [question, answer, thought, _] = PROBES;
+    let writes_answer = |thought: Option<&str>| {
+        let answered =
+            Message { reasoning_content: thought.map(String::from), ..Message::new(Role::Assistant, answer) };
+        let messages = vec![Message::new(Role::User, question), answered, Message::new(Role::User, question)];
+        template.render_prompt(&messages.into()).is_ok_and(|text| text.contains(&[FINAL, answer].concat()))
+    };
+    let is_earliest = writes_answer(Some(thought));
+    if is_earliest == writes_answer(None) {
+        return None;
+    }
+    let mut changed = fitted(conversation);
+    let mut is_answered = false;
+    for (later, message) in changed.messages.iter_mut().rev().enumerate().filter(|(_, of)| of.role == Role::Assistant) {
+        if message.tool_calls.is_empty() {
+            is_answered = true;
+            if later > 0 || add_generation_prompt {
+                // The template only tests whether these thoughts are there.
+                message.reasoning_content = is_earliest.then(|| thought.into());
+            }
+        } else if is_earliest {
+            let before = message.reasoning_content.take().unwrap_or(std::mem::take(&mut message.content));
+            message.content = if is_answered { String::new() } else { before };
+        }
+    }
+    Some(changed)
+}
+
 /// What the model writes for `reply`, which makes at most one call. Once later turns follow, the templates drop its
-/// thoughts, and end an answer with a token that does not end a reply.
+/// thoughts, and end an answer with a token that does not end a reply. Some end even the last reply so.
 pub(crate) fn reply_text(template: &ChatTemplate, reply: &Message) -> Result<String> {
-    let text = template.render(&vec![Message::new(Role::User, PROBES[0]), reply.clone()].into())?;
+    let text = template.render_history(&vec![Message::new(Role::User, PROBES[0]), reply.clone()].into(), false)?;
     let written = text.split_once(PROBES[0]).and_then(|(_, rest)| rest.split_once(ASSISTANT));
-    match written.map(|(_, written)| written.trim_end()) {
-        Some(written) if STOPS.iter().any(|stop| written.ends_with(stop)) => Ok(written.into()),
-        _ => Err(Error::Template(format!(
+    let unended = |written| STOPS.into_iter().chain([END]).find_map(|end| str::strip_suffix(written, end));
+    let Some(body) = written.and_then(|(_, written)| unended(written.trim_end())) else {
+        return Err(Error::Template(format!(
             "the model's chat template does not end a last reply with {}; use a newer template",
             STOPS.join(" or ")
-        ))),
-    }
+        )));
+    };
+    let stop = STOPS[usize::from(!reply.tool_calls.is_empty())];
+    // The earliest templates name no channel for an answer without thoughts.
+    Ok(body.strip_prefix(MESSAGE).map_or_else(|| [body, stop].concat(), |answer| [FINAL, answer, stop].concat()))
 }

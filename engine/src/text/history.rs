@@ -6,7 +6,7 @@ use std::iter;
 use serde_json::Value;
 
 use super::tool_schema::simpler_tools;
-use super::{ChatTemplate, Conversation, Message, Role};
+use super::{ChatTemplate, Conversation, Message, Role, harmony};
 use crate::{Error, Result, Setting};
 
 /// Each keeps every message's text. They are tried one on top of the other, the smallest change first.
@@ -21,9 +21,10 @@ impl ChatTemplate {
     /// the template rejects the order of the messages, or drops a system turn or a tool's result, they are rearranged
     /// until it does not. A tool that it rejects is shown in a simpler form.
     pub fn render_history(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
-        let render = |conversation: &Conversation| match add_generation_prompt {
-            true => self.render_prompt(conversation),
-            false => self.render(conversation),
+        let render = |conversation: &Conversation| {
+            let changed = harmony::for_faulty_template(self, conversation, add_generation_prompt);
+            let conversation = changed.as_ref().unwrap_or(conversation);
+            if add_generation_prompt { self.render_prompt(conversation) } else { self.render(conversation) }
         };
         let is_settled = |rendered: &Result<String>, given: &Conversation| match rendered {
             Ok(text) => {

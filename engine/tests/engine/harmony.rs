@@ -6,7 +6,7 @@ use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::reply::{CallFormat, Calls, Parser, Part, Shape, Tool};
 use lanefuse_engine::text::Thinking::{Closed, Maybe, No, Open};
 use lanefuse_engine::text::ThoughtFormat::Harmony;
-use lanefuse_engine::text::{ChatTemplate, Conversation, Message, Role, Thinking, ToolCall};
+use lanefuse_engine::text::{ChatTemplate, Conversation, Message, Role, Thinking, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
 use crate::export::{exported, numbered_model};
@@ -187,9 +187,39 @@ pub fn round_trip(template: &ChatTemplate, reply: &str) -> (String, String) {
 mod real_templates {
     use super::*;
     use crate::labels::{colours, tool_use};
-    use crate::real_templates::real;
+    use crate::real_templates::{in_harmony, real};
 
     const NAMES: [&str; 2] = ["gptoss", "gptoss_training"];
+
+    /// The real template with the faults of Unsloth's, and with those of the earliest releases.
+    fn faulty() -> [Tokenizer; 2] {
+        let earlier_answer = r#"{{- "<|start|>assistant<|channel|>final<|message|>" + message.content + "<|end|>" }}"#;
+        let last_answer = earlier_answer.replace("<|end|>", "<|return|>");
+        let by_thoughts = |answer: &str, with: &str, without: &str| {
+            answer.replace(
+                "<|channel|>final",
+                &format!(r#"" + ("{with}" if "thinking" in message else "{without}") + ""#),
+            )
+        };
+        let unsloths = vec![
+            (earlier_answer, by_thoughts(earlier_answer, "<|channel|>analysis", "<|channel|>final")),
+            (last_answer.as_str(), earlier_answer.into()),
+        ];
+        let earliest = vec![
+            (earlier_answer, by_thoughts(earlier_answer, "<|channel|>final", "")),
+            (last_answer.as_str(), by_thoughts(&last_answer, "<|channel|>final", "")),
+            ("message.content and not future_final_message.found", "message.content".into()),
+            ("message.thinking and not future_final_message.found", "false".into()),
+            ("if param_spec.description %}", r#"if param_spec.description + "" %}"#.into()),
+        ];
+        [unsloths, earliest].map(|changes| {
+            let source = real("gptoss").template().unwrap().source().to_string();
+            in_harmony(&changes.into_iter().fold(source, |source, (from, to)| {
+                assert!(source.contains(from), "{from}");
+                source.replace(from, &to)
+            }))
+        })
+    }
 
     fn result(name: &str, text: &str) -> String {
         format!(r#"<|call|><|start|>functions.{name} to=assistant{PREAMBLE}"{text}"{NEXT}"#)
@@ -232,6 +262,32 @@ mod real_templates {
 
     #[test]
     #[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
+    fn a_faulty_template_gives_the_prompts_of_the_right_one() {
+        let reply = |text, thought: Option<&str>, calls| {
+            let mut reply = Message::new(Role::Assistant, text);
+            reply.reasoning_content = thought.map(String::from);
+            reply.tool_calls = vec![ToolCall { id: None, name: "f".into(), arguments: json!({}) }; calls];
+            [reply, Message::new(if calls == 0 { Role::User } else { Role::Tool }, "?")]
+        };
+        let replies =
+            [reply("So.", Some("Hm"), 1), reply("A", Some("Ah"), 0), reply("B", None, 0), reply("C", None, 1)];
+        let parameters = json!({"type": "object", "properties": {"undescribed": {"type": "string"}}});
+        let tools = vec![json!({"type": "function", "function": {"name": "f", "parameters": parameters}})];
+        let mut conversation = Conversation { messages: vec![Message::new(Role::User, "?")], tools };
+        let (right, faulty) = (real("gptoss"), faulty());
+        for turns in replies {
+            conversation.messages.extend(turns);
+            // What comes before holds the date.
+            let prompt = |tokenizer: &Tokenizer| {
+                let text = tokenizer.template().unwrap().render_history(&conversation, true).unwrap();
+                text[text.find("undescribed").unwrap()..].to_string()
+            };
+            faulty.iter().for_each(|tokenizer| assert_eq!(prompt(tokenizer), prompt(&right)));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs LANEFUSE_TRL_TEMPLATES, which ci/test sets"]
     fn each_reply_is_learnt_as_the_model_writes_it_after_the_prompt_that_is_served() {
         let question = |text| format!("<|start|>user<|message|>{text}{NEXT}");
         let (one, two, sum) = (question("One?"), question("Two?"), question("1+2?"));
@@ -259,7 +315,7 @@ mod real_templates {
             (calls, vec![format!("{sum}«{hm}{call}«{ah}{FINAL}3<|return|>»")]),
             (parallel, vec![format!("{sum}«{call}«{call}«{FINAL}3<|return|>»")]),
         ];
-        for tokenizer in NAMES.map(real) {
+        for tokenizer in NAMES.map(real).into_iter().chain(faulty()) {
             for (row, expected) in &cases {
                 let dataset = load(&tokenizer, std::slice::from_ref(row)).unwrap();
                 let rows = dataset.examples.iter().map(|row| row.preview(&tokenizer, "«", "»").unwrap());

@@ -36,9 +36,7 @@ pub fn real(name: &str) -> Tokenizer {
     let gemma4 = ["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "<|channel>", "<channel|>", "<|\"|>"];
     match name {
         _ if name.starts_with("gemma4") => with_marks(&source, &gemma4),
-        _ if name.starts_with("gptoss") => {
-            with_marks(&source, &["<|end|>", "<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|message|>"])
-        }
+        _ if name.starts_with("gptoss") => in_harmony(&source),
         _ if name.starts_with("mistral") => with_marks(&source, &["[INST]", "<a>", "<b>", "[/INST]"]),
         _ if name.starts_with("phi3") || name.starts_with("phi4_mini") => {
             with_marks(&source, &["<|user|>", "<|end|>", "<a>", "<|assistant|>"])
@@ -48,6 +46,10 @@ pub fn real(name: &str) -> Tokenizer {
         }
         _ => tokenizer(&source),
     }
+}
+
+pub fn in_harmony(template: &str) -> Tokenizer {
+    with_marks(template, &["<|end|>", "<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|message|>"])
 }
 
 /// With these tokens in the place of others. The second and the third end a reply.

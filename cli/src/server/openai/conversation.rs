@@ -21,6 +21,9 @@ struct GivenMessage {
     /// Other servers' name for the same, which their clients send back.
     #[serde(default)]
     reasoning: Value,
+    /// Its name in gpt-oss's template, and in Ollama.
+    #[serde(default)]
+    thinking: Value,
     refusal: Option<String>,
     tool_calls: Option<Vec<GivenCall>>,
     /// The older form of a single call.
@@ -105,7 +108,8 @@ fn message(given: GivenMessage, body: &Body) -> Result<Message, String> {
         other => return Err(format!("the role {other:?} is unknown; use system, user, assistant or tool")),
     };
     let mut message = Message::new(role, "");
-    message.reasoning_content = given.reasoning_content.or(given.reasoning.as_str().map(String::from));
+    let thought = given.reasoning.as_str().or(given.thinking.as_str());
+    message.reasoning_content = given.reasoning_content.or(thought.map(String::from));
     (message.tool_call_id, message.name) = (given.tool_call_id, given.name);
     message.content = match given.content {
         Value::String(text) => text,

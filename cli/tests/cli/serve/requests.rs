@@ -78,6 +78,16 @@ fn the_effort_reaches_the_template_and_none_turns_thinking_off() {
 }
 
 #[test]
+fn an_earlier_replys_thoughts_reach_the_template_by_any_of_their_names() {
+    let folder = model("{% for turn in messages %}{{ turn.reasoning_content }}{{ turn.content }}{% endfor %}");
+    let server = Server::new(&folder, "");
+    for name in ["reasoning_content", "reasoning", "thinking"] {
+        let messages = json!([{"role": "assistant", "content": "B", name: "A"}, {"role": "user", "content": "C"}]);
+        assert_eq!(server.ask("/apply-template", &json!({"messages": messages}))["prompt"], "ABC");
+    }
+}
+
+#[test]
 fn a_member_that_would_change_the_reply_works_or_is_refused() {
     let folder = model(CHATML);
     let server = Server::new(&folder, "");
