@@ -32,7 +32,7 @@ pub enum FileType {
     Q6K,
     /// About 4.7 bits a weight, in blocks of 32 that fit rows which the K types' 256 do not.
     Iq4Nl,
-    /// All in one type, or in Q8_0 where rows are not whole blocks of it. For random weights alone.
+    /// All in one type, except where rows are not whole blocks of it. For random weights and memory plans alone.
     Uniform(QuantType),
 }
 
@@ -69,7 +69,8 @@ impl ModelConfig {
         Self { quantised: self.weights().into_iter().filter_map(quantised).collect(), ..self.clone() }
     }
 
-    /// The same shape with every large matrix in `kind`, or in Q8_0 if its rows are not whole blocks of that.
+    /// The same shape with every large matrix in `kind`. One whose rows are not whole blocks of that gets a type of the size
+    /// that llama-quantize would give it.
     pub fn in_quant_type(&self, kind: QuantType) -> Self {
         self.in_file_type(FileType::Uniform(kind))
     }
@@ -128,11 +129,11 @@ impl FileType {
             Self::Iq4Nl => mixed(IQ4_NL),
         };
         // For rows that are not a whole number of the wanted type's blocks.
-        let fallback = match (self, wanted) {
-            (Self::Uniform(_), _) => Q8_0,
-            (_, Q4_K) => Q5_0,
-            (_, Q5_K) => Q5_1,
-            _ => Q8_0,
+        let fallback = match wanted {
+            Q6_K => Q8_0,
+            Q5_K => Q5_1,
+            Q4_K => Q5_0,
+            _ => IQ4_NL,
         };
         let fitting = [wanted, fallback].into_iter().find(|kind| columns.is_multiple_of(kind.block_elements()));
         fitting.map_or(TensorType::Float(DType::F16), TensorType::Quantised)

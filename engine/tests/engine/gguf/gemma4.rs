@@ -130,6 +130,16 @@ fn a_fused_backward_pass_gets_each_gradient_and_then_needs_the_weight_no_more() 
 }
 
 #[test]
+fn a_plan_gives_the_narrow_experts_downs_a_type_as_small_as_a_released_files() {
+    use QuantType::*;
+    let model = ModelFolder::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/shapes/gemma-4-26b-a4b")).unwrap();
+    for kinds in [[Q6_K, Q8_0], [Q5_K, Q5_1], [Q4_K, Q5_0], [Q3_K, IQ4_NL], [IQ2_XXS, IQ4_NL], [Q8_0, Q8_0]] {
+        let planned = model.config().in_quant_type(kinds[0]).quantised;
+        assert_eq!(["gate_up", "down"].map(|name| planned[&format!("model.layers.0.experts.{name}_proj")]), kinds);
+    }
+}
+
+#[test]
 fn sharing_that_cannot_be_is_refused() {
     for count in [3, 5, 6] {
         assert_refused(read(with(sharing(), json!({"num_kv_shared_layers": count}))), &["num_kv_shared_layers"]);
