@@ -1,10 +1,12 @@
 """What is wrong or not built raises an exception that names it."""
 
 import multiprocessing
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import lanefuse
 from lanefuse import flash_attn_func, flash_attn_varlen_func, scaled_dot_product_attention
@@ -77,6 +79,7 @@ CASES = [
     (ValueError, "maximum is 3", lambda: varlen(BOUNDS, 3)),
     (ValueError, "must not be negative", lambda: varlen(BOUNDS, -1)),
     (ValueError, "enable_gqa", lambda: scaled_dot_product_attention(X, X[:, :2], X[:, :2])),
+    (NotImplementedError, "vmap", lambda: torch.vmap(flash_attn_func)(X[None], X[None], X[None])),
     (NotImplementedError, "amsgrad", lambda: lanefuse.optim.AdamW([X], amsgrad=True)),
     (NotImplementedError, "maximize", lambda: lanefuse.optim.Adafactor([{"params": [X], "maximize": True}])),
     (NotImplementedError, r"eps\[0\]", lambda: lanefuse.optim.Adafactor([X], eps=(1e-8, 1e-3))),
@@ -93,8 +96,9 @@ def test_it_is_named(kind, words, call):
         call()
 
 
-def test_forward_mode_is_refused():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+@pytest.mark.parametrize("mode", [nullcontext, lambda: FlopCounterMode(display=False)])
+def test_forward_mode_is_refused(mode):
+    with mode(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         flash_attn_func(forward_ad.make_dual(X, X), X, X)
 
 

@@ -188,3 +188,11 @@ def test_a_gradient_of_zeros_that_has_no_memory(real_device):
     q, k, v = inputs(real_device, torch.float32)
     (gradient,) = torch.autograd.grad(lanefuse.flash_attn_func(q.requires_grad_(), k, v).sgn().sum(), q)
     assert torch.equal(gradient, torch.zeros_like(q))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_jit_trace_holds_the_call(real_device, needs_gradient):
+    examples = [tensor.requires_grad_(needs_gradient) for tensor in inputs(real_device, torch.float32)]
+    traced = torch.jit.trace(lambda q, k, v: lanefuse.flash_attn_func(q, k, v), examples)
+    assert_as_exact(traced, plain.attention, inputs(real_device, torch.float32))

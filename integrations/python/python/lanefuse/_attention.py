@@ -54,8 +54,12 @@ def attention(
     bounds = (None, None, 0, 0) if packing is None else packing
     scale = key_size**-0.5 if scale is None else float(scale)
     settings = (*bounds, scale, *window, float(soft_cap))
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(query, key, value, sinks)
     if _needs_dispatcher(query, key, value):
         out, log_sums = torch.ops.lanefuse.attention_forward(query, key, value, sinks, *settings)
+    elif torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("lanefuse's attention does not run under torch.func's transforms, such as vmap")
     elif _needs_autograd(query, key, value, sinks):
         out, log_sums = _Attention.apply(query, key, value, sinks, settings)
     else:
@@ -81,6 +85,11 @@ def check_tensor(name: str, tensor: object) -> None:
 def refuse_dropout(name: str, probability: float) -> None:
     if probability != 0:
         raise NotImplementedError(f"lanefuse has no attention dropout, so {name} must be 0, but is {probability}")
+
+
+def _refuse_tangents(*tensors: Tensor | None) -> None:
+    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError("lanefuse's attention has no derivative in forward mode")
 
 
 def _check_inputs(query: Tensor, key: Tensor, value: Tensor, is_packed: bool) -> tuple[int, int]:
@@ -187,15 +196,12 @@ def _needs_dispatcher(*tensors: Tensor) -> bool:
 
     Other calls skip PyTorch's dispatcher, which would take longer than all the rest.
     """
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
         return True
     return not _memory.PLAIN_TENSORS.issuperset(map(type, tensors))
 
 
 def _needs_autograd(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> bool:
-    """Also in forward mode, where autograd raises an error and the bare call would drop the tangents."""
-    if forward_ad._current_level >= 0:
-        return True
     is_trained = query.requires_grad or key.requires_grad or value.requires_grad
     return torch.is_grad_enabled() and (is_trained or (sinks is not None and sinks.requires_grad))
 
