@@ -12,14 +12,15 @@ use super::pass::Pass;
 use crate::architecture::WeightRole::{Down, Gate, GateUp, Up};
 use crate::{Result, architecture};
 
+#[expect(clippy::large_enum_variant, reason = "a layer has one, and most models one kind")]
 pub enum Mixer {
     Attention(SelfAttention),
     DeltaNet(DeltaNet),
 }
 
 pub enum MixerRecord {
-    Attention(attention::Record),
-    DeltaNet(delta_net::Record),
+    Attention(Box<attention::Record>),
+    DeltaNet(Box<delta_net::Record>),
 }
 
 impl Mixer {
@@ -32,19 +33,19 @@ impl Mixer {
 
     pub fn forward(&self, input: NormedInput, residual: Option<&Tensor>, pass: &Pass) -> Result<(Tensor, MixerRecord)> {
         match self {
-            Self::Attention(mixer) => {
-                mixer.forward(input, residual, pass).map(|(output, record)| (output, MixerRecord::Attention(record)))
-            }
-            Self::DeltaNet(mixer) => {
-                mixer.forward(input, residual, pass).map(|(output, record)| (output, MixerRecord::DeltaNet(record)))
-            }
+            Self::Attention(mixer) => mixer
+                .forward(input, residual, pass)
+                .map(|(output, record)| (output, MixerRecord::Attention(record.into()))),
+            Self::DeltaNet(mixer) => mixer
+                .forward(input, residual, pass)
+                .map(|(output, record)| (output, MixerRecord::DeltaNet(record.into()))),
         }
     }
 
     pub fn backward(&self, record: MixerRecord, output_gradient: &Tensor, pass: &Pass) -> Result<Tensor> {
         match (self, record) {
-            (Self::Attention(mixer), MixerRecord::Attention(record)) => mixer.backward(record, output_gradient, pass),
-            (Self::DeltaNet(mixer), MixerRecord::DeltaNet(record)) => mixer.backward(record, output_gradient, pass),
+            (Self::Attention(mixer), MixerRecord::Attention(record)) => mixer.backward(*record, output_gradient, pass),
+            (Self::DeltaNet(mixer), MixerRecord::DeltaNet(record)) => mixer.backward(*record, output_gradient, pass),
             _ => unreachable!("a mixer gets its own record"),
         }
     }
