@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Adapter, ModelFolder, lora_config};
 use crate::formats::{CONFIG, json};
-use crate::hub::HubModel;
+use crate::hub::Repository;
 use crate::{Error, Result, Setting};
 
 impl Adapter {
@@ -106,5 +106,5 @@ fn is_same_place(first: &Path, second: &Path) -> Option<bool> {
 
 /// A relative path of two parts looks like one too, unless its folder is there.
 fn is_hub_id(name: &str) -> bool {
-    HubModel::new(name).is_some() && !Path::new(name).parent().is_some_and(Path::exists)
+    Repository::new(name).is_some() && !Path::new(name).parent().is_some_and(Path::exists)
 }

@@ -10,7 +10,7 @@ use crate::architecture::{ConfigJson, ModelConfig, RopeOverrides, WeightRole};
 use crate::formats::json::{self, Object};
 use crate::formats::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
 use crate::formats::{CONFIG, Weights};
-use crate::hub::HubModel;
+use crate::hub::Repository;
 use crate::text::{TemplateSources, Tokenizer};
 use crate::{Error, Result};
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -34,7 +34,7 @@ pub struct ModelFolder {
 
 enum Source {
     Local(PathBuf),
-    Hub(HubModel),
+    Hub(Repository),
     Gguf(GgufModel),
 }
 
@@ -80,7 +80,7 @@ impl ModelFolder {
             return open_gguf(path);
         } else if path.exists() {
             return Err(refuse("this is neither a folder nor a file that can be mapped into memory"));
-        } else if let Some(hub) = HubModel::new(&name).filter(|hub| hub.has_tag() || !is_gguf_name(path)) {
+        } else if let Some(hub) = Repository::new(&name).filter(|hub| hub.has_tag() || !is_gguf_name(path)) {
             match hub
                 .gguf(whole, |header| GgufModel::open(header, false).map(drop))
                 .map_err(|problem| refuse(&problem))?

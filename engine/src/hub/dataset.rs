@@ -8,13 +8,13 @@ use serde_json::Value;
 
 use super::client::Fault;
 use super::quantisation::Listed;
-use super::{HubModel, Kind, SNAPSHOTS, failed, is_commit, stays_inside};
+use super::{Kind, Repository, SNAPSHOTS, failed, is_commit, stays_inside};
 use crate::formats::atomic;
 
 /// Beside `snapshots`: what the hub said of each commit, as it came. The name holds the version of this layout.
 const LISTINGS: &str = "listings-1";
 
-pub(crate) struct HubDataset(HubModel);
+pub(crate) struct HubDataset(Repository);
 
 /// What one commit of a dataset holds.
 #[derive(Deserialize)]
@@ -37,7 +37,7 @@ impl Contents {
 impl HubDataset {
     /// `None` unless `id` has the form `owner/name`.
     pub(crate) fn new(id: &str) -> Option<Self> {
-        HubModel::of_kind(Kind::Dataset, id).filter(|repository| !repository.has_tag()).map(Self)
+        Repository::of_kind(Kind::Dataset, id).filter(|repository| !repository.has_tag()).map(Self)
     }
 
     /// The list is cached too, because a snapshot cannot show that a part of a split was never downloaded.

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use super::client::Fault;
 use super::quantisation::{self, DEFAULTS, Listed, Quantisation};
-use super::{CONFIG, HubModel, SNAPSHOTS, failed, stays_inside};
+use super::{CONFIG, Repository, SNAPSHOTS, failed, stays_inside};
 use crate::Error;
 use crate::formats::atomic;
 use crate::formats::gguf::header_is_cut_short;
@@ -26,13 +26,13 @@ impl Quantisation {
     /// With `HF_HUB_OFFLINE`, they are the ones in the cache.
     pub fn list(model: impl AsRef<Path>) -> crate::Result<Vec<Self>> {
         let name = model.as_ref().to_string_lossy();
-        let Some(hub) = HubModel::new(&name).filter(|_| !model.as_ref().exists()) else { return Ok(Vec::new()) };
+        let Some(hub) = Repository::new(&name).filter(|_| !model.as_ref().exists()) else { return Ok(Vec::new()) };
         let listed = if hub.offline { Ok(hub.cached(SNAPSHOTS)) } else { hub.listed() };
         listed.map_err(|problem| Error::Model { model: name.into(), problem })
     }
 }
 
-impl HubModel {
+impl Repository {
     /// The GGUF file that the id stands for, or its first part, unless it stands for a model in transformers' layout.
     /// Without `whole`, the files may end after their headers. `check` gets the headers before the weights are fetched.
     pub(crate) fn gguf(

@@ -75,7 +75,8 @@ impl Kind {
     }
 }
 
-pub(crate) struct HubModel {
+/// A model or a dataset on the hub.
+pub(crate) struct Repository {
     kind: Kind,
     /// `owner/name`
     repository: String,
@@ -95,7 +96,7 @@ struct Revision {
     siblings: Vec<Listed>,
 }
 
-impl HubModel {
+impl Repository {
     /// `None` unless `id` has the form `owner/name` or `owner/name:tag`.
     pub(crate) fn new(id: &str) -> Option<Self> {
         Self::of_kind(Kind::Model, id)
