@@ -137,6 +137,15 @@ def test_lora_follows_the_trainer_and_full_fine_tuning_is_refused(release, recor
         case._replace(method="full").train(release.folder, tmp_path)
 
 
+def test_saved_modules_start_from_the_folders_floats_when_the_rest_is_quantised(release, tmp_path):
+    data, adapter = tiny.write_rows(tmp_path / "rows.jsonl", tiny.SHORT), tmp_path / "adapter"
+    options = {"lora_r": 2, "load_in_4bit": True, "modules_to_save": "embed_tokens,lm_head", "learning_rate": 0}
+    lanefuse("train", model=release.folder, data=data, output_dir=adapter, max_steps=1, **options)
+    saved, base = load_file(adapter / "adapter_model.safetensors"), load_file(release.folder / "model.safetensors")
+    for name in "model.embed_tokens.weight", "lm_head.weight":
+        assert torch.equal(saved[f"base_model.model.{name}"], base[name]), name
+
+
 def test_an_adapter_on_the_experts_is_not_merged_into_mxfp4(release, tmp_path):
     data, adapter = tiny.write_rows(tmp_path / "rows.jsonl", tiny.SHORT), tmp_path / "adapter"
     lanefuse("train", model=release.folder, data=data, output_dir=adapter, max_steps=1, lora_targets="experts", **LORA)

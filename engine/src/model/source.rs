@@ -74,6 +74,11 @@ impl<'a> Blueprint<'a> {
         (!self.config.quantised.is_empty() && are_floats()).then_some(weights)
     }
 
+    /// Whether its files have `id` as floats, whatever type it is loaded in.
+    pub(super) fn has_floats_of(&self, id: WeightId) -> bool {
+        matches!(self.source, Source::Saved(weights) if self.is_stored_as_floats(weights, id))
+    }
+
     fn is_stored_as_floats(&self, weights: &Weights, id: WeightId) -> bool {
         weights.float_type(&self.config.name(id), &self.config.shape(id)).is_ok()
     }

@@ -47,14 +47,15 @@ impl Table {
         let zeros = || Tensor::zeros(device, blueprint.dtype, &shape);
         let gradient = (blueprint.gradients != Gradients::None).then(zeros).transpose()?;
         let copy = Weight { value: zeros()?, gradient };
-        let original = config.name(if role == Head { config.head() } else { role.into() });
-        match (blueprint.lora, &adapters.originals) {
+        let original = if role == Head { config.head() } else { role.into() };
+        match blueprint.lora {
             _ if is_dry(device) => {}
-            (Some(Lora::Saved(adapter)), _) => {
+            Some(Lora::Saved(adapter)) => {
                 load(&adapter.copy_of(config, role)?.expect("its own config lists it"), &copy.value)?;
             }
-            (_, Some(originals)) => load(&originals.get(&original, &shape)?, &copy.value)?,
-            (_, None) => {
+            // The base's matrix may have been quantised as it was loaded.
+            _ if blueprint.has_floats_of(original) => blueprint.fill(original, 0, &copy.value)?,
+            _ => {
                 let tokens = Tensor::from_slice(device, &shape[..1], &Vec::from_iter(0..shape[0] as u32))?;
                 base.as_ref().expect("a fresh copy needs it").gather_rows(&tokens, &copy.value)?;
             }
