@@ -1,6 +1,6 @@
 //! A quantised model against a dense one that holds the same values.
 
-use lanefuse::internal::dry_twin;
+use lanefuse::internal::{Random, dry_twin};
 use lanefuse::{CacheType, DType, Device, QuantMatrix, QuantType, Tensor};
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::data::Example;
@@ -135,5 +135,28 @@ fn random_weights_of_every_type_run_in_the_memory_that_a_dry_twin_counts() {
         assert_eq!(twin.memory_use().in_use, device.memory_use().in_use, "{kind}");
         let logits = logits(&model, 2);
         assert!(logits.iter().all(|logit| logit.is_finite()) && logits[0] != logits[1], "{kind}");
+    }
+}
+
+/// A random model's quantised matrices are filled in this way.
+#[test]
+fn repeated_rows_have_the_values_of_the_first() {
+    let (cpu, columns, mut random) = (Device::cpu(), 256, Random::new(0));
+    // The bits, since random blocks hold NaNs.
+    let values = |matrix: &QuantMatrix| {
+        let values = Tensor::empty(&cpu, DType::F32, &[matrix.rows(), columns]).unwrap();
+        matrix.dequantise(0, &values).unwrap();
+        Vec::from_iter(values.to_vec::<f32>().unwrap().into_iter().map(f32::to_bits))
+    };
+    for kind in QuantType::all() {
+        for (period, rows) in [(3, 3), (3, 4), (3, 23), (1, 8)] {
+            let bytes = period * columns / kind.block_elements() * kind.block_bytes();
+            let blocks = Vec::from_iter((0..bytes).map(|_| random.bits() as u8));
+            let first = values(&QuantMatrix::new(&cpu, kind, period, columns, &blocks).unwrap());
+            let matrix = QuantMatrix::empty(&cpu, kind, rows, columns).unwrap();
+            matrix.write_rows(0, &blocks).unwrap();
+            matrix.repeat_rows(period).unwrap();
+            assert!(values(&matrix) == first.repeat(rows)[..rows * columns], "{kind}, {period} of {rows} rows");
+        }
     }
 }
