@@ -3,6 +3,8 @@
 //! To peft a projection is a module, and the routed experts are two parameters of one module: `gate_up_proj` and
 //! `down_proj`. Its config lists the former as `target_modules` and the latter as `target_parameters`.
 
+use std::sync::Once;
+
 use serde_json::{Map, json};
 
 use super::LoraConfig;
@@ -54,6 +56,16 @@ impl LoraConfig {
             }
             modules.extend(is_module.then_some(target));
             parameters.extend(of_experts);
+        }
+        if targets.iter().any(|target| target == ALL_LINEAR) {
+            static WARNING: Once = Once::new();
+            let setting = Setting("lora_targets");
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "{setting} has {ALL_LINEAR} in a list of projections, where it means nothing, as in peft; give it \
+                     alone to adapt every projection"
+                );
+            });
         }
         if parameters.is_empty() {
             return of_modules(&modules);
@@ -126,7 +138,9 @@ impl ModelConfig {
     /// `targets`, with `all-linear` spelled out: to peft it would mean routers and routed experts too. Like peft, this
     /// does not look for that word in a list of projections.
     pub(crate) fn resolve_lora_targets(&self, targets: &[String]) -> Vec<String> {
-        if targets.len() > 1 && targets.iter().all(|target| self.expert_parameters(target).is_empty()) {
+        if !targets.is_empty() && targets.iter().all(|target| target == ALL_LINEAR) {
+            return self.lora_targets();
+        } else if targets.iter().all(|target| self.expert_parameters(target).is_empty()) {
             return targets.into();
         }
         let resolve = |target: &String| if target == ALL_LINEAR { self.lora_targets() } else { vec![target.clone()] };

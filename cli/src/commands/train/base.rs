@@ -7,7 +7,7 @@ use super::step_flags::one_of;
 
 #[derive(Args)]
 pub struct BaseFlags {
-    /// Quantise the base model as it is loaded (QLoRA), to the types that `export --type` gives it
+    /// Quantise the base model as it is loaded (QLoRA), with the quantiser of `export --type`
     #[arg(long, value_name = "TYPE", overrides_with = "load_in_4bit", help_heading = "LoRA")]
     #[arg(value_parser = one_of::<BaseType>(&["q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_nl"]))]
     quantize_base: Option<BaseType>,

@@ -45,6 +45,19 @@ fn what_cannot_be_trained_is_refused_with_its_cause() {
 }
 
 #[test]
+fn all_linear_in_a_list_of_projections_gets_one_warning() {
+    let workspace = Workspace::with_experts();
+    let run = |targets: &str| {
+        let log = workspace.log(&format!("{TRAIN} {LORA} --lora-targets {targets} --no-merge --output-dir {targets}"));
+        let config = std::fs::read_to_string(workspace.path(targets).join("adapter_config.json")).unwrap();
+        (log.matches("give it alone").count(), config.contains("k_proj"))
+    };
+    assert_eq!(run("all-linear,q_proj"), (1, false));
+    assert_eq!(run("all-linear,experts"), (0, true));
+    assert_eq!(run("all-linear,all-linear"), (0, true));
+}
+
+#[test]
 fn a_run_resumes_only_on_the_same_base_and_modules() {
     let (workspace, run) = (Workspace::new(), format!("{TRAIN} {LORA} --output-dir out --resume-from-checkpoint"));
     workspace.log(&format!("{run} --load-in-4bit --modules-to-save lm_head,embed_tokens"));
