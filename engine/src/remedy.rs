@@ -56,7 +56,7 @@ impl fmt::Display for Remedy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let words = self.changes.iter().enumerate().map(|(index, change)| match change {
             Change::Set(setting, value) => format!("{setting} {value}").trim_end().into(),
-            Change::Unset(setting) => format!("in place of {setting}"),
+            Change::Unset(setting) => format!("without {setting}"),
             Change::WeightType(kind) => format!("a GGUF file in {kind}"),
             Change::QuantisedBase(name) => {
                 let and = if index > 0 { "and " } else { "" };

@@ -202,11 +202,13 @@ impl Trial<'_> {
 
     fn remedy(&self, total_bytes: usize) -> Remedy {
         let changes = self.changes.iter().map(|(name, value)| Change::set(name, value));
-        let unfused = self.asked.recipe.settings.fused_backward && !self.settings.fused_backward;
-        Remedy {
-            changes: changes.chain(unfused.then_some(Change::Unset(Setting("fused_backward")))).collect(),
-            total_bytes,
-        }
+        let asked = self.asked.recipe.settings;
+        let dropped = [
+            ("fused_backward", asked.fused_backward && !self.settings.fused_backward),
+            ("modules_to_save", asked.modules_to_save != self.settings.modules_to_save),
+        ];
+        let dropped = dropped.into_iter().filter_map(|(name, is_off)| is_off.then_some(Change::Unset(Setting(name))));
+        Remedy { changes: changes.chain(dropped).collect(), total_bytes }
     }
 
     /// Records a change. It always returns true, so that a saving can end with it.
@@ -272,7 +274,7 @@ impl Trial<'_> {
 }
 
 /// Each says whether it changed anything.
-const SAVINGS: [fn(&mut Trial) -> bool; 10] = [
+const SAVINGS: [fn(&mut Trial) -> bool; 11] = [
     |trial| {
         !std::mem::replace(&mut trial.planner.recipe.checkpointing, true) && trial.note("gradient_checkpointing", "")
     },
@@ -283,6 +285,7 @@ const SAVINGS: [fn(&mut Trial) -> bool; 10] = [
     |trial| trial.full_with(Optim::Adafactor, "adafactor"),
     |trial| trial.fuse(),
     |trial| trial.use_lora(),
+    |trial| !std::mem::take(&mut trial.settings.modules_to_save).is_empty(),
     |trial| trial.shorten(8192),
     |trial| trial.shorten(2048),
     |trial| trial.shorten(512),

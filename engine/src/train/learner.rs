@@ -48,9 +48,12 @@ pub struct Recipe<'a> {
 
 impl Recipe<'_> {
     /// Whether DPO's reference has to be computed ahead. It is the model as it starts, which only a new adapter leaves
-    /// at hand: that one changes nothing at first, and can be turned off.
+    /// at hand: that one changes nothing at first, and can be turned off. Saved modules do change a base
+    /// that is quantised as it loads, since they start from the original weights.
     pub fn needs_reference(&self) -> bool {
-        self.settings.objective == Objective::Dpo && (self.settings.lora_r == 0 || self.adapter.is_some())
+        let Settings { objective, lora_r, modules_to_save, quantize_base, .. } = self.settings;
+        let restores_modules = quantize_base.is_some() && !modules_to_save.is_empty();
+        *objective == Objective::Dpo && (*lora_r == 0 || self.adapter.is_some() || restores_modules)
     }
 
     /// The tokens that a pass must have room for.

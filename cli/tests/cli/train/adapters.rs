@@ -84,6 +84,23 @@ fn the_reference_of_dpo_has_neither_the_adapters_nor_the_saved_modules() {
 }
 
 #[test]
+fn dpo_starts_at_its_reference_with_saved_modules_on_a_quantised_base() {
+    let workspace = Workspace::new();
+    workspace.write_pairs();
+    let run = "train --model model --data pairs.jsonl --objective dpo --max-steps 1 --lora-r 4 --output-dir out";
+    let log = &workspace.json(&format!("{run} --load-in-4bit --modules-to-save embed_tokens,lm_head"))["log_history"];
+    assert!(log[0]["rewards/chosen"].as_f64().unwrap().abs() < 1e-5, "{log}");
+}
+
+#[test]
+#[cfg(all(feature = "sim", target_os = "linux"))]
+fn saved_modules_that_do_not_fit_are_named() {
+    let flags = "--train --device sim:gfx1201 --max-length 2048 --load-in-4bit --lora-r 16 --memory 8GiB";
+    let plan = Workspace::new().fit("qwen3-8b", &format!("{flags} --modules-to-save embed_tokens,lm_head"));
+    assert!(plan["remedies"][0]["change"].as_str().unwrap().contains("--modules-to-save"), "{plan}");
+}
+
+#[test]
 #[cfg(all(feature = "sim", target_os = "linux"))]
 fn an_adapter_of_experts_gives_the_merged_models_tokens_wherever_the_experts_are() {
     let workspace = Workspace::with_experts();
