@@ -59,11 +59,15 @@ impl Trainer<'_> {
             drop(self.learner);
             self.learner = self.job.load(&base, Some(&folder), self.plan.pass_tokens)?;
         }
+        let evaluation = |step| self.state.evaluations().find(|entry| entry.step == step).cloned();
+        let (before, mut after) = (evaluation(0), evaluation(best.unwrap_or(steps)));
+        if after.is_none() {
+            // A run that was resumed at its last step may have other evaluation rows than it had then.
+            after = self.evaluate()?;
+        }
         self.write_result()?;
         // The run may have been killed between its last checkpoint and this.
         self.remove_old_checkpoints()?;
-        let evaluation = |step| self.state.evaluations().find(|entry| entry.step == step).cloned();
-        let (before, after) = (evaluation(0), evaluation(best.unwrap_or(steps)));
         let best = best.map(|step| self.output.checkpoint(step));
         Ok(Outcome { steps, log: self.state.log_history, before, after, best })
     }

@@ -80,6 +80,12 @@ fn the_summary_compares_only_evaluations_on_the_same_rows() {
     assert!(workspace.json(&format!("{run} rows.jsonl --max-steps 2"))["initial_eval_loss"].is_f64());
     let summary = workspace.json(&format!("{run} other.jsonl --max-steps 3"));
     assert!(summary["initial_eval_loss"].is_null() && summary["eval_loss"].is_f64());
+
+    // This run has no step left to take.
+    let on_rows = workspace.json(&format!("{run} rows.jsonl --max-steps 3"));
+    let next = format!("{} rows.jsonl --max-steps 1", run.replace("--output-dir out", "--output-dir again"));
+    let of_result = workspace.json(&next.replace("--model model", "--model out"));
+    assert!(on_rows["eval_loss"].is_f64() && on_rows["eval_loss"] == of_result["initial_eval_loss"]);
 }
 
 /// The step and the bytes of each event in the output's files, in TensorBoard's order. No step may pass 127.
