@@ -8,7 +8,7 @@ use lanefuse::Device;
 use crate::data::{DataFiles, Dataset};
 use crate::files::ModelFolder;
 use crate::loader::{load_training_data, start_training};
-use crate::train::{Job, Length, MAX_LENGTHS, Resume, Rows, Saving, Settings, defaults};
+use crate::train::{Job, Length, MAX_LENGTHS, Resume, Rows, Saving, Settings, date_of_run, defaults};
 use crate::{Error, Result, Setting};
 
 /// A fine-tuning run: of all weights, or with [`lora_r`](Self::lora_r) of a LoRA adapter.
@@ -149,10 +149,11 @@ impl FineTune {
         let settings = self.settings(device)?;
         let length = self.max_steps.map_or(Length::Epochs(self.num_train_epochs), Length::Steps).validate()?;
         let model = ModelFolder::open(&self.model)?;
+        let resume = self.resume_from_checkpoint.then_some(&Resume::Latest);
         let Dataset { examples, template, has_changed, .. } = load_training_data(
             &DataFiles::find(&[&self.data], &[])?,
             &model,
-            &model.tokenizer()?,
+            &model.tokenizer()?.on_date(date_of_run(&self.output_dir, resume)),
             self.max_length,
             settings.objective,
         )?;
@@ -177,8 +178,7 @@ impl FineTune {
         };
         // What an earlier model has left in the device's cache would not count as free.
         device.release_cache();
-        let mut trainer =
-            start_training(job, &self.output_dir, self.resume_from_checkpoint.then_some(&Resume::Latest))?;
+        let mut trainer = start_training(job, &self.output_dir, resume)?;
         while let Some(progress) = trainer.step()? {
             let (step, total_steps) = trainer.steps();
             if on_step(&TrainingStep { step, total_steps, loss: progress.loss }).is_break() {

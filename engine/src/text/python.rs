@@ -61,9 +61,18 @@ fn invalid(message: impl Into<String>) -> Error {
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
+    strftime(chrono::Local::now().fixed_offset(), format)
+}
+
+/// A `strftime_now` for which it is always the start of `date`.
+pub(super) fn strftime_on(date: chrono::NaiveDate) -> Value {
+    let midnight = date.and_time(chrono::NaiveTime::MIN).and_utc().fixed_offset();
+    Value::from_function(move |format: String| strftime(midnight, &format))
+}
+
+fn strftime(time: chrono::DateTime<chrono::FixedOffset>, format: &str) -> Result<String, Error> {
     let mut text = String::new();
-    write!(text, "{}", chrono::Local::now().format(format))
-        .map_err(|_| invalid(format!("bad date format {format:?}")))?;
+    write!(text, "{}", time.format(format)).map_err(|_| invalid(format!("bad date format {format:?}")))?;
     Ok(text)
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, LazyLock};
 
+use chrono::NaiveDate;
 use fancy_regex::Regex;
 use minijinja::{Environment, ErrorKind, Value};
 
@@ -68,6 +69,8 @@ pub struct ChatTemplate {
     environment: Arc<Environment<'static>>,
     /// Goes before the text unless the template has written it.
     opening: Arc<str>,
+    /// What it takes for today, if not the clock's date.
+    date: Option<NaiveDate>,
 }
 
 impl ChatTemplate {
@@ -81,6 +84,7 @@ impl ChatTemplate {
             name: TemplateSources::DEFAULT,
             variables: Arc::new(variables),
             opening: opening.into(),
+            date: None,
         }
     }
 
@@ -95,6 +99,17 @@ impl ChatTemplate {
     pub fn with_variable(mut self, name: &str, value: &serde_json::Value) -> Self {
         Arc::make_mut(&mut self.variables).insert(name.into(), Value::from_serialize(value));
         self
+    }
+
+    /// This template, for which it is always the start of `date`.
+    pub(super) fn on_date(mut self, date: NaiveDate) -> Self {
+        Arc::make_mut(&mut self.variables).insert("strftime_now".into(), python::strftime_on(date));
+        Self { date: Some(date), ..self }
+    }
+
+    /// That date, if the template can print it.
+    pub(crate) fn printed_date(&self) -> Option<NaiveDate> {
+        self.date.filter(|_| self.sources.0.values().any(|source| source.contains("strftime_now")))
     }
 
     /// The template that conversations with tools get, if the model has one of its own for them.

@@ -100,6 +100,12 @@ impl Tokenizer {
         })
     }
 
+    /// This tokenizer, for whose chat template it is always the start of `date`.
+    pub fn on_date(mut self, date: chrono::NaiveDate) -> Self {
+        self.template = self.template.take().map(|template| template.on_date(date));
+        self
+    }
+
     /// A chat template of this source, which knows the special tokens.
     pub fn template_from(&self, source: &str) -> ChatTemplate {
         ChatTemplate::new(TemplateSources::single(source), &self.special_tokens, &self.opening)

@@ -2,6 +2,7 @@
 
 mod base_type;
 mod best;
+mod date;
 pub mod defaults;
 mod digest;
 mod dpo;
@@ -21,6 +22,7 @@ mod tensorboard;
 mod unlearnable;
 
 pub use base_type::BaseType;
+pub use date::date_of_run;
 pub use dpo::Rewards;
 pub use job::{Job, Length, Saving};
 pub use learner::{Learner, Measured, Recipe};

@@ -166,6 +166,12 @@ pub fn checkpoint_in(folder: &Path, step: usize) -> PathBuf {
     folder.join(format!("{CHECKPOINT_PREFIX}{step}"))
 }
 
+/// The latest checkpoint in the output folder `folder`, if one can be found.
+pub fn latest_checkpoint(folder: &Path) -> Option<PathBuf> {
+    let folder = OutputFolder { path: folder.into(), lock: None, is_new: false };
+    Some(folder.checkpoints().ok()?.pop()?.1)
+}
+
 /// The name and bytes of each tensor.
 pub fn index_of(state: &[(String, Tensor)]) -> Vec<(String, usize)> {
     state.iter().map(|(name, tensor)| (name.clone(), tensor.len() * tensor.dtype().size())).collect()

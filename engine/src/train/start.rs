@@ -96,6 +96,7 @@ fn first_state(job: &Job, base: &Weights) -> Result<State> {
     let lora_targets = config.resolve_lora_targets(&job.settings.lora_targets);
     let settings = Settings { lora_targets, ..job.settings.clone() };
     let mut state = State::new(settings, digest::of_rows(&job.rows.training), digest::of_model(config, base)?);
+    state.own.date = job.template.and_then(|template| template.printed_date()).map(|date| date.to_string());
     state.own.eval_digest = digest::of_rows(&job.rows.evaluation);
     state.own.adapter_checksum = job.adapter.map(Adapter::checksum).transpose()?;
     Ok(state)

@@ -44,6 +44,9 @@ pub struct Own {
     /// The rules by which those were made. The first release did not store them, and they count as 0.
     #[serde(default)]
     labelling: u32,
+    /// The date that the chat template wrote into the rows, if it writes one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub date: Option<String>,
     /// Of the model that the run started from.
     pub model_digest: String,
     /// That model, as it was named, if it is a GGUF file.
@@ -80,6 +83,7 @@ impl State {
             settings,
             data_digest,
             labelling: LABELLING,
+            date: None,
             model_digest,
             gguf_file: None,
             adapter_checksum: None,
@@ -166,6 +170,7 @@ impl State {
             own.data_digest.clone_from(&asked.data_digest);
         }
         (own.version, own.labelling) = (VERSION, LABELLING);
+        own.date.clone_from(&asked.date);
         let has_other_evaluation = own.eval_digest != asked.eval_digest;
         if has_other_evaluation {
             (own.eval_digest, own.eval_since) = (asked.eval_digest.clone(), self.global_step + 1);

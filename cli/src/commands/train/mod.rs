@@ -18,7 +18,7 @@ use lanefuse_engine::data::{Dataset, Report};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::{Planner, load_training_data, start_training};
 use lanefuse_engine::text::Tokenizer;
-use lanefuse_engine::train::{Job, LogEntry, Objective, Outcome, Rows};
+use lanefuse_engine::train::{Job, LogEntry, Objective, Outcome, Rows, date_of_run};
 use serde_json::json;
 pub use step_flags::StepFlags;
 
@@ -41,7 +41,8 @@ impl Train {
 
         let model = self.data.with_template(ModelFolder::open(model)?)?;
         let adapter = self.step.adapter(&model, &settings)?;
-        let (tokenizer, max_length) = (model.adapted_tokenizer(adapter.as_ref())?, self.step.max_length);
+        let date = date_of_run(self.output_dir.as_deref().unwrap_or(Path::new("")), self.resume().as_ref());
+        let (tokenizer, max_length) = (model.adapted_tokenizer(adapter.as_ref())?.on_date(date), self.step.max_length);
         let Dataset { examples, report, template, has_changed, .. } =
             load_training_data(&self.data.files()?, &model, &tokenizer, max_length, settings.objective)?;
         let rows = match (&self.eval_data[..], self.eval_split) {

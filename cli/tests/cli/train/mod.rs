@@ -4,6 +4,8 @@ mod adapters;
 mod best;
 mod config;
 mod continuing;
+#[cfg(unix)]
+mod dates;
 mod engine_api;
 mod fitting;
 mod learning;
