@@ -15,9 +15,9 @@ use crate::{Change, Remedy, Result};
 const CONTEXT_STEP: usize = 256;
 const SMALL_CHUNK: usize = 128;
 /// The largest first.
-const WEIGHT_TYPES: [QuantType; 8] = {
+const WEIGHT_TYPES: [QuantType; 12] = {
     use QuantType::*;
-    [Q8_0, Q6_K, Q5_K, Q4_K, IQ4_XS, Q3_K, IQ3_XXS, Q2_K]
+    [Q8_0, Q6_K, Q5_K, Q4_K, IQ4_XS, Q3_K, IQ3_XXS, Q2_K, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S]
 };
 
 #[derive(Clone, Copy)]
