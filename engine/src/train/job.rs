@@ -1,5 +1,6 @@
 //! A run as it is asked for.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use lanefuse::Device;
@@ -96,6 +97,19 @@ impl<'a> Job<'a> {
             return Err(Error::Setting(format!("{name} needs rows to evaluate on; add {data} or {split}")));
         }
         Ok(())
+    }
+
+    pub(super) fn warn_of_shared_rows(&self) {
+        let Rows { training, evaluation } = self.rows;
+        let mut unseen: HashSet<_> = evaluation.iter().map(|row| &row.tokens).collect();
+        let all = unseen.len();
+        let shared = training.iter().filter(|row| unseen.remove(&row.tokens)).count();
+        if shared > 0 {
+            tracing::warn!(
+                "{shared} of the {all} different evaluation rows are trained on too, so the evaluation loss will be lower \
+                 than on new data"
+            );
+        }
     }
 
     /// The steps of one epoch. The last may have fewer rows.

@@ -32,6 +32,7 @@ impl<'a> Trainer<'a> {
         let adapter_files = if has_adapters { job.model.tokenizer_files(job.template)? } else { SideFiles::default() };
         let base = job.model.weights()?;
         job.warn_of_unlearnable_tokens(&base)?;
+        job.warn_of_shared_rows();
         job.model.config().log_long_rope("the longest row", job.rows.longest());
         let mut state = first_state(&job, &base)?;
         let mut reference = job.recipe().needs_reference().then(|| Reference::new(job.rows));

@@ -126,3 +126,11 @@ fn tensorboard_gets_each_figure_of_the_log_once() {
     fs::rename(workspace.path("out/runs"), workspace.path("early/runs")).unwrap();
     workspace.json(&format!("{run} --max-steps 1 --output-dir early"));
 }
+
+#[test]
+fn evaluation_rows_that_are_trained_on_get_a_warning() {
+    let (workspace, run) = (workspace(), format!("{TRAIN} --max-steps 1"));
+    let log = workspace.log(&format!("{run} --eval-data other.jsonl --eval-data rows.jsonl --output-dir shared"));
+    assert!(log.contains("4 of the 7 different evaluation rows are trained on too"), "{log}");
+    assert!(!workspace.log(&format!("{run} --eval-data other.jsonl --output-dir apart")).contains("trained on too"));
+}
