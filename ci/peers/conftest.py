@@ -20,6 +20,12 @@ def tiny_model(tmp_path_factory):
     return build
 
 
+@pytest.fixture
+def record_property(record_property):
+    """Records plain floats, since pytest-xdist cannot send NumPy's numbers between its processes."""
+    return lambda name, value: record_property(name, float(value))
+
+
 def pytest_terminal_summary(terminalreporter):
     """Lists the deviations that were measured, so that a drift towards a limit shows."""
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
