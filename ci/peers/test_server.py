@@ -254,7 +254,7 @@ def test_llama_servers_usual_command_line_works_unchanged(files):
 
 
 def test_flags_that_are_not_built_are_refused(files):
-    for line, words in [("-nkvo", "--no-kv-offload"), ("-ts 1,1", "--tensor-split"), ("-sm row", "row")]:
+    for line, words in [("-nkvo", "--no-kv-offload"), ("-mg 1", "--main-gpu 1"), ("-sm row", "row")]:
         with pytest.raises(RuntimeError, match=f"{words} is not supported"), serve("-m", files, *shlex.split(line)):
             pass
 

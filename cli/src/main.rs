@@ -5,6 +5,7 @@ mod child;
 mod commands;
 mod data;
 mod global;
+mod gpus;
 mod interrupt;
 mod log;
 mod output;

@@ -57,6 +57,8 @@ pub mod cancel;
 #[doc(hidden)]
 pub mod data;
 #[doc(hidden)]
+pub mod devices;
+#[doc(hidden)]
 pub mod export;
 #[doc(hidden)]
 pub mod files;

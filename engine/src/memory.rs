@@ -5,6 +5,7 @@ use lanefuse::internal::{arena_reach, dry_twin, free_memory, host_memory, set_as
 
 use crate::Result;
 use crate::architecture::ModelConfig;
+use crate::model::Portion;
 
 /// The runtime's own allocations, such as the kernels, come out of the free memory too.
 const RUNTIME_RESERVE: usize = 128 << 20;
@@ -44,6 +45,11 @@ pub(crate) fn counting_twin(device: &Device) -> Result<Device> {
     let twin = dry_twin(device);
     set_aside(&twin, BOUNDLESS)?;
     Ok(twin)
+}
+
+/// The same portions, on counting twins.
+pub(crate) fn counting_twins(portions: &[Portion]) -> Result<Vec<Portion>> {
+    portions.iter().map(|portion| Ok(Portion { device: counting_twin(&portion.device)?, ..*portion })).collect()
 }
 
 /// What a twin's passes took beyond the `lasting` bytes. Passes of other lengths leave other gaps between their tensors.

@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result};
 use clap::Args;
-use lanefuse::Device;
-use lanefuse::internal::{BUILDS, host_memory};
+use lanefuse::internal::BUILDS;
+use lanefuse_engine::devices::{Devices, Room};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
 use lanefuse_engine::loader::Planner;
-use lanefuse_engine::memory::Supply;
 use lanefuse_engine::{Bytes, Shortage};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::serve::Serve;
 use super::train::Train;
@@ -39,30 +38,33 @@ impl Fit {
     pub fn run(self, global: &Global) -> Result<()> {
         let Serve { models, budget, foreign, .. } = &self.serve;
         foreign.refuse_unsupported()?;
-        let (device, supply) = machine(global, models.memory)?;
-        let models = models.models(device, |path| ModelFolder::open_header(path))?;
+        let devices = machine(global, models.gpus.open(global)?, models.memory)?;
+        let models = models.models(devices, |path| ModelFolder::open_header(path))?;
         let budget = budget.budget(models.folder.config())?;
-        let (plan, layout) = models.plan(budget)?;
-        let (fits, host_caches) = (plan.fits(&supply), plan.affordable(&layout, &supply));
-        let shortage = (!fits).then(|| models.shortage(budget, &plan, &supply)).transpose()?;
+        let room = models.room(budget)?;
+        let (plan, layout) = models.plan(&room, budget)?;
+        let (fits, host_caches) = (plan.fits(&room), plan.affordable(&layout, &room));
+        let shortage = (!fits).then(|| models.shortage(&room, budget, &plan)).transpose()?;
         let kept = host_caches.prompt_cache_bytes + host_caches.snapshots * layout.slots * plan.snapshot_bytes;
 
-        let (Share { weights, cache, total }, host) = (plan.device, plan.host);
-        let summary = json!({
-            "weights_bytes": weights, "kv_bytes": cache, "activation_bytes": total - weights - cache,
-            "optimizer_bytes": 0, "total_bytes": total, "available_bytes": supply.device, "fits": fits,
-            "host": {
-                "weights_bytes": host.weights, "kv_bytes": host.cache, "total_bytes": host.total,
-                "prompt_cache_bytes": kept, "available_bytes": supply.host_beside(total),
-            },
-            "remedies": remedies(shortage.as_ref()),
+        let figures = |&Share { layers, weights, cache, total }: &Share| {
+            json!({
+                "layers": layers, "weights_bytes": weights, "kv_bytes": cache,
+                "activation_bytes": total - weights - cache, "optimizer_bytes": 0, "total_bytes": total,
+            })
+        };
+        let (mut summary, host) = (summary(&room, plan.devices.iter().map(figures), shortage.as_ref()), plan.host);
+        summary["host"] = json!({
+            "weights_bytes": host.weights, "kv_bytes": host.cache, "total_bytes": host.total,
+            "prompt_cache_bytes": kept, "available_bytes": room.host_beside(&plan.needs()),
         });
         global.report(&summary, || {
             let verdict = match &shortage {
-                None => format!("It fits in {}.", Bytes(supply.device)),
+                None => format!("It fits in {}.", available(&room)),
                 Some(shortage) => format!("It does not fit: {shortage}"),
             };
-            format!("device: {}\nhost:   {host}, and up to {} for earlier prompts\n{verdict}", plan.device, Bytes(kept))
+            let devices = lines(&room, plan.devices.iter().map(|share| (share.layers, share.to_string())));
+            format!("{devices}host:   {host}, and up to {} for earlier prompts\n{verdict}", Bytes(kept))
         })
     }
 }
@@ -73,7 +75,9 @@ impl FitTraining {
         let step = &self.train.step;
         let model =
             step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
-        let ((device, supply), model) = (machine(global, step.memory)?, ModelFolder::open_header(model)?);
+        let devices = machine(global, Devices::one(&global.open_device()?), step.memory)?;
+        let (device, supply) = (devices.main().clone(), devices.room(step.memory)?.supplies[0]);
+        let model = ModelFolder::open_header(model)?;
         let settings = &step.settings(&device)?;
         settings.validate_for(&model)?;
         let adapter = step.adapter(&model, settings)?;
@@ -108,20 +112,46 @@ impl FitTraining {
     }
 }
 
+/// Each device's `figures` under `devices`, and beside that their sums in bytes and the verdict.
+fn summary(room: &Room, figures: impl Iterator<Item = Value>, shortage: Option<&Shortage>) -> Value {
+    let mut devices = Vec::from_iter(figures);
+    for ((figures, portion), supply) in devices.iter_mut().zip(&room.portions).zip(&room.supplies) {
+        figures["device"] = portion.device.name().into();
+        figures["available_bytes"] = supply.device.into();
+    }
+    let mut summary = json!({});
+    for name in devices[0].as_object().into_iter().flat_map(Map::keys).filter(|name| name.ends_with("_bytes")) {
+        summary[name] = devices.iter().filter_map(|figures| figures[name].as_u64()).fold(0, u64::saturating_add).into();
+    }
+    summary["devices"] = devices.into();
+    summary["fits"] = shortage.is_none().into();
+    summary["remedies"] = remedies(shortage);
+    summary
+}
+
+/// A line for each device, from its number of layers and its memory in words.
+fn lines(room: &Room, devices: impl Iterator<Item = (usize, String)>) -> String {
+    let lines = devices.zip(&room.portions).map(|((layers, memory), portion)| match room.portions.len() {
+        1 => format!("device: {memory}\n"),
+        _ => format!("{}: {layers} layers, {memory}\n", portion.device.name()),
+    });
+    lines.collect()
+}
+
+fn available(room: &Room) -> String {
+    Vec::from_iter(room.supplies.iter().map(|supply| Bytes(supply.device).to_string())).join(" and ")
+}
+
 fn remedies(shortage: Option<&Shortage>) -> Value {
     let remedies = shortage.iter().flat_map(|shortage| &shortage.remedies);
     remedies.map(|remedy| json!({"change": remedy.to_string(), "total_bytes": remedy.total_bytes})).collect()
 }
 
-/// The device to plan for, and its memory. `--memory` may describe a card that is larger than this machine's, or absent.
-fn machine(global: &Global, memory: Option<usize>) -> Result<(Device, Supply)> {
-    let device = global.open_device()?;
-    let Some(bytes) = memory else { return Ok((device.clone(), Supply::of(&device, None)?)) };
-    let host = host_memory().map_or(usize::MAX, |memory| memory.available);
-    let radeon = BUILDS.iter().find(|build| build.target.starts_with("gfx"));
-    let Some(build) = radeon.filter(|_| global.device == "auto" && device.target().is_none()) else {
-        return Ok((device.clone(), Supply { device: bytes, ..Supply::of(&device, None)? }));
-    };
+/// The devices to plan for. `--memory` may describe cards that are larger than this machine's, or one that is absent.
+fn machine(global: &Global, devices: Devices, memory: Option<usize>) -> Result<Devices> {
+    let lacks_gpu = global.device == "auto" && devices.main().target().is_none();
+    let radeon = BUILDS.iter().find(|build| build.target.starts_with("gfx")).filter(|_| lacks_gpu);
+    let Some((build, bytes)) = radeon.zip(memory) else { return Ok(devices.assuming(memory)) };
     tracing::info!("planning for a Radeon ({}) with {}; --device cpu plans for the CPU", build.target, Bytes(bytes));
-    Ok((build.offline_device(COMPUTE_UNITS)?, Supply { device: bytes, host, is_shared: false }))
+    Ok(Devices::one(&build.offline_device(COMPUTE_UNITS)?).assuming(memory))
 }

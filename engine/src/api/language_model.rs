@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use lanefuse::Device;
 
+use crate::devices::Devices;
 use crate::files::{Adapter, ModelFolder, SamplingDefaults};
 use crate::generate::{Event, RequestId, Scheduler};
 use crate::loader::{CacheBudget, Loaded, Models, ServingOptions};
@@ -53,8 +54,13 @@ impl ModelOptions {
 
         // What an earlier model has left in the device's cache would not count as free.
         device.release_cache();
-        let models =
-            Models { device: device.clone(), folder, adapter, draft: None, options: ServingOptions::new(device) };
+        let models = Models {
+            devices: Devices::one(device),
+            folder,
+            adapter,
+            draft: None,
+            options: ServingOptions::new(device),
+        };
         let parts = Parts { loaded: models.load(budget)?, tokenizer };
         let running = Running::try_new(parts, |parts| parts.loaded.scheduler(&parts.tokenizer))?;
         Ok(LanguageModel { name, ctx_size: budget.context(), sampling, running, latest: None })

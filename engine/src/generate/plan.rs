@@ -1,25 +1,23 @@
 //! How much memory serving takes. As in training there is no formula:
-//! the model, its cache and its largest passes run on a dry twin of the device.
+//! the model, its cache and its largest passes run on a dry twin of each device.
 
 use std::fmt;
 
-use lanefuse::internal::set_aside;
-use lanefuse::{Device, PAGE_TOKENS};
+use lanefuse::PAGE_TOKENS;
 
 use super::layout::{HostCacheLimits, Layout, longest_step};
 use super::sampler::{Sampler, draw_tokens};
-use crate::memory::{Supply, activation_bytes, conversion_bytes, counting_twin};
-use crate::model::{Blueprint, Cache, Model, Run, Source, Split, StateParts};
+use crate::devices::Room;
+use crate::memory::{activation_bytes, conversion_bytes, counting_twins};
+use crate::model::{Blueprint, Cache, Model, Portion, Run, Source, Split, StateParts};
 use crate::{Bytes, Result};
 
 /// What a scheduler is to run.
 #[derive(Clone, Copy)]
 pub struct Service<'a> {
-    /// Where.
-    pub device: &'a Device,
     /// The model. Its source is not looked at.
     pub target: (Blueprint<'a>, Split),
-    /// The draft model.
+    /// The draft model, which is on the last device alone.
     pub draft: Option<(Blueprint<'a>, Split)>,
     /// The most draft tokens that it makes in a step.
     pub draft_tokens: usize,
@@ -30,6 +28,8 @@ pub struct Service<'a> {
 /// The memory of a service in one place.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Share {
+    /// How many of the model's layers are there.
+    pub layers: usize,
     /// The models' weights.
     pub weights: usize,
     /// Their keys, values and recurrent states.
@@ -39,11 +39,13 @@ pub struct Share {
 }
 
 /// The memory of a service.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ServingPlan {
-    /// On the device, even if that is the CPU.
-    pub device: Share,
-    /// Beside it on the host, without what is only kept to save time.
+    /// How the layers are divided among the devices.
+    pub portions: Vec<Portion>,
+    /// On each of those, even if that is the CPU.
+    pub devices: Vec<Share>,
+    /// Beside them on the host, without what is only kept to save time.
     pub host: Share,
     /// The most that one snapshot of each model takes.
     pub snapshot_bytes: usize,
@@ -52,16 +54,26 @@ pub struct ServingPlan {
 }
 
 impl ServingPlan {
+    /// The bytes on each device.
+    pub fn needs(&self) -> Vec<usize> {
+        self.devices.iter().map(|share| share.total).collect()
+    }
+
+    /// The most bytes on one device.
+    pub(crate) fn largest_need(&self) -> usize {
+        self.needs().into_iter().max().unwrap_or(0)
+    }
+
     /// Whether there is room for it.
-    pub fn fits(&self, supply: &Supply) -> bool {
-        self.device.total <= supply.device && self.host.total <= supply.host_beside(self.device.total)
+    pub fn fits(&self, room: &Room) -> bool {
+        room.holds(&self.needs()) && self.host.total <= room.host_beside(&self.needs())
     }
 
     /// Limits a layout's host caches to the host's spare memory: half of it for swapped-out conversations, and a
     /// quarter for snapshots and their pinned memory.
-    pub fn affordable(&self, layout: &Layout, supply: &Supply) -> HostCacheLimits {
+    pub fn affordable(&self, layout: &Layout, room: &Room) -> HostCacheLimits {
         let (host_caches, spare) =
-            (layout.host_caches, supply.host_beside(self.device.total).saturating_sub(self.host.total));
+            (layout.host_caches, room.host_beside(&self.needs()).saturating_sub(self.host.total));
         let for_snapshots = (spare / 4).saturating_sub(self.pinned_bytes);
         let snapshots = for_snapshots.checked_div(layout.slots * self.snapshot_bytes).unwrap_or(0);
         HostCacheLimits {
@@ -69,11 +81,6 @@ impl ServingPlan {
             prompt_cache_bytes: host_caches.prompt_cache_bytes.min(spare / 2),
             ..host_caches
         }
-    }
-
-    /// Takes the device's memory. This must come before the models are made.
-    pub fn reserve(&self, device: &Device) -> Result<()> {
-        Ok(set_aside(device, self.device.total)?)
     }
 }
 
@@ -89,35 +96,45 @@ impl fmt::Display for Share {
 }
 
 impl Service<'_> {
-    /// Plans its memory, without loading any weights.
-    pub fn measure(&self) -> Result<ServingPlan> {
-        let (twin, mut plan) = (counting_twin(self.device)?, ServingPlan::default());
-        let (mut held, mut conversion) = (Vec::new(), 0);
+    /// Plans its memory on `portions`, without loading any weights.
+    pub fn measure(&self, portions: &[Portion]) -> Result<ServingPlan> {
+        let (twins, devices) = (counting_twins(portions)?, vec![Share::default(); portions.len()]);
+        let mut plan = ServingPlan { portions: portions.into(), devices, ..ServingPlan::default() };
+        let (main, mut held, mut conversion) = (&twins[twins.len() - 1].device, Vec::new(), 0);
+        let in_use = || Vec::from_iter(twins.iter().map(|twin| twin.device.memory_use().in_use));
         for (index, (blueprint, split)) in [self.target].into_iter().chain(self.draft).enumerate() {
-            let model = Model::split(&twin, Blueprint { source: Source::Blank, ..blueprint }, split)?;
-            let layout = if index == 0 { self.layout } else { self.layout.for_draft(&model) };
-            let in_use =
-                || [Some(&twin), model.host()].map(|device| device.map_or(0, |device| device.memory_use().in_use));
-            let (before, cache) = (in_use(), Cache::new(&model, layout.cache_size(self.draft_tokens))?);
+            let (blueprint, is_target) = (Blueprint { source: Source::Blank, ..blueprint }, index == 0);
+            let model =
+                if is_target { Model::over(&twins, blueprint, split)? } else { Model::split(main, blueprint, split)? };
+            let layout = if is_target { self.layout } else { self.layout.for_draft(&model) };
+            let on_host = || model.host().map_or(0, |cpu| cpu.memory_use().in_use);
+            let (before, before_on_host) = (in_use(), on_host());
+            let cache = Cache::new(&model, layout.cache_size(self.draft_tokens))?;
+            for ((share, Portion { device, .. }), before) in plan.devices.iter_mut().zip(&twins).zip(before) {
+                share.layers += if is_target { model.layers_on(device) } else { 0 };
+                share.weights += model.weight_bytes_on(device);
+                share.cache += device.memory_use().in_use - before;
+            }
             let weights = model.weight_bytes();
-            plan.device.weights += weights.device;
-            plan.device.cache += in_use()[0] - before[0];
+            plan.host.layers += model.host().filter(|_| is_target).map_or(0, |cpu| model.layers_on(cpu));
             plan.host.weights += weights.host_layers + weights.host_experts;
-            plan.host.cache += in_use()[1] - before[1];
+            plan.host.cache += on_host() - before_on_host;
             let states = StateParts::of(&cache)?;
             plan.snapshot_bytes += states.bytes();
-            plan.pinned_bytes += if twin.target().is_some() { states.pinned_bytes() } else { 0 };
+            plan.pinned_bytes += if main.target().is_some() { states.pinned_bytes() } else { 0 };
             conversion = conversion.max(conversion_bytes(blueprint.config));
             held.push((model, cache));
         }
-        let lasting = twin.memory_use().in_use;
+        let lasting = in_use();
         for (model, cache) in &held {
             self.rehearse(model, cache)?;
             plan.host.total += model.weight_bytes().host_experts + model.host().map_or(0, |cpu| cpu.memory_use().peak);
         }
-        // Weights are converted before the cache is there.
-        plan.device.total =
-            lasting + activation_bytes(&twin, lasting).max(conversion.saturating_sub(plan.device.cache));
+        for ((share, twin), lasting) in plan.devices.iter_mut().zip(&twins).zip(lasting) {
+            // Weights are converted before the cache is there.
+            let converting = if share.weights > 0 { conversion.saturating_sub(share.cache) } else { 0 };
+            share.total = lasting + activation_bytes(&twin.device, lasting).max(converting);
+        }
         Ok(plan)
     }
 

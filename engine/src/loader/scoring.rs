@@ -29,7 +29,11 @@ pub struct Score {
 impl Models {
     /// Loads the weights, scores `rows`, and frees the memory again. `on_pass` hears how many rows each pass took.
     pub fn score(&self, rows: &[Example], mut on_pass: impl FnMut(usize)) -> Result<Score> {
-        if self.device.target().is_some() && self.options.split.is_some_and(|split| split != Split::default()) {
+        if self.devices.chosen().len() > 1 {
+            let device = Setting("device");
+            return Err(Error::Setting(format!("the loss is measured on one device; give {device} only one")));
+        }
+        if self.devices.main().target().is_some() && self.options.split.is_some_and(|split| split != Split::default()) {
             let [layers, experts] = ["n_gpu_layers", "n_cpu_moe"].map(Setting);
             return Err(Error::Setting(format!(
                 "the loss is measured with the whole model on one device; leave out {layers} and {experts}"
@@ -40,10 +44,10 @@ impl Models {
         tracing::info!("plan: {} of memory, for {pass_tokens} tokens a pass", Bytes(bytes));
         self.folder.config().log_long_rope("the longest row", longest);
         if let Some(cap) = self.options.memory {
-            self.device.set_memory_limit(cap);
+            self.devices.main().set_memory_limit(cap);
         }
-        set_aside(&self.device, bytes)?;
-        let model = Model::new(&self.device, self.blueprint(longest, Source::Saved(&self.folder.weights()?)))?;
+        set_aside(self.devices.main(), bytes)?;
+        let model = Model::new(self.devices.main(), self.blueprint(longest, Source::Saved(&self.folder.weights()?)))?;
 
         let (mut rest, mut sum) = (rows, 0.0);
         while !rest.is_empty() {
@@ -61,7 +65,7 @@ impl Models {
             on_pass(pass.len());
         }
         drop(model);
-        self.device.release_cache();
+        self.devices.main().release_cache();
         let tokens = rows.iter().map(Example::labelled_tokens).sum();
         let loss = sum / tokens as f64;
         Ok(Score { loss, perplexity: loss.exp(), tokens })
@@ -69,7 +73,7 @@ impl Models {
 
     /// The tokens of a pass, and the memory for it. The error has the length of rows that would fit.
     fn fit_passes(&self, longest: usize, all_tokens: usize) -> Result<(usize, usize)> {
-        let available = Supply::of(&self.device, self.options.memory)?.device;
+        let available = Supply::of(self.devices.main(), self.options.memory)?.device;
         let mut pass_tokens = all_tokens.min(PASS_TOKENS).max(longest);
         let needed = loop {
             match self.measure_pass(longest, pass_tokens)? {
@@ -84,13 +88,13 @@ impl Models {
             remedies.extend((total_bytes <= available).then_some(Remedy { changes, total_bytes }));
             length /= 2;
         }
-        let place = (self.options.memory != Some(available)).then(|| self.device.name().into());
+        let place = (self.options.memory != Some(available)).then(|| self.devices.main().name().into());
         Err(Error::Memory(Shortage { needed, available, place, remedies }.into()))
     }
 
     /// Runs the worst pass on a dry twin of the device: all rows are of the `longest`, and labelled throughout.
     fn measure_pass(&self, longest: usize, pass_tokens: usize) -> Result<usize> {
-        let twin = counting_twin(&self.device)?;
+        let twin = counting_twin(self.devices.main())?;
         let model = Model::new(&twin, self.blueprint(longest, Source::Blank))?;
         let lasting = twin.memory_use().in_use;
         let rows = (0..pass_tokens).step_by(longest).map(|first| vec![0; longest.min(pass_tokens - first)]);

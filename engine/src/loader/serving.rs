@@ -7,11 +7,11 @@ use lanefuse::{CacheType, DType, Device};
 
 use super::CacheBudget;
 use super::serving_fit::Setup;
+use crate::devices::{Devices, Room};
 use crate::files::{Adapter, ModelFolder};
-use crate::generate::{Draft, Layout, Scheduler, ServingPlan};
+use crate::generate::{Draft, Layout, Scheduler, ServingPlan, Share};
 use crate::hub::Quantisation;
-use crate::memory::Supply;
-use crate::model::{Blueprint, Lora, Model, Source, Split};
+use crate::model::{Blueprint, Lora, Model, Portion, Source, Split};
 use crate::text::Tokenizer;
 use crate::train::Precision;
 use crate::{Bytes, Error, Remedy, Result, Setting, Shortage};
@@ -31,7 +31,7 @@ pub struct ServingOptions {
     pub draft_split: Split,
     /// The fewest and the most draft tokens in a step.
     pub draft_tokens: [usize; 2],
-    /// A cap on the device's memory.
+    /// A cap on each device's memory.
     pub memory: Option<usize>,
 }
 
@@ -73,7 +73,7 @@ impl Loaded {
 /// The models of a service, before their weights are read.
 pub struct Models {
     /// Where they run.
-    pub device: Device,
+    pub devices: Devices,
     /// The model.
     pub folder: ModelFolder,
     /// Its adapter.
@@ -85,69 +85,54 @@ pub struct Models {
 }
 
 impl Models {
-    fn setup(&self, budget: CacheBudget) -> Setup<'_> {
+    fn setup<'a>(&'a self, room: &'a Room, budget: CacheBudget) -> Setup<'a> {
         let ServingOptions { dtype, cache_types, prompt_chunk, split, draft_split, draft_tokens: [_, most], .. } =
             self.options;
         let draft = self.draft.as_ref().map(|draft| (draft.config(), draft_split));
         let (config, lora) = (self.folder.config(), self.adapter.as_ref().map(Lora::Saved));
         let (split, draft_tokens) = (split.unwrap_or_default(), draft.map_or(0, |_| most));
-        Setup {
-            device: &self.device,
-            config,
-            lora,
-            split,
-            draft,
-            draft_tokens,
-            dtype,
-            cache_types,
-            prompt_chunk,
-            budget,
-        }
+        Setup { room, config, lora, split, draft, draft_tokens, dtype, cache_types, prompt_chunk, budget }
     }
 
-    /// The memory plan and cache layout for the options as given. Without a split, everything is on the device.
-    pub fn plan(&self, budget: CacheBudget) -> Result<(ServingPlan, Layout)> {
-        let service = self.setup(budget).service();
-        Ok((service.measure()?, service.layout))
+    /// The devices to use, with their memory. Spare cards come before the CPU.
+    pub fn room(&self, budget: CacheBudget) -> Result<Room> {
+        self.devices.least_room(self.options.memory, |room| Ok(room.holds(&self.plan(room, budget)?.0.needs())))
+    }
+
+    /// The memory plan and cache layout for the options as given. Without a split, everything is on the devices.
+    pub fn plan(&self, room: &Room, budget: CacheBudget) -> Result<(ServingPlan, Layout)> {
+        let setup = self.setup(room, budget);
+        let plan = setup.plan().map_err(|cause| {
+            Error::Setting(format!("cannot prepare for a context of {} tokens: {cause}", budget.capacity()))
+        })?;
+        Ok((plan, setup.service().layout))
     }
 
     /// For a `plan` that does not fit. Its remedies are the nearest settings that fit, and then the largest weights.
-    pub fn shortage(&self, budget: CacheBudget, plan: &ServingPlan, supply: &Supply) -> Result<Shortage> {
+    pub fn shortage(&self, room: &Room, budget: CacheBudget, plan: &ServingPlan) -> Result<Shortage> {
         // Advice is worth giving even if the hub cannot be asked.
         let published = self.folder.is_gguf().then(|| Quantisation::list(self.folder.name()).ok()).flatten();
-        let smaller = self.setup(budget).smaller_weights(&published.unwrap_or_default(), supply)?;
-        let remedies = self.setup(budget).remedies(supply)?.into_iter().chain(smaller).collect();
-        Ok(Shortage { remedies, ..self.bare_shortage(plan, supply) })
-    }
-
-    fn bare_shortage(&self, plan: &ServingPlan, supply: &Supply) -> Shortage {
-        let (needed, place, available) = if plan.device.total <= supply.device {
-            (plan.host.total, Some("the host"), supply.host_beside(plan.device.total))
-        } else {
-            (plan.device.total, (self.options.memory != Some(supply.device)).then(|| self.device.name()), supply.device)
-        };
-        Shortage { needed, available, place: place.map(String::from), remedies: Vec::new() }
+        let smaller = self.setup(room, budget).smaller_weights(&published.unwrap_or_default())?;
+        let remedies = self.setup(room, budget).remedies()?.into_iter().chain(smaller).collect();
+        Ok(Shortage { remedies, ..bare_shortage(room, plan) })
     }
 
     /// Chooses the split if the options leave it open, and refuses what does not fit.
-    fn fit(&self, budget: CacheBudget, supply: &Supply) -> Result<(Setup<'_>, ServingPlan)> {
-        let asked = self.setup(budget);
-        let plan = asked.service().measure().map_err(|cause| {
-            Error::Setting(format!("cannot prepare for a context of {} tokens: {cause}", budget.capacity()))
-        })?;
-        if self.device.target().is_none() && asked.split != Split::default() {
+    fn fit<'a>(&'a self, room: &'a Room, budget: CacheBudget) -> Result<(Setup<'a>, ServingPlan)> {
+        let (asked, (plan, _)) = (self.setup(room, budget), self.plan(room, budget)?);
+        if room.main().target().is_none() && asked.split != Split::default() {
             let [layers, experts] = ["n_gpu_layers", "n_cpu_moe"].map(Setting);
             tracing::info!("{layers} and {experts} have no effect: the device is the CPU");
         }
-        if plan.fits(supply) {
+        if plan.fits(room) {
             return Ok((asked, plan));
         }
-        let Some(chosen) = self.options.split.is_none().then(|| asked.offloaded(supply)).transpose()?.flatten() else {
-            return Err(Error::Memory(self.shortage(budget, &plan, supply)?.into()));
+        let Some(chosen) = self.options.split.is_none().then(|| asked.offloaded()).transpose()?.flatten() else {
+            return Err(Error::Memory(self.shortage(room, budget, &plan)?.into()));
         };
-        let smaller = chosen.service().measure()?;
-        let remedy = Remedy { changes: asked.changes_to(&chosen), total_bytes: smaller.device.total };
-        tracing::warn!("{}, so a part runs on the CPU: {remedy}", self.bare_shortage(&plan, supply).cause());
+        let smaller = chosen.plan()?;
+        let remedy = Remedy { changes: asked.changes_to(&chosen), total_bytes: smaller.largest_need() };
+        tracing::warn!("{}, so a part runs on the CPU: {remedy}", bare_shortage(room, &plan).cause());
         Ok((chosen, smaller))
     }
 
@@ -163,13 +148,12 @@ impl Models {
 
     /// Fits the models into memory, and loads their weights.
     pub(crate) fn load(&self, budget: CacheBudget) -> Result<Loaded> {
-        let Self { device, folder, draft, options, .. } = self;
-        let supply = Supply::of(device, options.memory)?;
-        let (setup, plan) = self.fit(budget, &supply)?;
-        let host = if plan.host.total > 0 { format!(", and {} on the host", plan.host) } else { String::new() };
-        tracing::info!("plan: {} on {}{host}", plan.device, device.name());
+        let Self { folder, draft, options, .. } = self;
+        let room = self.room(budget)?;
+        let (setup, plan) = self.fit(&room, budget)?;
+        tracing::info!("plan: {}", places(&plan));
         let service = setup.service();
-        let layout = Layout { host_caches: plan.affordable(&service.layout, &supply), ..service.layout };
+        let layout = Layout { host_caches: plan.affordable(&service.layout, &room), ..service.layout };
         folder.config().log_long_rope("a slot's context", layout.context);
         if layout.host_caches.prompt_cache_bytes < budget.host_caches.prompt_cache_bytes {
             let (setting, bytes) = (Setting("cache_ram"), Bytes(layout.host_caches.prompt_cache_bytes));
@@ -180,15 +164,32 @@ impl Models {
             tracing::info!("a slot's snapshots are cut to {count} of {each}, a quarter of the memory to spare");
         }
 
-        if let Some(bytes) = options.memory {
-            device.set_memory_limit(bytes);
-        }
-        plan.reserve(device)?;
-        let load = |(folder, (blueprint, split)): (&ModelFolder, (Blueprint, Split))| {
-            Model::split(device, Blueprint { source: Source::Saved(&folder.weights()?), ..blueprint }, split)
+        room.reserve(&plan.needs())?;
+        let load = |portions: &[Portion], folder: &ModelFolder, (blueprint, split): (Blueprint, Split)| {
+            Model::over(portions, Blueprint { source: Source::Saved(&folder.weights()?), ..blueprint }, split)
         };
-        let (model, draft) =
-            (load((folder, service.target))?, draft.as_ref().zip(service.draft).map(load).transpose()?);
+        let model = load(&plan.portions, folder, service.target)?;
+        let draft = draft.as_ref().zip(service.draft);
+        let draft = draft.map(|(folder, draft)| load(&[Portion::whole(room.main())], folder, draft)).transpose()?;
         Ok(Loaded { model, draft, draft_tokens: options.draft_tokens, layout })
     }
+}
+
+fn bare_shortage(room: &Room, plan: &ServingPlan) -> Shortage {
+    let needs = plan.needs();
+    if !room.holds(&needs) {
+        return room.shortage(&needs);
+    }
+    let place = Some("the host".into());
+    Shortage { needed: plan.host.total, available: room.host_beside(&needs), place, remedies: Vec::new() }
+}
+
+/// What `plan` puts where, in words.
+fn places(plan: &ServingPlan) -> String {
+    let on_device = |(share, portion): (&Share, &Portion)| match plan.devices.len() {
+        1 => format!("{share} on {}", portion.device.name()),
+        _ => format!("{} layers in {share} on {}", share.layers, portion.device.name()),
+    };
+    let on_host = (plan.host.total > 0).then(|| format!("{} on the host", plan.host));
+    Vec::from_iter(plan.devices.iter().zip(&plan.portions).map(on_device).chain(on_host)).join(", and ")
 }

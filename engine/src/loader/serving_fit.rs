@@ -1,14 +1,14 @@
 //! The settings that decide how much memory serving takes, and the nearest ones that fit.
 
-use lanefuse::{CacheType, DType, Device, QuantType};
+use lanefuse::{CacheType, DType, QuantType};
 
 use super::CacheBudget;
 use crate::architecture::ModelConfig;
+use crate::devices::{Room, split_change};
 use crate::files::ModelFolder;
 use crate::generate::{Layout, Service, ServingPlan};
 use crate::hub::Quantisation;
-use crate::memory::Supply;
-use crate::model::{Blueprint, Gradients, Lora, Source, Split};
+use crate::model::{Blueprint, Gradients, Lora, Portion, Source, Split};
 use crate::{Change, Remedy, Result};
 
 /// A context is shortened by whole steps of this for each slot.
@@ -22,7 +22,7 @@ const WEIGHT_TYPES: [QuantType; 12] = {
 
 #[derive(Clone, Copy)]
 pub struct Setup<'a> {
-    pub device: &'a Device,
+    pub room: &'a Room,
     pub config: &'a ModelConfig,
     pub lora: Option<Lora<'a>>,
     pub split: Split,
@@ -36,12 +36,11 @@ pub struct Setup<'a> {
 
 impl<'a> Setup<'a> {
     pub fn service(&self) -> Service<'a> {
-        let Self { device, draft_tokens, dtype, cache_types, prompt_chunk, budget, .. } = *self;
+        let Self { draft_tokens, dtype, cache_types, prompt_chunk, budget, .. } = *self;
         let (positions, source, gradients) = (budget.context(), Source::Blank, Gradients::None);
         let blueprint = |config, lora| Blueprint { config, dtype, positions, source, lora, gradients };
         let (slots, capacity, host_caches) = (budget.slots, budget.capacity(), budget.host_caches);
         Service {
-            device,
             target: (blueprint(self.config, self.lora), self.split),
             draft: self.draft.map(|(config, split)| (blueprint(config, None), split)),
             draft_tokens,
@@ -49,30 +48,48 @@ impl<'a> Setup<'a> {
         }
     }
 
+    /// Its memory, with the layers divided so that they fit, if they can be.
+    pub fn plan(&self) -> Result<ServingPlan> {
+        let measure = |portions: &[Portion]| {
+            let plan = self.service().measure(portions)?;
+            let needs = plan.needs();
+            Ok((plan, needs))
+        };
+        self.room.balance(self.config.layers().saturating_sub(self.split.host_layers), measure)
+    }
+
     /// Each change that makes it fit alone or, failing that, the first combination that does.
-    pub fn remedies(&self, supply: &Supply) -> Result<Vec<Remedy>> {
+    pub fn remedies(&self) -> Result<Vec<Remedy>> {
         let smallest = self.with_small_cache().with_small_passes().with_one_slot();
         let shortest = smallest.with_total(smallest.shortest_total());
-        let alone = [Some(self.with_small_cache()), self.shortened(supply)?, self.offloaded(supply)?];
-        let mut fitting = Vec::new();
+        let alone = [Some(self.with_small_cache()), self.shortened()?, self.offloaded()?];
+        let mut fitting = Vec::from_iter(self.other_shares()?);
         for setup in alone.into_iter().flatten().chain([self.with_small_passes(), self.with_one_slot()]) {
-            fitting.extend(self.remedy(&setup, supply)?);
+            fitting.extend(self.remedy(&setup)?);
         }
         if fitting.is_empty() {
-            let together = [smallest.shortened(supply)?, smallest.offloaded(supply)?, shortest.offloaded(supply)?];
+            let together = [smallest.shortened()?, smallest.offloaded()?, shortest.offloaded()?];
             let first = [smallest].into_iter().chain(together.into_iter().flatten());
-            fitting.extend(first.filter_map(|setup| self.remedy(&setup, supply).transpose()).next().transpose()?);
+            fitting.extend(first.filter_map(|setup| self.remedy(&setup).transpose()).next().transpose()?);
         }
         Ok(fitting)
     }
 
-    fn plan_within(&self, supply: &Supply) -> Result<Option<ServingPlan>> {
-        Ok(Some(self.service().measure()?).filter(|plan| plan.fits(supply)))
+    fn fitting_plan(&self) -> Result<Option<ServingPlan>> {
+        Ok(Some(self.plan()?).filter(|plan| plan.fits(self.room)))
     }
 
-    fn remedy(&self, other: &Self, supply: &Supply) -> Result<Option<Remedy>> {
+    /// Shares of the layers that fit, in place of given ones.
+    fn other_shares(&self) -> Result<Option<Remedy>> {
+        let plan = Setup { room: &self.room.by_memory(), ..*self }.fitting_plan()?;
+        let Some(plan) = plan else { return Ok(None) };
+        let change = split_change(plan.devices.iter().map(|share| share.layers));
+        Ok(change.map(|change| Remedy { changes: vec![change], total_bytes: plan.largest_need() }))
+    }
+
+    fn remedy(&self, other: &Self) -> Result<Option<Remedy>> {
         let changes = self.changes_to(other);
-        Ok(other.plan_within(supply)?.map(|plan| Remedy { changes, total_bytes: plan.device.total }))
+        Ok(other.fitting_plan()?.map(|plan| Remedy { changes, total_bytes: plan.largest_need() }))
     }
 
     pub fn changes_to(&self, other: &Self) -> Vec<Change> {
@@ -116,16 +133,16 @@ impl<'a> Setup<'a> {
     }
 
     /// With the longest context that fits.
-    fn shortened(self, supply: &Supply) -> Result<Option<Self>> {
+    fn shortened(self) -> Result<Option<Self>> {
         let (step, most) = (self.shortest_total(), self.budget.total.min(self.budget.capacity()));
-        let is_too_long = |steps| Ok(self.with_total(steps * step).plan_within(supply)?.is_none());
+        let is_too_long = |steps| Ok(self.with_total(steps * step).fitting_plan()?.is_none());
         let steps = first_of(1..most.div_ceil(step), is_too_long)?.unwrap_or(most.div_ceil(step)) - 1;
         Ok((steps > 0).then(|| self.with_total(steps * step)))
     }
 
-    /// With the split that leaves most on the device, if any fits. Experts go first, since a token reads few of them,
+    /// With the split that leaves most on the devices, if any fits. Experts go first, since a token reads few of them,
     /// and then whole layers.
-    pub fn offloaded(self, supply: &Supply) -> Result<Option<Self>> {
+    pub fn offloaded(self) -> Result<Option<Self>> {
         let with_experts =
             self.config.feed_forwards.iter().rposition(|of| of.experts().is_some()).map_or(0, |last| last + 1);
         // Layers that share keys and values go together.
@@ -137,24 +154,25 @@ impl<'a> Setup<'a> {
             },
             ..self
         };
-        let steps = if self.device.target().is_some() { with_experts + self.config.layers() } else { 0 };
+        let steps = if self.room.main().target().is_some() { with_experts + self.config.layers() } else { 0 };
         // The first step is tried alone, since streaming experts takes memory of its own.
-        let fits_device = |step| Ok(after(step).service().measure()?.device.total <= supply.device);
+        let fits_device = |step| Ok(self.room.holds(&after(step).plan()?.needs()));
         let step = if fits_device(0)? { 0 } else { first_of(1..steps + 1, fits_device)?.unwrap_or(steps) };
-        Ok(after(step).plan_within(supply)?.map(|_| after(step)))
+        Ok(after(step).fitting_plan()?.map(|_| after(step)))
     }
 
     /// The largest weights that fit: one of the `published` files, or if there are none, a type.
-    pub fn smaller_weights(&self, published: &[Quantisation], supply: &Supply) -> Result<Option<Remedy>> {
+    pub fn smaller_weights(&self, published: &[Quantisation]) -> Result<Option<Remedy>> {
         let fitting = |config: &ModelConfig, change: Change| {
-            let plan = Setup { config, ..*self }.plan_within(supply).transpose()?;
-            Some(plan.map(|plan| Remedy { changes: vec![change], total_bytes: plan.device.total }))
+            let plan = Setup { config, ..*self }.fitting_plan().transpose()?;
+            Some(plan.map(|plan| Remedy { changes: vec![change], total_bytes: plan.largest_need() }))
         };
         if published.is_empty() {
             let in_type = |kind| fitting(&self.config.in_quant_type(kind), Change::WeightType(kind));
             return WEIGHT_TYPES.into_iter().find_map(in_type).transpose();
         }
-        let most_bytes = supply.device.saturating_add(self.service().measure()?.host.weights) as u64;
+        let supplies = self.room.supplies.iter().map(|supply| supply.device);
+        let most_bytes = supplies.fold(self.plan()?.host.weights, usize::saturating_add) as u64;
         // A file whose header is refused, as for a type that is not supported, is no remedy.
         let mut candidates = published.iter().rev().filter(|file| file.bytes <= most_bytes);
         let of_file = |file: &Quantisation| {

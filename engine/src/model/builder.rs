@@ -34,6 +34,8 @@ pub struct Builder<'a> {
     pub config: &'a ModelConfig,
     pub stage: Stage,
     pub blueprint: Blueprint<'a>,
+    /// How many weights the other stages have so far.
+    pub weights_elsewhere: usize,
     host_expert_layers: usize,
     rotations: Vec<(Rope, Tensor)>,
     query_scales: Option<(QueryScale, Option<QueryScales>)>,
@@ -59,6 +61,7 @@ impl<'a> Builder<'a> {
             config: blueprint.config,
             stage,
             blueprint,
+            weights_elsewhere: 0,
             host_expert_layers,
             rotations,
             query_scales: None,
@@ -179,8 +182,8 @@ impl<'a> Builder<'a> {
         [&[parts.iter().map(|&id| self.config.shape(id)[0]).sum()], &self.config.shape(parts[0])[1..]].concat()
     }
 
-    /// The next weight's index, which gives it random values of its own.
+    /// The next weight's index, which gives it random values of its own, however the model is split.
     fn index(&self) -> u64 {
-        self.stage.weights.len() as u64
+        (self.weights_elsewhere + self.stage.weights.len()) as u64
     }
 }

@@ -21,6 +21,7 @@ mod lora;
 mod matrix;
 mod norm;
 mod pass;
+mod placement;
 mod query_scale;
 mod save;
 mod shared_keys;
@@ -40,6 +41,7 @@ pub use lanefuse::internal::head_chunk;
 use lanefuse::internal::{dry_twin, is_dry};
 use lanefuse::{DType, Device, Tensor};
 pub use pass::{Mode, Noise, PassOptions};
+pub use placement::Portion;
 pub use weight::{Group, NamedWeight};
 
 use self::builder::{Builder, Stage};
@@ -47,7 +49,7 @@ use self::head::Head;
 use self::layer::Layer;
 use self::layer_inputs::LayerInputs;
 use self::lora::{Adapters, Table};
-use crate::architecture::ModelConfig;
+use crate::architecture::{ModelConfig, WeightId};
 use crate::{Error, Result, Setting};
 
 /// A model on one or more devices.
@@ -67,7 +69,7 @@ pub struct Model {
 /// The size of a model's weights, by where they are.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WeightBytes {
-    /// On its device.
+    /// On its devices.
     pub device: usize,
     /// Of the layers that run on the CPU beside it.
     pub host_layers: usize,
@@ -83,7 +85,12 @@ impl Model {
 
     /// As [`new`](Self::new), with a part on the host.
     pub fn split(device: &Device, blueprint: Blueprint, split: Split) -> Result<Self> {
-        let Blueprint { config, dtype, positions, .. } = blueprint;
+        Self::over(&[Portion::whole(device)], blueprint, split)
+    }
+
+    /// As [`split`](Self::split), with the other layers divided among `portions`, of which there must be one at least.
+    pub fn over(portions: &[Portion], blueprint: Blueprint, split: Split) -> Result<Self> {
+        let (Blueprint { config, dtype, positions, .. }, device) = (blueprint, &portions[portions.len() - 1].device);
         limits::refuse_odd_sizes(config)?;
         let split = if device.target().is_some() { split } else { Split::default() };
         if blueprint.gradients != Gradients::None {
@@ -105,8 +112,10 @@ impl Model {
             )));
         }
         let cpu = || if is_dry(device) { dry_twin(&Device::cpu()) } else { Device::cpu() };
-        let placement =
-            (first > 0).then(|| (cpu(), 0..first)).into_iter().chain([(device.clone(), first..config.layers())]);
+        let devices = portions.iter().map(|portion| portion.device.clone());
+        let on_devices = devices.zip(placement::divide(config, first, portions));
+        let used = on_devices.filter(|(own, layers)| own == device || !layers.is_empty());
+        let placement = (first > 0).then(|| (cpu(), 0..first)).into_iter().chain(used);
         let builder = |(device, layers)| Builder::new(device, layers, blueprint, split.host_expert_layers);
         let (mut builders, mut layers) = (placement.map(builder).collect::<Result<Vec<_>>>()?, Vec::new());
 
@@ -115,7 +124,10 @@ impl Model {
         let embedding = Table::embedding(&mut builders[last])?;
         let layer_inputs =
             config.layer_input_width.map(|width| LayerInputs::new(&mut builders[last], width)).transpose()?;
-        for builder in &mut builders {
+        for at in 0..builders.len() {
+            let elsewhere = builders.iter().map(|builder| builder.stage.weights.len()).sum::<usize>();
+            let builder = &mut builders[at];
+            builder.weights_elsewhere = elsewhere - builder.stage.weights.len();
             for index in builder.stage.layers.clone() {
                 layers.push(Layer::new(builder, index)?);
             }
@@ -140,16 +152,27 @@ impl Model {
 
     /// The CPU, if whole layers are there while a GPU has the rest.
     pub fn host(&self) -> Option<&Device> {
-        self.stages
-            .iter()
-            .map(|stage| &stage.device)
-            .find(|device| device.target().is_none() && *device != self.device())
+        (self.split.host_layers > 0).then(|| &self.stages[0].device)
+    }
+
+    /// How many of its layers are on `device`.
+    pub fn layers_on(&self, device: &Device) -> usize {
+        self.stages.iter().filter(|stage| stage.device == *device).map(|stage| stage.layers.len()).sum()
+    }
+
+    /// The part of [`WeightBytes::device`] that is on `device`.
+    pub fn weight_bytes_on(&self, device: &Device) -> usize {
+        self.bytes_of(|id| id.layer.map_or(self.device(), |layer| self.device_of(layer)) == device).device
     }
 
     /// The size of its weights, without any adapters.
     pub fn weight_bytes(&self) -> WeightBytes {
+        self.bytes_of(|_| true)
+    }
+
+    fn bytes_of(&self, counts: impl Fn(&WeightId) -> bool) -> WeightBytes {
         let mut bytes = WeightBytes::default();
-        for id in self.config.weights() {
+        for id in self.config.weights().into_iter().filter(counts) {
             *match id.layer {
                 Some(layer) if layer < self.split.host_layers => &mut bytes.host_layers,
                 Some(layer) if layer < self.split.host_expert_layers && id.role.is_routed_experts() => {

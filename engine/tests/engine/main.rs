@@ -24,6 +24,7 @@ mod real_templates;
 mod replies;
 mod rope;
 mod scheduler;
+mod spare_cards;
 mod states;
 mod templates;
 mod text;

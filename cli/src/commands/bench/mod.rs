@@ -70,16 +70,20 @@ impl Bench {
 }
 
 impl Options {
-    /// Opens the device with the variants pinned, and says so if its times are not a GPU's.
     fn open_device(&self, global: &Global) -> Result<Device> {
         let device = global.open_device()?;
-        pin_variant(&device, self.variant.as_deref());
-        pin_like_large(&device, self.like_large);
+        self.prepare(&device);
+        Ok(device)
+    }
+
+    /// Pins the variants, and says so if the device's times are not a GPU's.
+    fn prepare(&self, device: &Device) {
+        pin_variant(device, self.variant.as_deref());
+        pin_like_large(device, self.like_large);
         if device.target().is_none() {
             tracing::info!("no GPU is in use, so these are the CPU's times");
-        } else if !has_true_clock(&device) {
+        } else if !has_true_clock(device) {
             tracing::info!("this GPU is not real hardware, so the work runs but no speed is reported");
         }
-        Ok(device)
     }
 }

@@ -18,6 +18,7 @@ use super::profile::{self, Profile};
 use super::{Options, kernel, shapes};
 use crate::commands::generate::split::SplitFlags;
 use crate::global::Global;
+use crate::gpus::GpuFlags;
 use crate::values::{Float, count};
 
 const DEFAULT_ITERATIONS: usize = 3;
@@ -49,6 +50,8 @@ pub struct Model {
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
+    gpus: GpuFlags,
+    #[command(flatten)]
     split: SplitFlags,
 }
 
@@ -73,6 +76,8 @@ fn weight_type(name: &str) -> Result<WeightType, String> {
 struct Report {
     device: String,
     target: Option<&'static str>,
+    /// On each device.
+    layers: Vec<usize>,
     random_weights: bool,
     threads: usize,
     iterations: usize,
@@ -97,7 +102,11 @@ impl Model {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         }
-        let (device, folder) = (options.open_device(global)?, ModelFolder::open(&self.model)?);
+        let devices = self.gpus.open(global)?;
+        devices.chosen().for_each(|device| options.prepare(device));
+        let is_alone = devices.chosen().len() == 1;
+        ensure!(is_alone || !(self.profile || options.ceiling), "--profile and --ceiling take one device");
+        let (device, folder) = (devices.main().clone(), ModelFolder::open(&self.model)?);
         profile::check_device(self.profile, &device)?;
         let (positions, limit) = (depth + prompt.max(predicted), folder.config().max_positions);
         ensure!(positions <= limit, "--depth with -p or -n makes {positions} tokens, and the model takes {limit}");
@@ -109,9 +118,14 @@ impl Model {
         let (config, dtype) = self.types(folder.config(), Float::or_default(self.dtype, &device))?;
         let source = weights.as_ref().map_or(Source::Random(0), Source::Saved);
         let blueprint = Blueprint { config: &config, dtype, positions, source, lora: None, gradients: Gradients::None };
-        let model = model::Model::split(&device, blueprint, self.split.split(&config)?.unwrap_or_default())?;
+        let split = self.split.split(&config)?.unwrap_or_default();
+        let model = model::Model::over(&devices.room(None)?.portions, blueprint, split)?;
+        let layers = Vec::from_iter(devices.chosen().map(|device| model.layers_on(device)));
+        if !is_alone {
+            tracing::info!("layers on each device: {layers:?}");
+        }
 
-        let timed = has_true_clock(&device);
+        let timed = devices.chosen().all(has_true_clock);
         let iterations = options.iterations.unwrap_or(if timed { DEFAULT_ITERATIONS } else { 1 });
         let mut sequence = Sequence::new(&model, positions, depth)?;
         let mut rate = |tokens: usize, steps: usize| -> Result<Option<f64>> {
@@ -133,15 +147,16 @@ impl Model {
             }
         }
         // The ceiling's own tensors may need the model's room.
-        let peak_memory_bytes = device.memory_use().peak;
+        let peak_memory_bytes = devices.peak_bytes();
         drop(sequence);
         drop(model);
         let ceiling = if options.ceiling || self.profile { kernel::ceiling(&device, dtype)? } else { Vec::new() };
         profile.iter_mut().for_each(|phase| phase.compare_with(&ceiling));
         let weight_bytes_per_token = config.weight_bytes_per_token(dtype);
         let report = Report {
-            device: device.to_string(),
+            device: Vec::from_iter(devices.chosen().map(ToString::to_string)).join(", "),
             target: device.target(),
+            layers,
             random_weights: weights.is_none(),
             threads: rayon::current_num_threads(),
             iterations,

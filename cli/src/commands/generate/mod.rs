@@ -104,7 +104,7 @@ impl Generate {
         }
         let summary = json!({
             "prompt_tokens": question.tokens, "tokens": tokens, "text": text, "timings": outcome.timings.to_json(),
-            "peak_memory_bytes": opened.models.device.memory_use().peak,
+            "peak_memory_bytes": opened.models.devices.peak_bytes(),
         });
         global.report(&summary, String::new)
     }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lanefuse::{CacheType, Device};
+use lanefuse::CacheType;
 use lanefuse_engine::architecture::ModelConfig;
+use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::{Adapter, ModelFolder};
 use lanefuse_engine::generate::{Draft, Scheduler, check_draft_tokens};
 use lanefuse_engine::hub::HubOptions;
@@ -17,6 +18,7 @@ use lanefuse_engine::text::Tokenizer;
 use super::rope::RopeFlags;
 use super::split::{GpuLayers, SplitFlags};
 use crate::global::Global;
+use crate::gpus::GpuFlags;
 use crate::size;
 use crate::threads::Threads;
 use crate::values::Float;
@@ -56,10 +58,12 @@ pub struct ModelFlags {
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
+    pub gpus: GpuFlags,
+    #[command(flatten)]
     split: SplitFlags,
     #[command(flatten)]
     rope: RopeFlags,
-    /// Plan for this much of the device's memory, such as 12GiB, and never take more
+    /// Plan for this much of each device's memory, such as 12GiB, and never take more
     #[arg(long, value_parser = size::parse)]
     pub memory: Option<usize>,
     /// A small model with the same tokens, for speculative decoding
@@ -91,7 +95,7 @@ impl ModelFlags {
         change: impl FnOnce(ModelFolder) -> Result<ModelFolder>,
     ) -> Result<Opened> {
         self.threads.start()?;
-        let models = self.models(global.open_device()?, |path| ModelFolder::open(path))?;
+        let models = self.models(self.gpus.open(global)?, |path| ModelFolder::open(path))?;
         let models = Models { folder: change(models.folder)?, ..models };
         let tokenizer = Arc::new(models.folder.adapted_tokenizer(models.adapter.as_ref())?);
         if let Some(draft) = &models.draft {
@@ -101,7 +105,7 @@ impl ModelFlags {
     }
 
     /// The models, as `open` reads each.
-    pub fn models(&self, device: Device, open: fn(&Path) -> lanefuse_engine::Result<ModelFolder>) -> Result<Models> {
+    pub fn models(&self, devices: Devices, open: fn(&Path) -> lanefuse_engine::Result<ModelFolder>) -> Result<Models> {
         if self.model_draft.is_some() {
             Draft::check_lengths(self.draft_min, self.draft_max)?;
         }
@@ -112,7 +116,7 @@ impl ModelFlags {
         let adapter = adapter.map(|path| Adapter::open_for(&path, &folder)).transpose()?;
         let draft = self.model_draft.as_deref().map(open).transpose()?;
         let (dtype, draft_layers) =
-            (Float::or_default(self.dtype, &device), self.n_gpu_layers_draft.unwrap_or_default());
+            (Float::or_default(self.dtype, devices.main()), self.n_gpu_layers_draft.unwrap_or_default());
         let options = ServingOptions {
             dtype,
             cache_types: [self.cache_type_k, self.cache_type_v].map(|given| given.unwrap_or(CacheType::of(dtype))),
@@ -122,7 +126,7 @@ impl ModelFlags {
             draft_tokens: [self.draft_min, self.draft_max],
             memory: self.memory,
         };
-        Ok(Models { device, folder, adapter, draft, options })
+        Ok(Models { devices, folder, adapter, draft, options })
     }
 
     /// Whether the flags ask for a type of cache or a draft model, which only generating uses.

@@ -24,7 +24,6 @@ enum Verdict {
     RefusedUnless(&'static [&'static str], &'static str),
 }
 
-const ONE_DEVICE: &str = "a model runs on the one device that --device names, and on the CPU beside it";
 const BESIDE_ITS_LAYER: &str = "a layer's cache is always where the layer is";
 const THREADS: &str = "--threads sets the only pool, whose threads the system places";
 const ONE_LOG: &str = "the log has one level and one format";
@@ -64,9 +63,8 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("check-tensors", Nothing, NoEffect("a model's output is always checked for values that are not finite")),
     ("fit", OptionalValue, NoEffect("the split is chosen unless --n-gpu-layers or --n-cpu-moe sets it")),
     ("fit-target fit-ctx", Value, NoEffect("--memory caps what is taken, and the context is never cut to fit")),
-    ("main-gpu", Value, RefusedUnless(&["0"], ONE_DEVICE)),
-    ("split-mode", Value, RefusedUnless(&["none", "layer"], ONE_DEVICE)),
-    ("tensor-split rpc", Value, Refused(ONE_DEVICE)),
+    ("main-gpu", Value, RefusedUnless(&["0"], "--device chooses the GPUs")),
+    ("rpc", Value, Refused("a model runs on the devices of one machine")),
     ("n-cpu-ffn", Value, RefusedUnless(&["0"], "only whole layers and routed experts can go to the CPU")),
     ("sleep-idle-seconds", Value, RefusedUnless(&["-1"], "the model stays loaded")),
     // The model

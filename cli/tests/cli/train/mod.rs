@@ -14,6 +14,8 @@ mod refusals;
 mod results;
 #[cfg(unix)]
 mod resuming;
+#[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
+mod split;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -20,12 +20,12 @@ fn gemma4(changes: Value) -> Value {
     with(shape, changes)
 }
 
-fn with_experts() -> Value {
+pub fn with_experts() -> Value {
     gemma4(json!({"enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}))
 }
 
 /// The last two layers attend to the keys and values of layers 1 and 2.
-fn sharing() -> Value {
+pub fn sharing() -> Value {
     let kinds = ["sliding", "sliding", "full", "sliding", "full"].map(|kind| format!("{kind}_attention"));
     gemma4(json!({
         "num_hidden_layers": 5, "layer_types": kinds, "num_kv_shared_layers": 2, "use_double_wide_mlp": true,

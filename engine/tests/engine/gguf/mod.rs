@@ -5,6 +5,7 @@ mod experts;
 mod families;
 mod gemma4;
 mod quantised;
+mod split;
 mod tokenizers;
 
 use std::fs;

@@ -1,0 +1,62 @@
+//! A model that is split by layers over simulated cards of two families.
+
+use super::*;
+
+const TWO: &str = "--device sim:gfx1031,sim:gfx1201";
+const GENERATE: &str = "generate --model model --prompt sky -n 5 --temp 0 --dtype f32";
+
+fn with_three_layers() -> Workspace {
+    let workspace = Workspace::new();
+    tiny_model::write_model(&workspace.path("model"), json!({"num_hidden_layers": 3}), 1);
+    workspace
+}
+
+fn of_each(list: &Value, name: &str) -> Vec<u64> {
+    list.as_array().unwrap().iter().map(|entry| entry[name].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn two_families_give_the_tokens_of_one_device() {
+    let workspace = with_three_layers();
+    let expected = workspace.json(&format!("{GENERATE} --device sim:gfx1201"))["tokens"].clone();
+    assert_eq!(expected.as_array().unwrap().len(), 5);
+    for flags in ["--tensor-split 2,1", "--split-mode layer --n-gpu-layers 2", "--model-draft model --draft-max 2"] {
+        assert_eq!(workspace.json(&format!("{GENERATE} {TWO} {flags}"))["tokens"], expected, "{flags}");
+    }
+    let bench =
+        workspace.json("bench model --model model -p 2 -n 1 --device sim:gfx1201,sim:gfx1201 --tensor-split 1,2");
+    assert_eq!(bench["layers"], json!([1, 2]));
+}
+
+#[test]
+fn fit_plans_each_card_and_moves_layers_from_the_one_with_the_head() {
+    let workspace = Workspace::new();
+    let shape = json!({"num_hidden_layers": 16, "hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 65536});
+    tiny_model::write_shape(&workspace.path("large"), shape);
+    let fit = |flags: &str| workspace.json(&format!("fit --model large -c 64 -np 1 --memory 450MiB {TWO} {flags}"));
+    let [one, even, chosen] = ["-sm none", "-ts 1,1", ""].map(fit);
+    assert_eq!([&one["fits"], &even["fits"], &chosen["fits"]], [false, false, true]);
+    assert_eq!([of_each(&one["devices"], "layers"), of_each(&even["devices"], "layers")], [vec![16], vec![8, 8]]);
+    for name in ["weights_bytes", "kv_bytes"] {
+        assert_eq!(one[name], of_each(&chosen["devices"], name).iter().sum::<u64>());
+    }
+    let [first, last] = of_each(&chosen["devices"], "layers")[..] else { panic!("{chosen}") };
+    assert_eq!(even["remedies"][0]["change"], format!("--tensor-split {first},{last}"));
+    assert_eq!(fit(&format!("-ts {first},{last}"))["devices"], chosen["devices"]);
+}
+
+#[test]
+fn a_split_that_cannot_be_made_is_refused_with_its_cause() {
+    let workspace = Workspace::new();
+    for (flags, words) in [
+        (format!("{TWO} --tensor-split 1,1,1"), "lists 2 devices"),
+        (format!("{TWO} --split-mode row"), "by whole layers"),
+        ("--device sim:gfx1031 --tensor-split 1,1".into(), "stands for sim:gfx1031 only"),
+        ("--device cpu,sim:gfx1031".into(), "over GPUs only"),
+    ] {
+        workspace.refused(&format!("{GENERATE} {flags}"), &[words]);
+    }
+    workspace.refused(&format!("eval --model model --data rows.jsonl {TWO}"), &["measured on one device"]);
+    workspace.refused(&format!("bench model --model model --profile {TWO}"), &["take one device"]);
+    workspace.refused(&format!("kernels {TWO}"), &["is a list"]);
+}
