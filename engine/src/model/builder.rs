@@ -30,12 +30,24 @@ pub struct Stage {
     pub gradients: GradientBuffers,
 }
 
+impl Stage {
+    /// Its adapters' weights if the model has adapters, and otherwise its own.
+    pub fn trained_weights(&self) -> &[NamedWeight] {
+        self.adapters.as_ref().map_or(&self.weights, Adapters::weights)
+    }
+
+    /// How many weights it has, and how many its adapters have.
+    pub fn counts(&self) -> [usize; 2] {
+        [self.weights.len(), self.adapters.as_ref().map_or(0, |adapters| adapters.weights().len())]
+    }
+}
+
 pub struct Builder<'a> {
     pub config: &'a ModelConfig,
     pub stage: Stage,
     pub blueprint: Blueprint<'a>,
     /// How many weights the other stages have so far.
-    pub weights_elsewhere: usize,
+    weights_elsewhere: usize,
     host_expert_layers: usize,
     rotations: Vec<(Rope, Tensor)>,
     query_scales: Option<(QueryScale, Option<QueryScales>)>,
@@ -72,7 +84,14 @@ impl<'a> Builder<'a> {
 
     /// Must come before the first weight of `group`.
     pub fn start(&mut self, group: Group) -> Result<()> {
-        self.stage.gradients.start(&self.stage.device, &self.blueprint, group)
+        self.stage.gradients.start(&self.stage.device, &self.blueprint, self.stage.layers.start, group)
+    }
+
+    /// Numbers its next weights and adapters on from all stages' counts, so that a split changes no random value.
+    pub fn count_on_from(&mut self, [weights, adapted]: [usize; 2]) {
+        let own = self.stage.counts();
+        self.weights_elsewhere = weights - own[0];
+        self.stage.adapters.iter_mut().for_each(|adapters| adapters.weights_elsewhere = adapted - own[1]);
     }
 
     pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {

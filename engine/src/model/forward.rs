@@ -19,7 +19,9 @@ use crate::{Error, Result};
 /// Some rows that have gone through a model's layers.
 pub struct Forward<'a> {
     model: &'a Model,
+    /// On the last stage's device, and on each earlier stage's.
     pass: Pass<'a>,
+    earlier_passes: Vec<Pass<'a>>,
     /// The last layer's output.
     stream: Tensor,
     /// In training, each layer's input, and its record unless that is to be computed again.
@@ -48,19 +50,29 @@ impl Forward<'_> {
         out: &Tensor,
         mut on_gradient: impl FnMut(Group) -> Result<()>,
     ) -> Result<()> {
-        let Self { model, pass, stream: gradient, tape, layer_inputs, embedding_rows, labelled, targets } = self;
+        let Self { model, pass, earlier_passes, stream, mut tape, layer_inputs, embedding_rows, labelled, targets } =
+            self;
+        let mut gradient = stream;
         assert!(
             pass.is_training() && weights.len() == labelled.len(),
             "a backward pass needs training, and a weight for each label"
         );
         model.head.score(&gradient, [&labelled, &targets], pass.options.uses_adapters, Some(weights), out)?;
         on_gradient(Group::Head)?;
-        for (index, (input, record)) in tape.into_iter().enumerate().rev() {
-            let layer = &model.layers[index];
-            let record = record.map_or_else(|| layer.record(&input.clone().into(), &pass), Ok)?;
-            layer.backward(&input, record, &gradient, &pass)?;
-            on_gradient(Group::Layer(index))?;
+        for (at, stage) in model.stages.iter().enumerate().rev() {
+            let own = earlier_passes.get(at).unwrap_or(&pass);
+            gradient = moved(gradient, &stage.device)?;
+            for index in stage.layers.clone().rev() {
+                let (layer, (input, record)) = (&model.layers[index], tape.pop().expect("each layer has an entry"));
+                let record = record.map_or_else(|| layer.record(&input.clone().into(), own), Ok)?;
+                layer.backward(&input, record, &gradient, own)?;
+                on_gradient(Group::Layer(index))?;
+            }
+            if let Some(weights) = model.layer_inputs.as_ref().filter(|_| layer_inputs.is_some()) {
+                weights.return_gradients(&stage.layers, own, &pass)?;
+            }
         }
+        let gradient = moved(gradient, model.device())?;
         if let Some((weights, record)) = model.layer_inputs.as_ref().zip(layer_inputs) {
             weights.backward(record, &embedding_rows, &gradient, &pass)?;
         }
@@ -75,7 +87,7 @@ impl Forward<'_> {
 }
 
 impl Model {
-    /// Runs whole rows through the layers. The model must be on one device.
+    /// Runs whole rows through the layers.
     pub fn forward(&self, rows: &[&Example], options: PassOptions) -> Result<Forward<'_>> {
         let tokens: Vec<u32> = rows.iter().flat_map(|row| &row.tokens).copied().collect();
         let lengths: Vec<usize> = rows.iter().map(|row| row.tokens.len()).collect();
@@ -89,22 +101,35 @@ impl Model {
         let mut indices = Indices::default();
         let tokens_range = self.add_tokens(&tokens, &mut indices)?;
         let ranges = [indices.add(embedding_rows), indices.add(labelled), indices.add(targets)];
-        let mixing = Mixing::Packed(Sequences::new(self.device(), &lengths)?.into());
         let spans = Vec::from_iter(lengths.iter().copied().map(Span::whole));
-        let mut pass = self.pass(self.device(), indices, &positions, &spans, mixing, options)?;
+        let pass_on = |device: &Device, indices: Indices| {
+            let mixing = Mixing::Packed(Sequences::new(device, &lengths)?.into());
+            self.pass(device, indices, &positions, &spans, mixing, options)
+        };
+        let mut pass = pass_on(self.device(), indices)?;
+        let earlier = self.stages[..self.stages.len() - 1].iter();
+        let mut earlier_passes =
+            earlier.map(|stage| pass_on(&stage.device, Indices::default())).collect::<Result<Vec<_>>>()?;
         let [embedding_rows, labelled, targets] = ranges.map(|range| pass.indices(&range));
 
         let ((mut stream, layer_inputs), mut tape) = (self.embed(&tokens_range, &mut pass)?, Vec::new());
-        for layer in &self.layers {
-            let record = layer.record(&stream.clone().into(), &pass)?;
-            let input = std::mem::replace(&mut stream, layer.output(&record)?.finish()?);
-            if let Mode::Training { checkpointing, .. } = options.mode {
-                tape.push((input, (!checkpointing).then(|| record.for_backward())));
+        for (own, stage) in earlier_passes.iter_mut().zip(&self.stages) {
+            own.layer_inputs = pass.layer_inputs.clone().map(|all| moved(all, &stage.device)).transpose()?;
+        }
+        for (stage, own) in self.stages.iter().zip(earlier_passes.iter().chain([&pass])) {
+            stream = moved(stream, &stage.device)?;
+            for layer in &self.layers[stage.layers.clone()] {
+                let record = layer.record(&stream.clone().into(), own)?;
+                let input = std::mem::replace(&mut stream, layer.output(&record)?.finish()?);
+                if let Mode::Training { checkpointing, .. } = options.mode {
+                    tape.push((input, (!checkpointing).then(|| record.for_backward())));
+                }
             }
         }
         Ok(Forward {
             model: self,
             pass,
+            earlier_passes,
             stream,
             tape,
             layer_inputs,

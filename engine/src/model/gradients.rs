@@ -17,12 +17,12 @@ pub struct GradientBuffers {
 }
 
 impl GradientBuffers {
-    /// Moves on to the buffer of `group`. The layers must come one after another, from the first.
-    pub fn start(&mut self, device: &Device, blueprint: &Blueprint, group: Group) -> Result<()> {
+    /// Moves on to the buffer of `group`. The layers must come one after another, from `first_layer`.
+    pub fn start(&mut self, device: &Device, blueprint: &Blueprint, first_layer: usize, group: Group) -> Result<()> {
         let Blueprint { config, gradients, lora, dtype, .. } = *blueprint;
         self.used = 0;
         let is_shared = gradients == Gradients::OneLayer && matches!(group, Group::Layer(_));
-        if gradients == Gradients::None || lora.is_some() || (is_shared && group != Group::Layer(0)) {
+        if gradients == Gradients::None || lora.is_some() || (is_shared && group != Group::Layer(first_layer)) {
             return Ok(());
         }
         let weights = config.weights();

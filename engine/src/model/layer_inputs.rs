@@ -11,7 +11,7 @@ use super::linear::{self, Linear};
 use super::matrix::Matrix;
 use super::norm::{Norm, Stream};
 use super::pass::Pass;
-use super::tensors::empty_like;
+use super::tensors::{empty_like, moved};
 use crate::Result;
 use crate::architecture::WeightRole;
 
@@ -70,6 +70,14 @@ impl LayerInputs {
         scale(gradient, (self.width as f32).sqrt(), None, gradient)?;
         let lookup = Embedding::new(&table.value, rows);
         Ok(table.gradient.iter().try_for_each(|of_table| lookup.backward(gradient, of_table))?)
+    }
+
+    /// Copies the gradients of the inputs of `layers` from their stage's pass to the one that made the inputs.
+    pub fn return_gradients(&self, layers: &Range<usize>, from: &Pass, to: &Pass) -> Result<()> {
+        let inputs = from.layer_inputs.as_ref().zip(to.layer_inputs.as_ref());
+        let Some((from, to)) = inputs.filter(|(from, to)| from.device() != to.device()) else { return Ok(()) };
+        let columns = |all: &Tensor| all.narrow(1, layers.start * self.width, layers.len() * self.width);
+        Ok(columns(to)?.copy_from(&columns(&moved(from.clone(), to.device())?)?)?)
     }
 
     /// With a row for each token and layer.

@@ -57,6 +57,7 @@ pub struct Model {
     config: ModelConfig,
     /// In the order of their layers. The last one has the embedding and the head too.
     stages: Vec<Stage>,
+    trained: Vec<NamedWeight>,
     dtype: DType,
     positions: usize,
     embedding: Table,
@@ -125,17 +126,19 @@ impl Model {
         let layer_inputs =
             config.layer_input_width.map(|width| LayerInputs::new(&mut builders[last], width)).transpose()?;
         for at in 0..builders.len() {
-            let elsewhere = builders.iter().map(|builder| builder.stage.weights.len()).sum::<usize>();
+            let counts = [0, 1].map(|kind| builders.iter().map(|builder| builder.stage.counts()[kind]).sum());
             let builder = &mut builders[at];
-            builder.weights_elsewhere = elsewhere - builder.stage.weights.len();
+            builder.count_on_from(counts);
             for index in builder.stage.layers.clone() {
                 layers.push(Layer::new(builder, index)?);
             }
         }
         let head = Head::new(&mut builders[last], &embedding)?;
-        let stages = builders.into_iter().map(|builder| builder.stage).collect();
-        let model =
-            Self { config: config.clone(), stages, dtype, positions, embedding, layer_inputs, layers, head, split };
+        let stages = Vec::from_iter(builders.into_iter().map(|builder| builder.stage));
+        let mut trained = Vec::from_iter(stages.iter().flat_map(Stage::trained_weights).cloned());
+        trained.sort_by_key(|weight| weight.group);
+        let config = config.clone();
+        let model = Self { config, stages, trained, dtype, positions, embedding, layer_inputs, layers, head, split };
         model.weights_changed()?;
         Ok(model)
     }
@@ -188,7 +191,7 @@ impl Model {
         &self.stages.iter().find(|stage| stage.layers.contains(&layer)).expect("every layer has a stage").device
     }
 
-    /// The stage with the embedding and the head. A model in training has only this stage.
+    /// The stage with the embedding and the head.
     fn last_stage(&self) -> &Stage {
         self.stages.last().expect("there is at least one")
     }
@@ -198,18 +201,17 @@ impl Model {
         self.dtype
     }
 
-    /// The weights that training changes: the adapters' if there are any.
+    /// The weights that training changes: the adapters' if there are any. A split does not change their order.
     pub fn trained_weights(&self) -> &[NamedWeight] {
-        let stage = self.last_stage();
-        stage.adapters.as_ref().map_or(&stage.weights, Adapters::weights)
+        &self.trained
     }
 
     /// Zeroes all that passes have added to the gradients.
     pub fn clear_gradients(&self) -> Result<()> {
-        match &self.last_stage().adapters {
+        self.stages.iter().try_for_each(|stage| match &stage.adapters {
             Some(adapters) => adapters.clear_gradients(),
-            None => Ok(self.last_stage().gradients.all.iter().try_for_each(Tensor::fill_with_zeros)?),
-        }
+            None => Ok(stage.gradients.all.iter().try_for_each(Tensor::fill_with_zeros)?),
+        })
     }
 
     /// Must follow every change to [`trained_weights`](Self::trained_weights).

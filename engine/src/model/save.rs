@@ -65,7 +65,8 @@ impl Model {
         let specs = Vec::from_iter(ids.iter().zip(&values).map(spec));
         let in_file_order = self.in_file_order(|projection| config.name(projection.id));
         write_model_weights(folder, &specs, SHARD_BYTES, |index| {
-            let update = adapters.map(|adapters| adapters.update(config, ids[index])).transpose()?.flatten();
+            let mut of_stages = self.stages.iter().flat_map(|stage| &stage.adapters);
+            let update = of_stages.find_map(|adapters| adapters.update(config, ids[index]).transpose()).transpose()?;
             let shape = config.shape(ids[index]);
             let bytes = self.merged(&values[index], &shape, update)?;
             Ok(match config.packing(ids[index]) {
@@ -78,7 +79,7 @@ impl Model {
     /// Writes the adapters, if there are any, and their config into `folder`.
     pub fn save_adapters(&self, folder: &Path, base_model: &str) -> Result<()> {
         let Some(adapters) = &self.last_stage().adapters else { return Ok(()) };
-        let mut tensors = Vec::from_iter(adapters.weights().iter().map(|weight| (weight.name.clone(), &weight.value)));
+        let mut tensors = Vec::from_iter(self.trained.iter().map(|weight| (weight.name.clone(), &weight.value)));
         // peft saves a tied copy under both of its names.
         let head = Adapter::copy_name(&self.config.name(WeightRole::Head.into()));
         tensors.extend(self.embedding.copy().filter(|_| self.is_tied()).map(|copy| (head, copy)));
@@ -142,8 +143,9 @@ impl Model {
             }
             Values::Original(originals, name) => {
                 let original = originals.get(name, shape)?;
+                let device = update.as_ref().map_or(self.device(), |update| update.a.device());
                 merge(&|first, count| {
-                    let piece = Tensor::empty(self.device(), original.dtype(), &[count, columns])?;
+                    let piece = Tensor::empty(device, original.dtype(), &[count, columns])?;
                     let row_bytes = columns * original.dtype().size();
                     piece.write_bytes(&original.bytes()[first * row_bytes..][..count * row_bytes])?;
                     Ok(piece)

@@ -5,8 +5,8 @@ use lanefuse::{Matmul, Tensor};
 use crate::Result;
 use crate::architecture::{WeightId, WeightRole};
 
-/// Weights whose gradients are complete at the same moment of the backward pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Weights whose gradients are complete at the same moment of the backward pass. They sort as the forward pass meets them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Group {
     /// The embedding, which comes last; with it a tied output head, and what makes the layers' own inputs.
     Embedding,
@@ -24,6 +24,7 @@ impl Group {
 }
 
 /// A tensor as a checkpoint has it. It may be some rows of a fused weight.
+#[derive(Clone)]
 pub struct NamedWeight {
     /// Its name in transformers or peft.
     pub name: String,

@@ -26,11 +26,13 @@ use crate::formats::{Floats, Weights};
 /// A matrix starts on a multiple of this many elements, for the kernels' wide loads.
 const ALIGNMENT: usize = 8;
 
-/// All of a model's adapters, in one tensor, so that one launch converts them and one clears their gradients.
+/// All of a stage's adapters, in one tensor, so that one launch converts them and one clears their gradients.
 pub struct Adapters {
     pub config: LoraConfig,
     /// The base's files, if it was quantised as it was loaded. The adapters are merged into these.
     pub originals: Option<Weights>,
+    /// How many weights the other stages' adapters have so far.
+    pub weights_elsewhere: usize,
     masters: Weight,
     working: Tensor,
     used: usize,
@@ -67,7 +69,8 @@ impl Adapters {
         let masters = Weight { value: zeros(DType::F32)?, gradient };
         let working = if blueprint.dtype == DType::F32 { masters.value.clone() } else { zeros(blueprint.dtype)? };
         let originals = blueprint.originals().cloned();
-        Ok(Self { config, originals, masters, working, used: 0, weights: Vec::new(), copy_gradients: Vec::new() })
+        let (weights, copy_gradients) = Default::default();
+        Ok(Self { config, originals, weights_elsewhere: 0, masters, working, used: 0, weights, copy_gradients })
     }
 
     pub fn weights(&self) -> &[NamedWeight] {
@@ -111,7 +114,7 @@ impl Adapters {
         if total_rank == 0 {
             return Ok(None);
         }
-        let number = self.weights.len() as u64;
+        let number = self.next_number();
         let (all_a, a) = self.take([total_rank, inputs])?;
         let (mut parts, mut first_rank, mut first_output) = (Vec::new(), 0, 0);
         for (projection, rank_and_scale) in projections.iter().zip(ranks) {
@@ -127,6 +130,11 @@ impl Adapters {
             first_output += projection.outputs;
         }
         Ok(Some(Adapter { a, parts, dropout: self.config.dropout(), number }))
+    }
+
+    /// The next weight's place among all stages', which gives it random values of its own.
+    fn next_number(&self) -> u64 {
+        (self.weights_elsewhere + self.weights.len()) as u64
     }
 
     /// A matrix as it is trained, and as it is multiplied. Both have the one gradient.
@@ -151,7 +159,7 @@ impl Adapters {
 
     /// Gives the next adapter's A its first values. B stays zero, so that training starts from the base model.
     fn draw(&self, a: &Tensor, seed: u64) -> Result<()> {
-        let (mut random, bound) = (Random::stream(seed, self.weights.len() as u64), (a.shape()[1] as f64).powf(-0.5));
+        let (mut random, bound) = (Random::stream(seed, self.next_number()), (a.shape()[1] as f64).powf(-0.5));
         let values: Vec<_> = (0..a.len()).map(|_| ((2.0 * random.uniform() - 1.0) * bound) as f32).collect();
         Ok(a.write_bytes(&DType::F32.encode(&values))?)
     }

@@ -1,7 +1,8 @@
 //! A model that is split by layers gives what it gives on one device.
 
-use lanefuse::Device;
-use lanefuse_engine::model::{Model, Portion, Source, Split};
+use lanefuse::{DType, Device, Tensor};
+use lanefuse_engine::data::Example;
+use lanefuse_engine::model::{Blueprint, Gradients, Mode, Model, Portion, Source, Split};
 
 use super::gemma4::{sharing, with_experts};
 use super::quantised::{assert_close, blueprint, logits};
@@ -38,5 +39,31 @@ fn layers_follow_the_shares_and_change_no_logit() {
         let bytes = portions.iter().map(|portion| split.weight_bytes_on(&portion.device));
         assert_eq!(bytes.sum::<usize>(), split.weight_bytes().device);
         assert_close(&logits(&split, 9), &logits(&Model::new(&Device::cpu(), blueprint).unwrap(), 9), 1e-6);
+    }
+}
+
+#[test]
+fn a_split_changes_no_gradient() {
+    let row = Example { tokens: (1..13).collect(), labelled: (0..12).map(|at| at > 0).collect() };
+    for (shape, shares, _) in cases() {
+        let config = read(shape).unwrap();
+        let gradients_on = |portions: &[Portion], gradients, checkpointing| {
+            let blueprint = Blueprint { gradients, ..blueprint(&config, Source::Random(3)) };
+            let (model, mut found) = (Model::over(portions, blueprint, Split::default()).unwrap(), Vec::new());
+            let forward = model.forward(&[&row], Mode::Training { noise: None, checkpointing }.into()).unwrap();
+            let take = |group| {
+                for weight in model.trained_weights().iter().filter(|weight| weight.group == group) {
+                    found.extend(weight.gradient.as_ref().unwrap().to_vec::<f32>()?);
+                    weight.clear_gradient()?;
+                }
+                Ok(())
+            };
+            forward.backward(&[1.0; 11], &Tensor::empty(model.device(), DType::F32, &[11]).unwrap(), take).unwrap();
+            found
+        };
+        let expected = gradients_on(&cpus(&[1.0]), Gradients::Whole, true);
+        for (gradients, checkpointing) in [(Gradients::Whole, false), (Gradients::OneLayer, true)] {
+            assert_close(&gradients_on(&cpus(&shares), gradients, checkpointing), &expected, 1e-6);
+        }
     }
 }
