@@ -45,6 +45,18 @@ impl Shares {
 }
 
 impl GpuFlags {
+    /// Whether a split by layers is asked for explicitly.
+    pub fn splits_layers(&self) -> bool {
+        self.split_mode == Some(SplitMode::Layer) || self.tensor_split.is_some()
+    }
+
+    /// As [`open`](Self::open), but in training a list of devices alone does not mean a split.
+    pub fn open_for_training(&self, global: &Global) -> Result<Devices> {
+        let is_clear = global.device_names().len() == 1 || self.splits_layers();
+        ensure!(is_clear, "to train a model that is split over {}, add --split-mode layer", global.device);
+        self.open(global)
+    }
+
     /// Opens the devices that the model may use.
     pub fn open(&self, global: &Global) -> Result<Devices> {
         let names = global.device_names();

@@ -112,13 +112,14 @@ pub fn discrete_cards(device: &Device) -> Vec<Device> {
 }
 
 /// Some devices, and the memory that a run may take on each.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Room {
     /// The devices. Unless their shares were given, those are a first guess.
     pub portions: Vec<Portion>,
     /// The memory of each.
     pub supplies: Vec<Supply>,
-    cap: Option<usize>,
+    /// The user's cap on each.
+    pub cap: Option<usize>,
     has_given_shares: bool,
 }
 
@@ -135,6 +136,11 @@ impl Room {
             portion.share = supply.device.max(1) as f64;
         }
         room
+    }
+
+    /// The same devices, with the shares of `portions` for good.
+    pub(crate) fn with_shares(&self, portions: &[Portion]) -> Self {
+        Self { portions: portions.into(), has_given_shares: true, ..self.clone() }
     }
 
     /// Whether each device has the bytes that it `needs`.

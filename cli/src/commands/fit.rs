@@ -7,6 +7,7 @@ use lanefuse_engine::devices::{Devices, Room};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
 use lanefuse_engine::loader::Planner;
+use lanefuse_engine::train::DevicePlan;
 use lanefuse_engine::{Bytes, Shortage};
 use serde_json::{Map, Value, json};
 
@@ -75,39 +76,48 @@ impl FitTraining {
         let step = &self.train.step;
         let model =
             step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
-        let devices = machine(global, Devices::one(&global.open_device()?), step.memory)?;
-        let (device, supply) = (devices.main().clone(), devices.room(step.memory)?.supplies[0]);
+        let devices = machine(global, step.gpus.open_for_training(global)?, step.memory)?;
         let model = ModelFolder::open_header(model)?;
-        let settings = &step.settings(&device)?;
+        let settings = &step.settings(devices.main())?;
         settings.validate_for(&model)?;
         let adapter = step.adapter(&model, settings)?;
         let recipe = step.recipe(&model, adapter.as_ref(), settings);
         let step_tokens = step.max_length.saturating_mul(settings.sequences_per_step());
-        let planner = Planner { device: &device, recipe, step_tokens, cap: step.memory };
-        let least = planner.least()?;
-        let fits = least.total_bytes <= supply.device;
-        let plan = if fits { planner.plan_within(supply.device, None)? } else { least };
-        let shortage = (!fits).then(|| planner.shortage(least, supply.device)).transpose()?;
+        let planner = Planner::of_recipe(&devices, step.memory, recipe, step_tokens)?;
+        let (least, room) = (planner.least()?, &planner.room);
+        let shortage = (!least.fits()).then(|| planner.shortage(&least)).transpose()?;
+        let plan = if least.fits() { planner.plan(None)? } else { least.clone() };
 
-        let (optimizer, activations) = (plan.lasting_bytes - plan.weights_bytes, plan.total_bytes - plan.lasting_bytes);
-        let summary = json!({
-            "weights_bytes": plan.weights_bytes, "kv_bytes": 0, "activation_bytes": activations,
-            "optimizer_bytes": optimizer, "total_bytes": plan.total_bytes, "available_bytes": supply.device,
-            "fits": fits, "least_bytes": least.total_bytes, "pass_tokens": plan.pass_tokens, "remedies": remedies(shortage.as_ref()),
+        let parts = |&DevicePlan { weights_bytes, lasting_bytes, total_bytes, .. }: &DevicePlan| {
+            [total_bytes, weights_bytes, lasting_bytes - weights_bytes, total_bytes - lasting_bytes]
+        };
+        let figures = plan.devices.iter().zip(least.needs()).map(|(device, least)| {
+            let [total, weights, optimizer, activations] = parts(device);
+            json!({
+                "layers": device.layers, "weights_bytes": weights, "kv_bytes": 0, "activation_bytes": activations,
+                "optimizer_bytes": optimizer, "total_bytes": total, "least_bytes": least,
+            })
         });
+        let mut summary = summary(room, figures, shortage.as_ref());
+        summary["pass_tokens"] = plan.pass_tokens.into();
         global.report(&summary, || {
-            let [total, weights, optimizer, activations, least, available] =
-                [plan.total_bytes, plan.weights_bytes, optimizer, activations, least.total_bytes, supply.device]
-                    .map(Bytes);
+            let in_words = |device: &DevicePlan| {
+                let [total, weights, optimizer, activations] = parts(device).map(Bytes);
+                let memory = format!(
+                    "{total} (weights {weights}, gradients and optimiser {optimizer}, activations {activations} \
+                     for {} tokens a pass)",
+                    plan.pass_tokens
+                );
+                (device.layers, memory)
+            };
             let verdict = match &shortage {
-                None => format!("It fits in {available}, and with the smallest passes in {least}."),
+                None => {
+                    let least = sizes(least.needs().into_iter());
+                    format!("It fits in {}, and with the smallest passes in {least}.", available(room))
+                }
                 Some(shortage) => format!("It does not fit: {shortage}"),
             };
-            format!(
-                "device: {total} (weights {weights}, gradients and optimiser {optimizer}, activations {activations} \
-                 for {} tokens a pass)\n{verdict}",
-                plan.pass_tokens
-            )
+            format!("{}{verdict}", lines(room, plan.devices.iter().map(in_words)))
         })
     }
 }
@@ -139,7 +149,11 @@ fn lines(room: &Room, devices: impl Iterator<Item = (usize, String)>) -> String 
 }
 
 fn available(room: &Room) -> String {
-    Vec::from_iter(room.supplies.iter().map(|supply| Bytes(supply.device).to_string())).join(" and ")
+    sizes(room.supplies.iter().map(|supply| supply.device))
+}
+
+fn sizes(bytes: impl Iterator<Item = usize>) -> String {
+    Vec::from_iter(bytes.map(|bytes| Bytes(bytes).to_string())).join(" and ")
 }
 
 fn remedies(shortage: Option<&Shortage>) -> Value {

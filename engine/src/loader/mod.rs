@@ -11,4 +11,4 @@ pub use cache_budget::CacheBudget;
 pub use scoring::Score;
 pub(crate) use serving::Loaded;
 pub use serving::{Models, ServingOptions};
-pub use training::{Planner, load_training_data, start_training};
+pub use training::{Planner, load_training_data, start_training, start_training_over};

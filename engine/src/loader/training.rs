@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
-use lanefuse::Device;
-
 use crate::architecture::FileType;
 use crate::data::{DataFiles, Dataset};
+use crate::devices::{Devices, Room, split_change};
 use crate::files::ModelFolder;
 use crate::memory::Supply;
+use crate::model::Portion;
 use crate::text::Tokenizer;
 use crate::train::{
-    BaseType, Job, MemoryPlan, Objective, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults,
+    BaseType, DevicePlan, Job, MemoryPlan, Objective, Optim, Precision, Recipe, Resume, Settings, Trainer, defaults,
 };
 use crate::{Change, Error, Remedy, Result, Setting, Shortage};
 
@@ -42,87 +42,106 @@ pub fn load_training_data(
 
 /// Fits `job` into memory and loads its model, from a checkpoint if it is to `resume`.
 pub fn start_training<'a>(job: Job<'a>, output: &Path, resume: Option<&Resume>) -> Result<Trainer<'a>> {
-    let planner = Planner::new(&job)?;
+    start_training_over(&Devices::one(job.device), job, output, resume)
+}
+
+/// As [`start_training`], on `devices`, whose main one is the job's.
+pub fn start_training_over<'a>(
+    devices: &Devices,
+    job: Job<'a>,
+    output: &Path,
+    resume: Option<&Resume>,
+) -> Result<Trainer<'a>> {
+    let planner = Planner::over(devices, &job)?;
     Trainer::new(job, output, resume, |preferred| planner.plan(preferred))
 }
 
 /// What a run has to fit into.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Planner<'a> {
     /// Where it runs.
-    pub device: &'a Device,
+    pub room: Room,
     /// What it does.
     pub recipe: Recipe<'a>,
     /// The most tokens that one step can have.
     pub step_tokens: usize,
-    /// The user's cap on the device's memory.
-    pub cap: Option<usize>,
 }
 
 impl<'a> Planner<'a> {
-    /// For `job`, whose settings it checks. No weights are loaded.
+    /// For `job` on its device alone. It checks the settings, and loads no weights.
     pub fn new(job: &Job<'a>) -> Result<Self> {
+        Self::over(&Devices::one(job.device), job)
+    }
+
+    /// As [`new`](Self::new), on `devices`.
+    pub fn over(devices: &Devices, job: &Job<'a>) -> Result<Self> {
         job.validate()?;
-        let step_tokens = job.rows.most_tokens(job.settings);
-        Ok(Self { device: job.device, recipe: job.recipe(), step_tokens, cap: job.memory })
+        Self::of_recipe(devices, job.memory, job.recipe(), job.rows.most_tokens(job.settings))
+    }
+
+    /// On as few of `devices` as the smallest passes need, with at most `cap` on each.
+    pub fn of_recipe(devices: &Devices, cap: Option<usize>, recipe: Recipe<'a>, step_tokens: usize) -> Result<Self> {
+        let within = |room: &Room| Self { room: room.clone(), recipe, step_tokens };
+        Ok(within(&devices.least_room(cap, |room| Ok(within(room).least()?.fits()))?))
     }
 
     /// The largest passes that fit, or `preferred` if those do. Otherwise the error has settings that would fit.
     pub fn plan(&self, preferred: Option<usize>) -> Result<MemoryPlan> {
-        self.plan_within(self.available()?, preferred)
-    }
-
-    /// As [`plan`](Self::plan), if `available` bytes were to be had.
-    pub fn plan_within(&self, available: usize, preferred: Option<usize>) -> Result<MemoryPlan> {
         let least = self.least()?;
-        if least.total_bytes > available {
-            return Err(Error::Memory(self.shortage(least, available)?.into()));
+        if !least.fits() {
+            return Err(Error::Memory(self.shortage(&least)?.into()));
         }
+        let measure = |tokens| self.recipe.measure(least.room.clone(), tokens, self.step_tokens);
         if let Some(tokens) = preferred.filter(|&tokens| (least.pass_tokens..=self.step_tokens).contains(&tokens)) {
-            let plan = self.measure(tokens)?;
-            if plan.total_bytes <= available {
+            let plan = measure(tokens)?;
+            if plan.fits() {
                 return Ok(plan);
             }
         }
-        let budget =
-            if self.cap.is_some() { available } else { available.min(least.lasting_bytes + DEFAULT_ACTIVATIONS) };
+        let budget = |(least, supply): (&DevicePlan, &Supply)| match self.room.cap {
+            Some(_) => supply.device,
+            None => supply.device.min(least.lasting_bytes + DEFAULT_ACTIVATIONS),
+        };
+        let budgets = Vec::from_iter(least.devices.iter().zip(&self.room.supplies).map(budget));
+        let least_needs = least.needs();
+        let has_spare = least_needs.iter().zip(&budgets).all(|(need, budget)| need < budget);
         let mut tokens = self.step_tokens.min(MAX_PASS_TOKENS);
-        while tokens > least.pass_tokens && least.total_bytes < budget {
-            let plan = self.measure(tokens)?;
-            if plan.total_bytes <= budget {
-                return Ok(plan);
-            }
+        while tokens > least.pass_tokens && has_spare {
+            let plan = measure(tokens)?;
+            let needs = plan.needs();
             // Memory is close to linear in the tokens; aiming a little low makes sure that the search ends.
-            let part = (budget - least.total_bytes) as f64 / (plan.total_bytes - least.total_bytes) as f64;
+            let part = |at: usize| (budgets[at] - least_needs[at]) as f64 / (needs[at] - least_needs[at]) as f64;
+            let overfull = (0..needs.len()).filter(|&at| needs[at] > budgets[at]);
+            let Some(part) = overfull.map(part).reduce(f64::min) else { return Ok(plan) };
             tokens = least.pass_tokens + ((tokens - least.pass_tokens) as f64 * part * 0.97) as usize;
         }
         Ok(least)
     }
 
-    /// With the smallest passes: one row or pair, or for a fused backward pass a whole step.
+    /// With the smallest passes: one row or pair, or for a fused backward pass a whole step. The layers are divided so
+    /// that those fit, if they can be.
     pub fn least(&self) -> Result<MemoryPlan> {
         let Self { recipe, step_tokens, .. } = *self;
-        self.measure(if recipe.settings.fused_backward { step_tokens } else { recipe.least_pass_tokens() })
+        let pass_tokens = if recipe.settings.fused_backward { step_tokens } else { recipe.least_pass_tokens() };
+        self.room.balance(recipe.config.layers(), |portions: &[Portion]| {
+            let plan = recipe.measure(self.room.with_shares(portions), pass_tokens, step_tokens)?;
+            let needs = plan.needs();
+            Ok((plan, needs))
+        })
     }
 
-    /// What the device has free, or the cap if that is less.
-    pub fn available(&self) -> Result<usize> {
-        Ok(Supply::of(self.device, self.cap)?.device)
-    }
-
-    fn measure(&self, pass_tokens: usize) -> Result<MemoryPlan> {
-        self.recipe.measure(self.device, pass_tokens, self.step_tokens)
-    }
-
-    /// Why the `least` plan does not fit in `available` bytes, and what would.
-    pub fn shortage(&self, least: MemoryPlan, available: usize) -> Result<Shortage> {
-        let place = (self.cap != Some(available)).then(|| self.device.name().into());
-        Ok(Shortage { needed: least.total_bytes, available, place, remedies: self.remedies(available)? })
+    /// Why the `least` plan does not fit, and what would.
+    pub fn shortage(&self, least: &MemoryPlan) -> Result<Shortage> {
+        let balanced = Self { room: self.room.by_memory(), ..*self }.least()?;
+        let shares = split_change(balanced.devices.iter().map(|device| device.layers));
+        let other_shares = shares.filter(|_| balanced.fits()).map(|shares| remedy(vec![shares], &balanced));
+        let remedies = other_shares.into_iter().chain(self.remedies()?).collect();
+        Ok(Shortage { remedies, ..self.room.shortage(&least.needs()) })
     }
 
     /// Other settings, and then each smaller type of the base that leaves the rows longer.
-    fn remedies(&self, available: usize) -> Result<Vec<Remedy>> {
-        let mut remedies = Vec::from_iter(self.settings_that_fit(available, false)?);
+    fn remedies(&self) -> Result<Vec<Remedy>> {
+        let mut remedies = Vec::from_iter(self.settings_that_fit(false)?);
         for (base_type, file_type, name) in
             [(BaseType::Q8_0, FileType::Q8_0, "Q8_0"), (BaseType::Q4KM, FileType::Q4KM, "Q4_K_M")]
         {
@@ -137,7 +156,7 @@ impl<'a> Planner<'a> {
                 false => (Recipe { settings, ..self.recipe }, Change::set("quantize_base", base_type)),
                 true => (Recipe { config, ..self.recipe }, Change::QuantisedBase(name)),
             };
-            if let Some(mut remedy) = (Planner { recipe, ..*self }).settings_that_fit(available, true)?
+            if let Some(mut remedy) = self.with(recipe).settings_that_fit(true)?
                 && row_length(&remedy) > longest_so_far
             {
                 remedy.changes.push(change);
@@ -147,32 +166,40 @@ impl<'a> Planner<'a> {
         Ok(remedies)
     }
 
+    fn with<'b>(&self, recipe: Recipe<'b>) -> Planner<'b> {
+        Planner { room: self.room.clone(), recipe, step_tokens: self.step_tokens }
+    }
+
     /// Tries savings one on top of the other, from the one that changes least to the one that changes most.
-    fn settings_that_fit(&self, available: usize, needs_lora: bool) -> Result<Option<Remedy>> {
+    fn settings_that_fit(&self, needs_lora: bool) -> Result<Option<Remedy>> {
         let mut trial =
-            Trial { settings: self.recipe.settings.clone(), planner: *self, asked: *self, changes: Vec::new() };
+            Trial { settings: self.recipe.settings.clone(), planner: self.clone(), asked: self, changes: Vec::new() };
         if needs_lora {
             trial.use_lora();
         }
-        let mut bytes = trial.bytes()?;
-        if bytes <= available {
-            return Ok(Some(trial.remedy(bytes)));
+        let mut plan = trial.least()?;
+        if plan.fits() {
+            return Ok(Some(trial.remedy(&plan)));
         }
         for saving in SAVINGS {
             let mut next = trial.clone();
             // Not every saving is one: a narrow model's adapters can outweigh a layer's gradient.
             if saving(&mut next)
-                && let fewer = next.bytes()?
-                && fewer < bytes
+                && let fewer = next.least()?
+                && fewer.total_bytes < plan.total_bytes
             {
-                (trial, bytes) = (next, fewer);
+                (trial, plan) = (next, fewer);
             }
-            if bytes <= available {
-                return Ok(Some(trial.remedy(bytes)));
+            if plan.fits() {
+                return Ok(Some(trial.remedy(&plan)));
             }
         }
         Ok(None)
     }
+}
+
+fn remedy(changes: Vec<Change>, plan: &MemoryPlan) -> Remedy {
+    Remedy { changes, total_bytes: plan.needs().into_iter().max().unwrap_or(0) }
 }
 
 /// The length that `remedy` cuts rows to, or `usize::MAX` if it leaves them whole.
@@ -190,17 +217,16 @@ struct Trial<'a> {
     settings: Settings,
     planner: Planner<'a>,
     /// The run before any saving.
-    asked: Planner<'a>,
+    asked: &'a Planner<'a>,
     changes: Vec<(&'static str, String)>,
 }
 
 impl Trial<'_> {
-    fn bytes(&self) -> Result<usize> {
-        let recipe = Recipe { settings: &self.settings, ..self.planner.recipe };
-        Ok(Planner { recipe, ..self.planner }.least()?.total_bytes)
+    fn least(&self) -> Result<MemoryPlan> {
+        self.planner.with(Recipe { settings: &self.settings, ..self.planner.recipe }).least()
     }
 
-    fn remedy(&self, total_bytes: usize) -> Remedy {
+    fn remedy(&self, plan: &MemoryPlan) -> Remedy {
         let changes = self.changes.iter().map(|(name, value)| Change::set(name, value));
         let asked = self.asked.recipe.settings;
         let dropped = [
@@ -208,7 +234,7 @@ impl Trial<'_> {
             ("modules_to_save", asked.modules_to_save != self.settings.modules_to_save),
         ];
         let dropped = dropped.into_iter().filter_map(|(name, is_off)| is_off.then_some(Change::Unset(Setting(name))));
-        Remedy { changes: changes.chain(dropped).collect(), total_bytes }
+        remedy(changes.chain(dropped).collect(), plan)
     }
 
     /// Records a change. It always returns true, so that a saving can end with it.
@@ -249,7 +275,7 @@ impl Trial<'_> {
         self.settings.lora_r == 0 && {
             self.changes.retain(|(name, _)| ["gradient_checkpointing", "dtype"].contains(name));
             let asked = self.asked.recipe.settings.clone();
-            let Settings { lora_r, lora_alpha, lora_targets, .. } = defaults::settings(self.planner.device, 16);
+            let Settings { lora_r, lora_alpha, lora_targets, .. } = defaults::settings(self.planner.room.main(), 16);
             self.settings = Settings {
                 dtype: self.settings.dtype,
                 lora_r,

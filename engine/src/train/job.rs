@@ -6,6 +6,7 @@ use std::path::Path;
 use lanefuse::Device;
 
 use super::learner::{Learner, Recipe};
+use super::memory::MemoryPlan;
 use super::rows::Rows;
 use super::settings::Settings;
 use super::unlearnable;
@@ -51,7 +52,7 @@ pub enum Saving {
 
 /// A run as it is asked for. What lies outside `settings` and the rows may change when it is resumed.
 pub struct Job<'a> {
-    /// Where it runs.
+    /// Where it runs, or the last of the devices that it is split over.
     pub device: &'a Device,
     /// What it starts from.
     pub model: &'a ModelFolder,
@@ -69,7 +70,7 @@ pub struct Job<'a> {
     pub length: Length,
     /// Whether to keep only each layer's input, and compute the rest again.
     pub checkpointing: bool,
-    /// A cap on the device's memory.
+    /// A cap on each device's memory.
     pub memory: Option<usize>,
     /// The steps between entries of the log; zero for the last step alone.
     pub logging_steps: usize,
@@ -158,13 +159,13 @@ impl<'a> Job<'a> {
     }
 
     /// Loads the model as `checkpoint` has it, or else as the run starts, with a new optimiser.
-    pub(super) fn load(&self, base: &Weights, checkpoint: Option<&Path>, pass_tokens: usize) -> Result<Learner> {
+    pub(super) fn load(&self, base: &Weights, checkpoint: Option<&Path>, plan: &MemoryPlan) -> Result<Learner> {
         let (adapter, weights) = match checkpoint {
             Some(folder) if self.settings.lora_r > 0 => (Some(Adapter::open(folder, self.model.config())?), None),
             Some(folder) => (None, Some(ModelFolder::open(folder)?.weights()?)),
             None => (None, None),
         };
         let source = Source::Saved(weights.as_ref().unwrap_or(base));
-        Learner::new(self.device, self.recipe(), source, adapter.as_ref(), pass_tokens)
+        Learner::over(&plan.room.portions, self.recipe(), source, adapter.as_ref(), plan.pass_tokens)
     }
 }

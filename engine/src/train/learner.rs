@@ -1,16 +1,17 @@
 //! A model with its optimiser: one step at a time, from rows to updated weights.
 
 use lanefuse::internal::Random;
-use lanefuse::{Adafactor, AdamW, Algorithm, Device, GradientNorm, Optimizer, Parameter, Tensor};
+use lanefuse::{Adafactor, AdamW, Algorithm, Device, Parameter, Tensor};
 
 use super::dpo::{self, Dpo, Rewards};
 use super::passes::{Packing, Pass, log_probs};
 use super::settings::{Objective, Optim, Settings};
+use super::split::{SplitNorm, SplitOptimizer};
 use crate::Result;
 use crate::architecture::ModelConfig;
 use crate::data::Example;
 use crate::files::Adapter;
-use crate::model::{Blueprint, Gradients, Group, Lora, Mode, Model, NamedWeight, Noise, Source};
+use crate::model::{Blueprint, Gradients, Group, Lora, Mode, Model, NamedWeight, Noise, Portion, Source, Split};
 
 /// Evaluation takes this many rows at a time, so that their losses take next to no memory. It parts no pair.
 pub(super) const EVALUATED_ROWS: usize = 64;
@@ -76,14 +77,14 @@ pub struct Measured {
 /// Weights that are updated together: all of them, or with a fused backward pass one group.
 struct Unit {
     group: Option<Group>,
-    optimizer: Optimizer,
-    norm: GradientNorm,
+    optimizer: SplitOptimizer,
+    norm: SplitNorm,
 }
 
 impl Unit {
     fn update(&mut self, rate: f64) -> Result<()> {
         self.norm.update()?;
-        Ok(self.optimizer.step(rate as f32, Some(&self.norm))?)
+        self.optimizer.step(rate as f32, &self.norm)
     }
 }
 
@@ -108,13 +109,25 @@ impl Learner {
         adapter: Option<&Adapter>,
         pass_tokens: usize,
     ) -> Result<Self> {
+        Self::over(&[Portion::whole(device)], recipe, source, adapter, pass_tokens)
+    }
+
+    /// As [`new`](Self::new), with the layers divided among `portions`.
+    pub fn over(
+        portions: &[Portion],
+        recipe: Recipe,
+        source: Source,
+        adapter: Option<&Adapter>,
+        pass_tokens: usize,
+    ) -> Result<Self> {
         let Recipe { config, settings, checkpointing, longest_row, .. } = recipe;
         let config = &*config.with_base_type(settings.quantize_base);
         let (lora_config, seed) = (settings.lora(config)?, settings.seed);
         let fresh = lora_config.as_ref().map(|config| Lora::Fresh(config, Use::Adapters.random(seed, 0).bits()));
         let gradients = if settings.fused_backward { Gradients::OneLayer } else { Gradients::Whole };
         let (dtype, lora) = (settings.dtype.into(), adapter.or(recipe.adapter).map(Lora::Saved).or(fresh));
-        let model = Model::new(device, Blueprint { config, dtype, positions: longest_row, source, lora, gradients })?;
+        let blueprint = Blueprint { config, dtype, positions: longest_row, source, lora, gradients };
+        let model = Model::over(portions, blueprint, Split::default())?;
 
         let algorithm: Algorithm = match settings.optim {
             Optim::Adafactor => Adafactor::new().into(),
@@ -127,11 +140,15 @@ impl Learner {
             Parameter::new(&weight.value, weight.gradient.as_ref().expect("it is trained")).weight_decay(decay as f32)
         };
         let unit = |(index, weights): (usize, &[NamedWeight])| {
-            let parameters: Vec<_> = weights.iter().map(parameter).collect();
             Ok(Unit {
                 group: settings.fused_backward.then_some(weights[0].group),
-                optimizer: Optimizer::new(&parameters, algorithm)?.seed(Use::Rounding.random(seed, index).bits()),
-                norm: GradientNorm::new(&parameters, settings.max_grad_norm as f32)?,
+                optimizer: SplitOptimizer::new(
+                    weights,
+                    parameter,
+                    algorithm,
+                    Use::Rounding.random(seed, index).bits(),
+                )?,
+                norm: SplitNorm::new(weights, parameter, settings.max_grad_norm as f32)?,
             })
         };
         let groups = model.trained_weights().chunk_by(|a, b| !settings.fused_backward || a.group == b.group);
@@ -231,12 +248,12 @@ impl Learner {
     /// The norm of all trained weights. An update can overflow although its loss and gradient were finite.
     pub(super) fn weight_norm(&self) -> Result<f64> {
         let as_gradient = |weight: &NamedWeight| Parameter::new(&weight.value, &weight.value);
-        let norm = GradientNorm::new(&Vec::from_iter(self.model.trained_weights().iter().map(as_gradient)), 0.0)?;
+        let norm = SplitNorm::new(self.model.trained_weights(), as_gradient, 0.0)?;
         norm.update()?;
         Ok(norm.value()?.into())
     }
 
-    /// The optimisers' state, by name.
+    /// The optimisers' state, by name. A tensor that lies on several devices comes in pieces of the same name.
     pub(super) fn state(&self) -> Vec<(String, Tensor)> {
         let of_unit = |(index, unit): (usize, &Unit)| {
             unit.optimizer.state().into_iter().map(move |(name, tensor)| (format!("{index}.{name}"), tensor))

@@ -16,6 +16,7 @@ mod reference;
 mod rows;
 mod saving;
 mod settings;
+mod split;
 mod start;
 mod state;
 mod tensorboard;
@@ -27,7 +28,7 @@ pub use dpo::Rewards;
 pub use job::{Job, Length, Saving};
 pub use learner::{Learner, Measured, Recipe};
 pub use log::LogEntry;
-pub use memory::MemoryPlan;
+pub use memory::{DevicePlan, MemoryPlan};
 pub use output::Resume;
 pub use rows::Rows;
 pub use saving::Outcome;
@@ -75,8 +76,8 @@ pub struct Trainer<'a> {
 
 impl Trainer<'_> {
     /// The memory that it was planned to take.
-    pub fn plan(&self) -> MemoryPlan {
-        self.plan
+    pub fn plan(&self) -> &MemoryPlan {
+        &self.plan
     }
 
     /// The steps that are done, and the steps in all.

@@ -174,7 +174,8 @@ pub fn latest_checkpoint(folder: &Path) -> Option<PathBuf> {
 
 /// The name and bytes of each tensor.
 pub fn index_of(state: &[(String, Tensor)]) -> Vec<(String, usize)> {
-    state.iter().map(|(name, tensor)| (name.clone(), tensor.len() * tensor.dtype().size())).collect()
+    let bytes = |(_, piece): &(String, Tensor)| piece.len() * piece.dtype().size();
+    state.chunk_by(|a, b| a.0 == b.0).map(|pieces| (pieces[0].0.clone(), pieces.iter().map(bytes).sum())).collect()
 }
 
 /// The file is the tensors' little-endian bytes, one after another.

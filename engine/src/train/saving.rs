@@ -57,7 +57,7 @@ impl Trainer<'_> {
             }
             // The plan has room for one model.
             drop(self.learner);
-            self.learner = self.job.load(&base, Some(&folder), self.plan.pass_tokens)?;
+            self.learner = self.job.load(&base, Some(&folder), &self.plan)?;
         }
         let evaluation = |step| self.state.evaluations().find(|entry| entry.step == step).cloned();
         let (before, mut after) = (evaluation(0), evaluation(best.unwrap_or(steps)));

@@ -56,15 +56,12 @@ impl<'a> Trainer<'a> {
         if let Some(folder) = start.as_ref().filter(|_| job.load_best_model_at_end) {
             state.recover_best(folder, &output)?;
         }
-        if let Some(bytes) = job.memory {
-            job.device.set_memory_limit(bytes);
-        }
-        plan.reserve(job.device)?;
+        plan.reserve()?;
         // A run that has grown longer, or has other evaluation rows, needs its untrained model once more.
         if let Some(reference) = reference.as_mut().filter(|known| start.is_some() && !known.is_complete_for(&job)) {
-            reference.complete(&job, &job.load(&base, None, plan.pass_tokens)?)?;
+            reference.complete(&job, &job.load(&base, None, &plan)?)?;
         }
-        let mut learner = job.load(&base, start.as_deref(), plan.pass_tokens)?;
+        let mut learner = job.load(&base, start.as_deref(), &plan)?;
         match &start {
             Some(folder) => read_optimizer(folder, &state.own.optimizer, &learner.state())?,
             None => state.own.optimizer = index_of(&learner.state()),

@@ -3,8 +3,9 @@
 use lanefuse::{CacheType, DType, Device};
 use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::ModelFolder;
-use lanefuse_engine::loader::{CacheBudget, Models, ServingOptions};
+use lanefuse_engine::loader::{CacheBudget, Models, Planner, ServingOptions};
 use lanefuse_engine::model::Split;
+use lanefuse_engine::train::Recipe;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -41,5 +42,19 @@ fn serving_takes_as_few_cards_as_it_needs() {
         let (plan, _) = models.plan(&room, budget).unwrap();
         assert_eq!((plan.devices.len(), room.holds(&plan.needs())), (cards, fits), "{plan:?}");
         assert_eq!((room.main().name(), plan.host.layers), ("sim:gfx1201", 0));
+    }
+}
+
+#[test]
+fn training_takes_as_few_cards_as_it_needs() {
+    let (folder, settings) = (TempDir::new().unwrap(), crate::training::full());
+    let model = deep_model(&folder);
+    let recipe =
+        Recipe { config: model.config(), adapter: None, settings: &settings, checkpointing: true, longest_row: 32 };
+    // With gradients and two moments, the weights take 3.3 GB.
+    for (megabytes, cards) in [(4000, 1), (2000, 2), (1400, 3)] {
+        let devices = three_cards().assuming(Some(megabytes * 1_000_000));
+        let plan = Planner::of_recipe(&devices, None, recipe, 128).unwrap().plan(None).unwrap();
+        assert_eq!((plan.devices.len(), plan.fits(), plan.pass_tokens), (cards, true, 128), "{plan}");
     }
 }

@@ -1,8 +1,9 @@
 //! A run takes the memory that was planned, and the plans of real models are as small as promised.
 
 use lanefuse::Device;
-use lanefuse::internal::{Random, dry_twin};
+use lanefuse::internal::{Random, dry_twin, set_aside};
 use lanefuse_engine::architecture::ModelConfig;
+use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::Planner;
 use lanefuse_engine::model::Source;
@@ -37,7 +38,8 @@ fn in_bf16(settings: Settings) -> Settings {
 
 fn plan(device: &Device, recipe: Recipe, cap: Option<usize>) -> MemoryPlan {
     let step_tokens = recipe.settings.sequences_per_step() * recipe.longest_row;
-    Planner { device, recipe, step_tokens, cap }.plan_within(cap.unwrap_or(usize::MAX), None).unwrap()
+    let devices = Devices::one(device).assuming(Some(usize::MAX));
+    Planner::of_recipe(&devices, cap, recipe, step_tokens).unwrap().plan(None).unwrap()
 }
 
 #[test]
@@ -77,7 +79,7 @@ fn rows_of_ever_changing_lengths_stay_within_the_plan() {
         for longest_row in [24, 300, 2048] {
             let recipe = Recipe { config: &config, adapter: None, settings: &settings, checkpointing, longest_row };
             let (plan, device) = (plan(&gpu, recipe, None), dry_twin(&gpu));
-            plan.reserve(&device).unwrap();
+            set_aside(&device, plan.total_bytes).unwrap();
             let mut learner = Learner::new(&device, recipe, Source::Random(0), None, plan.pass_tokens).unwrap();
             for _ in 0..25 {
                 let shortest = random.pick(&[2, longest_row * 3 / 4, longest_row]);
@@ -144,8 +146,9 @@ fn memory_is_linear_in_the_length() {
 fn a_model_too_large_to_train_in_full_is_offered_lora() {
     let (device, config, settings) = (Device::cpu(), qwen3("32B"), in_bf16(full()));
     let recipe = Recipe { config: &config, adapter: None, settings: &settings, checkpointing: true, longest_row: 1024 };
-    let planner = Planner { device: &device, recipe, step_tokens: 6 * 1024, cap: None };
-    let remedies = |available| match planner.plan_within(available, None) {
+    let planner =
+        |bytes| Planner::of_recipe(&Devices::one(&device).assuming(Some(bytes)), None, recipe, 6 * 1024).unwrap();
+    let remedies = |available| match planner(available).plan(None) {
         Err(Error::Memory(shortage)) => Vec::from_iter(shortage.remedies.into_iter().map(|remedy| remedy.changes)),
         other => panic!("{other:?}"),
     };

@@ -33,19 +33,22 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let flags = &train.flags;
     flags.threads.start()?;
     let folder = ModelFolder::open(flags.model.as_ref().context("--model is required; its config.json is enough")?)?;
-    let device = options.open_device(global)?;
+    let devices = flags.gpus.open_for_training(global)?;
+    devices.chosen().for_each(|device| options.prepare(device));
+    let device = devices.main().clone();
     profile::check_device(train.profile, &device)?;
     let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length);
     let step_tokens = settings.sequences_per_step().saturating_mul(length);
     ensure!(step_tokens <= 1 << 26, "a step would have {step_tokens} tokens; use fewer rows or shorter ones");
     let adapter = flags.adapter(&folder, &settings)?;
     let recipe = flags.recipe(&folder, adapter.as_ref(), &settings);
-    let plan = Planner { device: &device, recipe, step_tokens, cap: flags.memory }.plan(None)?;
+    let plan = Planner::of_recipe(&devices, flags.memory, recipe, step_tokens)?.plan(None)?;
+    let portions = &plan.room.portions;
+    ensure!(portions.len() == 1 || !(train.profile || options.ceiling), "--profile and --ceiling take one device");
     let weights = folder.has_weights()?.then(|| folder.weights()).transpose()?;
     let source = weights.as_ref().map_or(Source::Random(settings.seed), Source::Saved);
-    device.set_memory_limit(flags.memory.unwrap_or(usize::MAX));
-    plan.reserve(&device)?;
-    let mut learner = Learner::new(&device, recipe, source, None, plan.pass_tokens)?;
+    plan.reserve()?;
+    let mut learner = Learner::over(portions, recipe, source, None, plan.pass_tokens)?;
 
     let mut random = Random::new(settings.seed);
     let mut step = || {
@@ -70,8 +73,8 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let mut times = (0..steps).map(|_| step()).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
 
-    let seconds = has_true_clock(&device).then(|| times[steps / 2]);
-    let (speed, peak) = (seconds.map(|seconds| step_tokens as f64 / seconds), device.memory_use().peak);
+    let seconds = devices.chosen().all(has_true_clock).then(|| times[steps / 2]);
+    let (speed, peak) = (seconds.map(|seconds| step_tokens as f64 / seconds), devices.peak_bytes());
     let mut profile = train.profile.then(|| Profile::of(&device, "step", 1, step)).transpose()?;
     // The ceiling's own tensors may need the model's room.
     drop(learner);

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
-use lanefuse::Device;
 use lanefuse::internal::has_true_clock;
 use lanefuse_engine::Bytes;
+use lanefuse_engine::devices::Devices;
 use lanefuse_engine::train::{LogEntry, Outcome, Progress};
 use textplots::{Chart, Plot, Shape};
 
 pub struct Display<'a> {
-    device: &'a Device,
+    devices: &'a Devices,
     bar: ProgressBar,
     started: Instant,
     /// Since when the speed is measured, and the steps and tokens since then. The first step also loads the kernels,
@@ -22,13 +22,13 @@ pub struct Display<'a> {
 }
 
 impl<'a> Display<'a> {
-    pub fn new(device: &'a Device, (done, total): (usize, usize)) -> Self {
+    pub fn new(devices: &'a Devices, (done, total): (usize, usize)) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("the template is valid");
         let bar = ProgressBar::new(total as u64).with_style(style).with_position(done as u64);
         // A step can take minutes, and the bar should not wait for the first.
         bar.tick();
         let (bar, started) = (bar.with_finish(ProgressFinish::AndClear), Instant::now());
-        Self { device, bar, started, measured_from: started, steps: 0, tokens: 0, first_step_ended: None }
+        Self { devices, bar, started, measured_from: started, steps: 0, tokens: 0, first_step_ended: None }
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -37,7 +37,7 @@ impl<'a> Display<'a> {
 
     /// A simulator's time says nothing of a GPU's.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        (has_true_clock(self.device) && self.steps > 0)
+        (self.devices.chosen().all(has_true_clock) && self.steps > 0)
             .then(|| self.tokens as f64 / self.measured_from.elapsed().as_secs_f64())
     }
 
@@ -53,7 +53,7 @@ impl<'a> Display<'a> {
         let left = (self.measured_from.elapsed() / self.steps)
             .saturating_mul(u32::try_from(total - self.bar.position()).unwrap_or(u32::MAX));
         let speed = self.tokens_per_second().map(|rate| format!("{rate:.0} tokens/s, ")).unwrap_or_default();
-        let status = format!("{speed}{} left, peak {}", HumanDuration(left), Bytes(self.device.memory_use().peak));
+        let status = format!("{speed}{} left, peak {}", HumanDuration(left), Bytes(self.devices.peak_bytes()));
         self.bar.set_message(format!("loss {:.4}, {status}", progress.loss));
         for entry in &progress.logged {
             // Without a terminal there is no bar, so the lines carry its figures.

@@ -15,8 +15,9 @@ use flags::ReportTo;
 pub use flags::Train;
 use lanefuse_engine::Bytes;
 use lanefuse_engine::data::{Dataset, Report};
+use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::ModelFolder;
-use lanefuse_engine::loader::{Planner, load_training_data, start_training};
+use lanefuse_engine::loader::{Planner, load_training_data, start_training_over};
 use lanefuse_engine::text::Tokenizer;
 use lanefuse_engine::train::{Job, LogEntry, Objective, Outcome, Rows, date_of_run};
 use serde_json::json;
@@ -36,7 +37,8 @@ impl Train {
         let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
         let output = if self.dry_run { None } else { Some(output?) };
         self.step.threads.start()?;
-        let device = global.open_device()?;
+        let devices = self.step.gpus.open_for_training(global)?;
+        let device = devices.main().clone();
         let (settings, length) = (self.step.settings(&device)?, self.length()?);
 
         let model = self.data.with_template(ModelFolder::open(model)?)?;
@@ -78,20 +80,20 @@ impl Train {
             no_merge: self.no_merge,
         };
         match output {
-            Some(output) => self.train(job, output, &report, global),
-            None => dry_run(&job, &tokenizer, &report, global),
+            Some(output) => self.train(&devices, job, output, &report, global),
+            None => dry_run(&devices, &job, &tokenizer, &report, global),
         }
     }
 
-    fn train(&self, job: Job, output: &Path, report: &Report, global: &Global) -> Result<()> {
-        let (device, has_adapters, resume) = (job.device, job.settings.lora_r > 0, self.resume());
+    fn train(&self, devices: &Devices, job: Job, output: &Path, report: &Report, global: &Global) -> Result<()> {
+        let (has_adapters, resume) = (job.settings.lora_r > 0, self.resume());
         let written = match has_adapters {
             true if job.merges() => "the adapter, and the merged model in merged/,",
             true if job.no_merge => "the adapter",
             true => "the adapter (a base in GGUF or MXFP4 gets no merged/)",
             false => "the model",
         };
-        let mut trainer = start_training(job, output, resume.as_ref())?;
+        let mut trainer = start_training_over(devices, job, output, resume.as_ref())?;
         tracing::info!("plan: {}", trainer.plan());
         match trainer.steps() {
             _ if resume.is_none() => {}
@@ -104,7 +106,7 @@ impl Train {
         }
 
         let interrupt = Interrupt::catch("saving a checkpoint after this step")?;
-        let mut display = Display::new(device, trainer.steps());
+        let mut display = Display::new(devices, trainer.steps());
         while let Some(progress) = trainer.step()? {
             display.show(&progress);
             if interrupt.asked() {
@@ -115,7 +117,7 @@ impl Train {
         }
         let (seconds, speed) = (display.elapsed().as_secs_f64(), display.tokens_per_second());
         drop(display);
-        let (outcome, peak) = (trainer.finish()?, device.memory_use().peak);
+        let (outcome, peak) = (trainer.finish()?, devices.peak_bytes());
 
         let Outcome { steps, log, before, after, best } = &outcome;
         if let Some(plot) = display::plot(log) {
@@ -135,7 +137,7 @@ impl Train {
     }
 }
 
-fn dry_run(job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -> Result<()> {
+fn dry_run(devices: &Devices, job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -> Result<()> {
     let (sides, legend): (&[&str], _) = match job.settings.objective {
         Objective::Sft => (&[""], "The model learns what stands between ⟦ and ⟧."),
         Objective::Dpo => (&[", chosen", ", rejected"], "The replies that are compared stand between ⟦ and ⟧."),
@@ -143,7 +145,7 @@ fn dry_run(job: &Job, tokenizer: &Tokenizer, report: &Report, global: &Global) -
     let shown = job.rows.training.iter().take(PREVIEWED_ROWS * sides.len());
     let rows = shown.map(|row| row.preview(tokenizer, "⟦", "⟧")).collect::<Result<Vec<_>, _>>()?;
     // A run that does not fit is still worth looking at.
-    let planner = Planner::new(job)?;
+    let planner = Planner::over(devices, job)?;
     let (plan, refusal) = match planner.plan(None) {
         Ok(plan) => (plan, None),
         Err(refusal) => (planner.least()?, Some(refusal.to_string())),

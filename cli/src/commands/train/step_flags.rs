@@ -11,6 +11,7 @@ use lanefuse_engine::train::{Objective, Optim, Precision, Recipe, Schedule, Sett
 use serde::de::DeserializeOwned;
 
 use super::base::BaseFlags;
+use crate::gpus::GpuFlags;
 use crate::threads::Threads;
 use crate::{size, values};
 
@@ -106,9 +107,11 @@ pub struct StepFlags {
     /// Update each layer as its gradient appears, so that the whole gradient never exists; excludes accumulation and clipping
     #[arg(long, help_heading = "Memory")]
     fused_backward: bool,
-    /// Plan for this much of the device's memory, such as 12GiB, and never take more
+    /// Plan for this much of each device's memory, such as 12GiB, and never take more
     #[arg(long, value_parser = size::parse, help_heading = "Memory")]
     pub memory: Option<usize>,
+    #[command(flatten)]
+    pub gpus: GpuFlags,
 }
 
 impl StepFlags {

@@ -60,3 +60,49 @@ fn a_split_that_cannot_be_made_is_refused_with_its_cause() {
     workspace.refused(&format!("bench model --model model --profile {TWO}"), &["take one device"]);
     workspace.refused(&format!("kernels {TWO}"), &["is a list"]);
 }
+
+/// Every step's loss and gradient norm.
+fn figures(run: &Value) -> Vec<f64> {
+    let steps = run["log_history"].as_array().unwrap().iter().filter(|entry| entry["loss"].is_number());
+    steps.flat_map(|step| ["loss", "grad_norm"].map(|name| step[name].as_f64().unwrap())).collect()
+}
+
+#[test]
+fn two_families_train_to_the_losses_of_one_device_which_resumes_their_checkpoint() {
+    let workspace = with_three_layers();
+    workspace.write_pairs();
+    let cases = [
+        "--data rows.jsonl --max-grad-norm 0.1",
+        "--data rows.jsonl --optim adamw_8bit --fused-backward --max-grad-norm 0",
+        "--data rows.jsonl --lora-r 2 --lora-dropout 0.2 --modules-to-save lm_head --quantize-base q8_0",
+        "--data pairs.jsonl --objective dpo --optim adafactor",
+    ];
+    for (index, case) in cases.iter().enumerate() {
+        let train = |name: &str, flags: &str| {
+            let common = "--dtype f32 --learning-rate 3e-3 --max-steps 3 --logging-steps 1 --save-steps 1";
+            let batch = "--per-device-train-batch-size 2 --gradient-accumulation-steps 1";
+            figures(
+                &workspace
+                    .json(&format!("train --model model {case} {common} {batch} --output-dir {name}{index} {flags}")),
+            )
+        };
+        let expected = train("one", "--device sim:gfx1201");
+        let split = train("two", &format!("{TWO} --split-mode layer"));
+        let resumed =
+            train("resumed", &format!("--device sim:gfx1201 --resume-from-checkpoint two{index}/checkpoint-1"));
+        assert_eq!([expected.len(), split.len(), resumed.len()], [6; 3]);
+        for found in [split, resumed] {
+            let worst = found.iter().zip(&expected).map(|(a, b)| (a / b - 1.0).abs()).max_by(f64::total_cmp).unwrap();
+            println!("{case}: {worst:e}");
+            assert!(worst < 1e-3, "{case}: {found:?} and {expected:?}");
+        }
+    }
+    // The adapters of both cards are saved, and merged.
+    let tokens =
+        |model: &str| workspace.json(&GENERATE.replace("model model", &format!("model {model}")))["tokens"].clone();
+    assert_eq!([tokens("two2"), tokens("two2/merged")], [tokens("one2"), tokens("one2/merged")]);
+    workspace.refused(&format!("{TRAIN} --output-dir out {TWO}"), &["add --split-mode layer"]);
+
+    let plan = workspace.json(&format!("fit --train --model model --max-length 32 {TWO} --tensor-split 2,1"));
+    assert_eq!(of_each(&plan["devices"], "layers"), [2, 1]);
+}
