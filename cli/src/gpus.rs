@@ -45,14 +45,9 @@ impl Shares {
 }
 
 impl GpuFlags {
-    /// Whether a split by layers is asked for explicitly.
-    pub fn splits_layers(&self) -> bool {
-        self.split_mode == Some(SplitMode::Layer) || self.tensor_split.is_some()
-    }
-
     /// As [`open`](Self::open), but in training a list of devices alone does not mean a split.
     pub fn open_for_training(&self, global: &Global) -> Result<Devices> {
-        let is_clear = global.device_names().len() == 1 || self.splits_layers();
+        let is_clear = global.device_names().len() == 1 || self.split_mode.is_some() || self.tensor_split.is_some();
         ensure!(is_clear, "to train a model that is split over {}, add --split-mode layer", global.device);
         self.open(global)
     }
@@ -77,7 +72,7 @@ impl GpuFlags {
         if let [name] = names[..] {
             return of_one_name(global, name, shares);
         }
-        let (given, listed) = (shares.map_or(names.len(), <[f64]>::len), names.len());
+        let (given, listed) = (shares.map_or(0, used), names.len());
         ensure!(given <= listed, "--tensor-split has {given} shares, but --device lists {listed} devices");
         let gpus = names.iter().map(|name| global.open(name)).collect::<Result<Vec<_>>>()?;
         ensure!(
@@ -116,8 +111,13 @@ fn cards_like(device: &Device, path: KernelPath) -> Vec<Device> {
 
 /// As in llama.cpp, a missing share is 0. The last GPU with more than that has the embedding and the head.
 fn in_shares(gpus: Vec<Device>, shares: &[f64]) -> Devices {
-    let used = shares.iter().rposition(|&share| share > 0.0).map_or(0, |last| last + 1);
-    Devices::given(gpus.into_iter().zip(&shares[..used]).map(|(device, &share)| Portion { device, share }).collect())
+    let portions = gpus.into_iter().zip(&shares[..used(shares)]).map(|(device, &share)| Portion { device, share });
+    Devices::given(portions.collect())
+}
+
+/// How many shares there are, without the zeros at the end.
+fn used(shares: &[f64]) -> usize {
+    shares.iter().rposition(|&share| share > 0.0).map_or(0, |last| last + 1)
 }
 
 #[cfg(test)]
