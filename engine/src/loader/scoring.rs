@@ -1,12 +1,13 @@
 //! Fits a model into memory for forward passes over whole rows, and measures its loss on them.
 
-use lanefuse::internal::{run_pass, set_aside};
+use lanefuse::internal::run_pass;
 use lanefuse::{DType, Tensor};
 use serde::Serialize;
 
 use super::Models;
 use crate::data::Example;
-use crate::memory::{Supply, activation_bytes, conversion_bytes, counting_twin};
+use crate::devices::Room;
+use crate::memory::{activation_bytes, conversion_bytes, counting_twin};
 use crate::model::{Blueprint, Gradients, Lora, Mode, Model, Source, Split};
 use crate::{Bytes, Change, Error, Remedy, Result, Setting, Shortage};
 
@@ -40,13 +41,11 @@ impl Models {
             )));
         }
         let longest = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(1);
-        let (pass_tokens, bytes) = self.fit_passes(longest, rows.iter().map(|row| row.tokens.len()).sum())?;
+        let room = self.devices.room(self.options.memory)?;
+        let (pass_tokens, bytes) = self.fit_passes(&room, longest, rows.iter().map(|row| row.tokens.len()).sum())?;
         tracing::info!("plan: {} of memory, for {pass_tokens} tokens a pass", Bytes(bytes));
         self.folder.config().log_long_rope("the longest row", longest);
-        if let Some(cap) = self.options.memory {
-            self.devices.main().set_memory_limit(cap);
-        }
-        set_aside(self.devices.main(), bytes)?;
+        room.reserve(&[bytes])?;
         let model = Model::new(self.devices.main(), self.blueprint(longest, Source::Saved(&self.folder.weights()?)))?;
 
         let (mut rest, mut sum) = (rows, 0.0);
@@ -72,12 +71,11 @@ impl Models {
     }
 
     /// The tokens of a pass, and the memory for it. The error has the length of rows that would fit.
-    fn fit_passes(&self, longest: usize, all_tokens: usize) -> Result<(usize, usize)> {
-        let available = Supply::of(self.devices.main(), self.options.memory)?.device;
+    fn fit_passes(&self, room: &Room, longest: usize, all_tokens: usize) -> Result<(usize, usize)> {
         let mut pass_tokens = all_tokens.min(PASS_TOKENS).max(longest);
         let needed = loop {
             match self.measure_pass(longest, pass_tokens)? {
-                bytes if bytes <= available => return Ok((pass_tokens, bytes)),
+                bytes if room.holds(&[bytes]) => return Ok((pass_tokens, bytes)),
                 bytes if pass_tokens == longest => break bytes,
                 _ => pass_tokens = longest.max(pass_tokens / 2),
             }
@@ -85,11 +83,10 @@ impl Models {
         let (mut length, mut remedies) = (longest.next_power_of_two() / 2, Vec::new());
         while remedies.is_empty() && length >= SHORTEST_REMEDY {
             let (changes, total_bytes) = (vec![Change::set("max_length", length)], self.measure_pass(length, length)?);
-            remedies.extend((total_bytes <= available).then_some(Remedy { changes, total_bytes }));
+            remedies.extend(room.holds(&[total_bytes]).then_some(Remedy { changes, total_bytes }));
             length /= 2;
         }
-        let place = (self.options.memory != Some(available)).then(|| self.devices.main().name().into());
-        Err(Error::Memory(Shortage { needed, available, place, remedies }.into()))
+        Err(Error::Memory(Shortage { remedies, ..room.shortage(&[needed]) }.into()))
     }
 
     /// Runs the worst pass on a dry twin of the device: all rows are of the `longest`, and labelled throughout.
