@@ -6,14 +6,13 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::labels::{Labelled, Labeller};
+use super::renaming::PAIR;
 use super::row::{Chat, Row, string};
 use super::source::Record;
 use super::{DataFiles, Dataset, Report, columns};
 use crate::formats::json::{Object, present};
 use crate::text::{Role, Tokenizer};
 use crate::{Error, Result, Setting};
-
-const SIDES: [&str; 2] = ["chosen", "rejected"];
 
 impl Dataset {
     /// Reads the pairs of `files`. Each becomes two examples, the chosen and then the rejected one, and counts as one row.
@@ -59,13 +58,13 @@ impl Pair {
     /// The pair, and the names of its members that were not read.
     fn parse(row: &Value) -> Result<(Self, BTreeSet<String>), String> {
         let row = row.as_object().ok_or("the row is not an object with `chosen` and `rejected`")?;
-        let [Some(chosen), Some(rejected)] = SIDES.map(|key| present(row, key).map(unquoted_turns)) else {
+        let [Some(chosen), Some(rejected)] = PAIR.map(|key| present(row, key).map(unquoted_turns)) else {
             let found = Vec::from_iter(row.keys().filter(|key| present(row, key).is_some()).take(12));
             return Err(format!("the row has {found:?}, but preference training needs `chosen` and `rejected`"));
         };
         columns::refuse_meaningful(row, true)?;
         let unread =
-            |read: &[&str]| BTreeSet::from_iter(columns::unread(row, &[read, &SIDES].concat()).map(String::from));
+            |read: &[&str]| BTreeSet::from_iter(columns::unread(row, &[read, &PAIR].concat()).map(String::from));
         let prompt = present(row, "prompt").map(unquoted_turns);
         let (context, read): (_, &[&str]) = match (prompt.as_deref(), &*chosen, &*rejected) {
             (None, ..) if present(row, "instruction").is_some() => {
@@ -154,7 +153,7 @@ impl Context<'_> {
                 Self::Implicit => {}
             }
             let prompt_turns = chat.conversation.messages.len();
-            chat.add(SIDES[side], replies[side], Role::Assistant).map(|()| (chat, prompt_turns))
+            chat.add(PAIR[side], replies[side], Role::Assistant).map(|()| (chat, prompt_turns))
         };
         let ((mut chosen, mut prompt_turns), (mut rejected, _)) = (turns(self, 0)?, turns(self, 1)?);
         let (prompt, reply) = chosen.conversation.messages.split_at(prompt_turns);

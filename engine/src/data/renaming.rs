@@ -8,7 +8,7 @@ use super::row::COLUMNS;
 use crate::Setting;
 
 /// The columns of preference data, beside `prompt`.
-const PAIR: [&str; 2] = ["chosen", "rejected"];
+pub(super) const PAIR: [&str; 2] = ["chosen", "rejected"];
 
 /// The columns that give a row each layout.
 const LAYOUTS: [&[&str]; 5] =
