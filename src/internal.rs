@@ -38,6 +38,12 @@ pub mod ops {
     pub use crate::ops::soft_cap::soft_cap;
 }
 
+/// Exchanges among the processes of a run.
+pub mod collectives {
+    pub use crate::driver::collectives::{Collective, Launch, Nccl};
+    pub use crate::runtime::{Communicator, Traffic};
+}
+
 /// The steps of opening an AMD GPU, for a diagnosis to take one at a time.
 pub mod hip {
     pub use crate::driver::Properties;

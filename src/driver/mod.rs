@@ -1,5 +1,6 @@
 //! Allocates, copies, loads and launches. HIP, CUDA's driver API and the simulator all fit one table of functions.
 
+pub mod collectives;
 mod copy_stream;
 #[cfg(feature = "cuda")]
 pub mod cuda;

@@ -1,6 +1,7 @@
 //! What an op is made of, the runner that puts one on a device, and the copies that every op may need.
 
 mod check;
+mod communicator;
 pub(crate) mod copy;
 pub(crate) mod counter_random;
 mod downloader;
@@ -14,6 +15,7 @@ mod upload_ring;
 mod watchdog;
 
 pub(crate) use self::check::Operands;
+pub use self::communicator::{Communicator, Traffic};
 pub use self::downloader::{Download, Downloader};
 pub(crate) use self::host::Host;
 pub(crate) use self::plan::Plan;
