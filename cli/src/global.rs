@@ -55,13 +55,17 @@ impl Global {
 
     /// Opens a device, sets its path, and names it on standard error.
     pub fn open(&self, name: &str) -> Result<Device> {
-        let device = Device::open(name)?;
+        Ok(self.prepare(Device::open(name)?))
+    }
+
+    /// As [`open`](Self::open), for a device that is open already.
+    pub fn prepare(&self, device: Device) -> Device {
         device.set_path(self.path.into());
         tracing::info!("device: {device}");
         if let Some(note) = device.target().and_then(start_up_note) {
             tracing::info!("{note}");
         }
-        Ok(device)
+        device
     }
 
     /// Prints a command's result: `value` with `--json`, and otherwise the lines of `text`.

@@ -45,11 +45,14 @@ impl Shares {
 }
 
 impl GpuFlags {
-    /// As [`open`](Self::open), but in training a list of devices alone does not mean a split.
-    pub fn open_for_training(&self, global: &Global) -> Result<Devices> {
-        let is_clear = global.device_names().len() == 1 || self.split_mode.is_some() || self.tensor_split.is_some();
-        ensure!(is_clear, "to train a model that is split over {}, add --split-mode layer", global.device);
-        self.open(global)
+    /// Whether the flags ask for a split in so many words.
+    pub fn splits_layers(&self) -> bool {
+        self.split_mode.map_or(self.tensor_split.is_some(), |mode| mode != SplitMode::None)
+    }
+
+    /// How many processes train on these devices. In training, a list alone means one for each device, and no split.
+    pub fn ranks(&self, global: &Global) -> usize {
+        if self.split_mode.is_some() || self.tensor_split.is_some() { 1 } else { global.device_names().len() }
     }
 
     /// Opens the devices that the model may use.

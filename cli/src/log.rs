@@ -16,9 +16,15 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
 static COPY: OnceLock<File> = OnceLock::new();
+static RANK: OnceLock<usize> = OnceLock::new();
 
 pub fn to_standard_error() {
     tracing_subscriber::registry().with(layer()).init();
+}
+
+/// From now on, errors name this rank of a run. Only rank 0 shows anything else.
+pub fn speak_as_rank(rank: usize) {
+    RANK.get_or_init(|| rank);
 }
 
 /// From now on, lines are added to the file at `path` too.
@@ -52,7 +58,13 @@ struct Plain;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Plain {
     fn format_event(&self, context: &FmtContext<S, N>, mut line: Writer, event: &Event) -> fmt::Result {
-        line.write_str(match *event.metadata().level() {
+        let level = *event.metadata().level();
+        match RANK.get() {
+            Some(rank) if level == Level::ERROR => write!(line, "rank {rank}: ")?,
+            Some(1..) => return Ok(()),
+            _ => {}
+        }
+        line.write_str(match level {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
             _ => "",

@@ -86,6 +86,11 @@ pub enum Error {
     #[error("{0}")]
     Diverged(String),
 
+    /// The processes of a run differ, or cannot reach each other.
+    #[doc(hidden)]
+    #[error("{0}")]
+    Ranks(String),
+
     /// The device or a kernel failed.
     #[doc(hidden)]
     #[error(transparent)]

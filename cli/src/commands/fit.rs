@@ -7,7 +7,7 @@ use lanefuse_engine::devices::{Devices, Room};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
 use lanefuse_engine::loader::Planner;
-use lanefuse_engine::train::DevicePlan;
+use lanefuse_engine::train::{DevicePlan, MemoryPlan};
 use lanefuse_engine::{Bytes, Shortage};
 use serde_json::{Map, Value, json};
 
@@ -76,17 +76,17 @@ impl FitTraining {
         let step = &self.train.step;
         let model =
             step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
-        let devices = machine(global, step.gpus.open_for_training(global)?, step.memory)?;
         let model = ModelFolder::open_header(model)?;
-        let settings = &step.settings(devices.main())?;
-        settings.validate_for(&model)?;
-        let adapter = step.adapter(&model, settings)?;
-        let recipe = step.recipe(&model, adapter.as_ref(), settings);
-        let step_tokens = step.max_length.saturating_mul(settings.sequences_per_step());
-        let planner = Planner::of_recipe(&devices, step.memory, recipe, step_tokens)?;
-        let (least, room) = (planner.least()?, &planner.room);
-        let shortage = (!least.fits()).then(|| planner.shortage(&least)).transpose()?;
-        let plan = if least.fits() { planner.plan(None)? } else { least.clone() };
+        let alone = |name: &&str| Ok(Devices::one(&global.open(name)?));
+        let ranks = match step.gpus.ranks(global) {
+            1 => vec![step.gpus.open(global)?],
+            _ => global.device_names().iter().map(alone).collect::<Result<_>>()?,
+        };
+        let size = ranks.len();
+        let plan_of = |devices| self.plan(&model, &machine(global, devices, step.memory)?, size);
+        let plans = ranks.into_iter().map(plan_of).collect::<Result<_>>()?;
+        let TrainingFit { least, plan, shortage } = TrainingFit::of_ranks(plans);
+        let room = &plan.room;
 
         let parts = |&DevicePlan { weights_bytes, lasting_bytes, total_bytes, .. }: &DevicePlan| {
             [total_bytes, weights_bytes, lasting_bytes - weights_bytes, total_bytes - lasting_bytes]
@@ -119,6 +119,40 @@ impl FitTraining {
             };
             format!("{}{verdict}", lines(room, plan.devices.iter().map(in_words)))
         })
+    }
+
+    /// For one of `ranks` processes, which runs on `devices`.
+    fn plan(&self, model: &ModelFolder, devices: &Devices, ranks: usize) -> Result<TrainingFit> {
+        let step = &self.train.step;
+        let settings = &self.train.settings(devices.main(), ranks)?;
+        settings.validate_for(model)?;
+        let adapter = step.adapter(model, settings)?;
+        let recipe = step.recipe(model, adapter.as_ref(), settings);
+        let step_tokens = step.max_length.saturating_mul(settings.sequences_per_step() / ranks);
+        let planner = Planner::of_recipe(devices, step.memory, recipe, step_tokens)?;
+        let least = planner.least()?;
+        let shortage = (!least.fits()).then(|| planner.shortage(&least)).transpose()?;
+        let plan = if least.fits() { planner.plan(None)? } else { least.clone() };
+        Ok(TrainingFit { least, plan, shortage })
+    }
+}
+
+struct TrainingFit {
+    /// With the smallest passes.
+    least: MemoryPlan,
+    plan: MemoryPlan,
+    shortage: Option<Shortage>,
+}
+
+impl TrainingFit {
+    /// Lists all ranks' devices together. The shortage is that of the first rank that has one.
+    fn of_ranks(ranks: Vec<Self>) -> Self {
+        let join = |mut all: Self, rank: Self| {
+            all.least.append(rank.least);
+            all.plan.append(rank.plan);
+            Self { shortage: all.shortage.or(rank.shortage), ..all }
+        };
+        ranks.into_iter().reduce(join).expect("there is a rank")
     }
 }
 

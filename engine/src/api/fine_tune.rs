@@ -8,7 +8,7 @@ use lanefuse::Device;
 use crate::data::{DataFiles, Dataset};
 use crate::files::ModelFolder;
 use crate::loader::{load_training_data, start_training};
-use crate::train::{Job, Length, MAX_LENGTHS, Resume, Rows, Saving, Settings, date_of_run, defaults};
+use crate::train::{Job, Length, MAX_LENGTHS, Ranks, Resume, Rows, Saving, Settings, date_of_run, defaults};
 use crate::{Error, Result, Setting};
 
 /// A fine-tuning run: of all weights, or with [`lora_r`](Self::lora_r) of a LoRA adapter.
@@ -159,6 +159,7 @@ impl FineTune {
         )?;
         let job = Job {
             device,
+            ranks: Ranks::default(),
             model: &model,
             adapter: None,
             rows: &Rows { training: examples, evaluation: Vec::new() },

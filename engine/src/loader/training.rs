@@ -255,7 +255,7 @@ impl Trial<'_> {
 
     fn fuse(&mut self) -> bool {
         let Self { settings, planner, .. } = self;
-        if settings.lora_r > 0 || (settings.fused_backward && settings.rows_per_step() == 1) {
+        if settings.lora_r > 0 || settings.shard || (settings.fused_backward && settings.rows_per_step() == 1) {
             return false;
         }
         (settings.fused_backward, settings.max_grad_norm, planner.step_tokens) =

@@ -23,6 +23,7 @@ pub const GRADIENT_CHECKPOINTING: bool = true;
 pub const NUM_TRAIN_EPOCHS: f64 = 3.0;
 pub const LOGGING_STEPS: usize = 10;
 pub const SAVE_STEPS: usize = 500;
+pub const DDP_TIMEOUT: usize = 1800;
 
 /// For a run on `device` with adapters of the rank `lora_r`, or without any if that is zero.
 pub fn settings(device: &Device, lora_r: usize) -> Settings {
@@ -39,6 +40,8 @@ pub fn settings(device: &Device, lora_r: usize) -> Settings {
         optim: OPTIM,
         per_device_train_batch_size: PER_DEVICE_TRAIN_BATCH_SIZE,
         gradient_accumulation_steps: GRADIENT_ACCUMULATION_STEPS,
+        world_size: 1,
+        shard: false,
         fused_backward: false,
         no_shuffle: false,
         seed: SEED,

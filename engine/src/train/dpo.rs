@@ -9,6 +9,7 @@ use lanefuse::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::passes::{Pass, log_probs};
+use super::ranks::Ranks;
 use crate::Result;
 use crate::model::{Forward, Mode, Model, PassOptions};
 
@@ -27,6 +28,16 @@ impl Rewards {
     /// How far the chosen reply is ahead.
     pub fn margin(&self) -> f64 {
         self.chosen - self.rejected
+    }
+
+    /// Those of all ranks' pairs, in order.
+    pub(super) fn of_all_ranks(own: &[Self], ranks: &Ranks) -> Result<Vec<Self>> {
+        let all = ranks.concatenate(own.iter().flat_map(|pair| [pair.chosen, pair.rejected]))?;
+        Ok(all.as_chunks().0.iter().map(Self::of_pair).collect())
+    }
+
+    fn of_pair(&[chosen, rejected]: &[f64; 2]) -> Self {
+        Self { chosen, rejected, accuracy: f64::from(chosen > rejected) }
     }
 
     /// `None` if there are none.
@@ -73,9 +84,7 @@ impl Dpo<'_> {
         };
         let own = log_probs(pass.rows, &pass.losses)?;
         let rewards = Vec::from_iter(own.iter().zip(reference).map(|(own, reference)| self.beta * (own - reference)));
-        let of_pair =
-            |&[chosen, rejected]: &[f64; 2]| Rewards { chosen, rejected, accuracy: f64::from(chosen > rejected) };
-        Ok((forward, rewards.as_chunks().0.iter().map(of_pair).collect()))
+        Ok((forward, rewards.as_chunks().0.iter().map(Rewards::of_pair).collect()))
     }
 
     /// For each labelled token of a pass, the slope of the step's loss in the token's negative log-probability.

@@ -7,6 +7,7 @@ use lanefuse::Device;
 
 use super::learner::{Learner, Recipe};
 use super::memory::MemoryPlan;
+use super::ranks::Ranks;
 use super::rows::Rows;
 use super::settings::Settings;
 use super::unlearnable;
@@ -54,6 +55,8 @@ pub enum Saving {
 pub struct Job<'a> {
     /// Where it runs, or the last of the devices that it is split over.
     pub device: &'a Device,
+    /// The processes that share it. There must be as many as `settings` says.
+    pub ranks: Ranks,
     /// What it starts from.
     pub model: &'a ModelFolder,
     /// An adapter of that model to go on from. `settings` then has its rank, alpha and dropout.
@@ -166,6 +169,6 @@ impl<'a> Job<'a> {
             None => (None, None),
         };
         let source = Source::Saved(weights.as_ref().unwrap_or(base));
-        Learner::over(&plan.room.portions, self.recipe(), source, adapter.as_ref(), plan.pass_tokens)
+        Learner::on_rank(&self.ranks, &plan.room.portions, self.recipe(), source, adapter.as_ref(), plan.pass_tokens)
     }
 }

@@ -1,12 +1,16 @@
 //! A model with its optimiser: one step at a time, from rows to updated weights.
 
 use lanefuse::internal::Random;
+use lanefuse::internal::collectives::Collective;
 use lanefuse::{Adafactor, AdamW, Algorithm, Device, Parameter, Tensor};
 
 use super::dpo::{self, Dpo, Rewards};
-use super::passes::{Packing, Pass, log_probs};
+use super::optimizer_file::OptimizerState;
+use super::passes::{Packing, Pass, log_probs, tokens};
+use super::ranks::Ranks;
 use super::settings::{Objective, Optim, Settings};
-use super::split::{SplitNorm, SplitOptimizer};
+use super::shards::Shards;
+use super::split::{Part, SplitNorm, SplitOptimizer};
 use crate::Result;
 use crate::architecture::ModelConfig;
 use crate::data::Example;
@@ -92,6 +96,9 @@ impl Unit {
 pub struct Learner {
     model: Model,
     units: Vec<Unit>,
+    ranks: Ranks,
+    /// If the gradients and the optimiser's state are divided. The one unit then has this rank's weights.
+    shards: Option<Shards>,
     checkpointing: bool,
     seed: u64,
     packing: Packing,
@@ -120,11 +127,24 @@ impl Learner {
         adapter: Option<&Adapter>,
         pass_tokens: usize,
     ) -> Result<Self> {
+        Self::on_rank(&Ranks::default(), portions, recipe, source, adapter, pass_tokens)
+    }
+
+    /// As [`over`](Self::over), for one of several ranks. Each is given all rows, and computes its share of them.
+    pub(super) fn on_rank(
+        ranks: &Ranks,
+        portions: &[Portion],
+        recipe: Recipe,
+        source: Source,
+        adapter: Option<&Adapter>,
+        pass_tokens: usize,
+    ) -> Result<Self> {
         let Recipe { config, settings, checkpointing, longest_row, .. } = recipe;
         let config = &*config.with_base_type(settings.quantize_base);
         let (lora_config, seed) = (settings.lora(config)?, settings.seed);
         let fresh = lora_config.as_ref().map(|config| Lora::Fresh(config, Use::Adapters.random(seed, 0).bits()));
-        let gradients = if settings.fused_backward { Gradients::OneLayer } else { Gradients::Whole };
+        let is_sharded = settings.shard && settings.world_size > 1;
+        let gradients = if settings.fused_backward || is_sharded { Gradients::OneLayer } else { Gradients::Whole };
         let (dtype, lora) = (settings.dtype.into(), adapter.or(recipe.adapter).map(Lora::Saved).or(fresh));
         let blueprint = Blueprint { config, dtype, positions: longest_row, source, lora, gradients };
         let model = Model::over(portions, blueprint, Split::default())?;
@@ -133,29 +153,36 @@ impl Learner {
             Optim::Adafactor => Adafactor::new().into(),
             optim => AdamW::new().eight_bit(optim == Optim::AdamW8Bit).into(),
         };
-        let parameter = |weight: &NamedWeight| {
+        let parameter = |weight: &NamedWeight, gradient: &Tensor| {
             // As in transformers, the name decides, so a delta net's `A_log` decays although it is a vector.
             let exempt = weight.name.contains("norm") || weight.name.ends_with("bias");
             let decay = if exempt { 0.0 } else { settings.weight_decay };
-            Parameter::new(&weight.value, weight.gradient.as_ref().expect("it is trained")).weight_decay(decay as f32)
+            Parameter::new(&weight.value, gradient).weight_decay(decay as f32)
         };
-        let unit = |(index, weights): (usize, &[NamedWeight])| {
+        let unit = |index, group, updated: &[Part], measured: &[Part]| -> Result<Unit> {
             Ok(Unit {
-                group: settings.fused_backward.then_some(weights[0].group),
-                optimizer: SplitOptimizer::new(
-                    weights,
-                    parameter,
-                    algorithm,
-                    Use::Rounding.random(seed, index).bits(),
-                )?,
-                norm: SplitNorm::new(weights, parameter, settings.max_grad_norm as f32)?,
+                group,
+                optimizer: SplitOptimizer::new(updated, algorithm, Use::Rounding.random(seed, index).bits())?,
+                norm: SplitNorm::new(measured, settings.max_grad_norm as f32)?,
             })
         };
-        let groups = model.trained_weights().chunk_by(|a, b| !settings.fused_backward || a.group == b.group);
-        let units = groups.enumerate().map(unit).collect::<Result<_>>()?;
+        let (weights, mut units, mut shards) = (model.trained_weights(), Vec::new(), None);
+        if is_sharded {
+            let (own, parameters, whole) = Shards::new(ranks, settings.world_size, weights, algorithm, parameter)?;
+            let part = |parameters| [Part { device: weights[0].value.device().clone(), parameters }];
+            units.push(unit(ranks.rank(), None, &part(parameters), &part(vec![whole]))?);
+            shards = Some(own);
+        } else {
+            for (index, weights) in weights.chunk_by(|a, b| !settings.fused_backward || a.group == b.group).enumerate()
+            {
+                let parts = Part::by_device(weights, |weight| parameter(weight, gradient_of(weight)));
+                units.push(unit(index, settings.fused_backward.then_some(weights[0].group), &parts, &parts)?);
+            }
+        }
         let packing = Packing { capacity: pass_tokens, together: settings.objective.sequences_per_row() };
         let beta = (settings.objective == Objective::Dpo).then_some(settings.beta);
-        Ok(Self { model, units, checkpointing, seed, packing, beta, needs_reference: recipe.needs_reference() })
+        let (ranks, needs_reference) = (ranks.clone(), recipe.needs_reference());
+        Ok(Self { model, units, ranks, shards, checkpointing, seed, packing, beta, needs_reference })
     }
 
     /// The model, as trained so far.
@@ -171,22 +198,34 @@ impl Learner {
     /// As [`step`](Self::step), for a recipe that [needs a reference](Recipe::needs_reference): the
     /// [`log_probs`](Self::log_probs) of `rows` from before the first step.
     pub fn step_against(&mut self, rows: &[&Example], reference: Option<&[f64]>, rate: f64) -> Result<Measured> {
-        let dpo = self.dpo(reference);
-        let Self { model, units, .. } = self;
+        let share = self.ranks.share(rows.len(), self.packing.together);
+        let dpo = self.dpo(reference.map(|all| &all[share.clone()]));
+        let (own, earlier_tokens) = (&rows[share.clone()], tokens(&rows[..share.start]));
+        let labels = rows.iter().map(|row| row.labelled_tokens()).sum::<usize>();
+        let Self { model, units, ranks, shards, .. } = self;
+        let _watch = ranks.watch();
         let seed = Use::Dropout.random(self.seed, units[0].optimizer.steps() as usize).bits();
-        let mut on_gradient = |group| {
+        // Whole gradients are summed once, in a step's last pass. Divided ones go to their owners in every pass.
+        let passes = self.packing.cut(own).count();
+        let rounds = if shards.is_some() { ranks.gather(passes)?.into_iter().fold(1, usize::max) } else { 1 };
+        let mut on_gradient = |group, is_last_pass: bool| {
+            if let Some(shards) = shards.as_mut() {
+                return shards.collect(model.trained_weights(), group);
+            }
+            let mut weights = model.trained_weights().iter().filter(|weight| weight.group == group);
+            if is_last_pass {
+                ranks.start(weights.clone().map(|weight| (Collective::AllReduce, gradient_of(weight).clone())))?;
+            }
             let Some(unit) = units.iter_mut().find(|unit| unit.group == Some(group)) else { return Ok(()) };
+            ranks.wait()?;
             unit.update(rate)?;
-            model
-                .trained_weights()
-                .iter()
-                .filter(|weight| weight.group == group)
-                .try_for_each(NamedWeight::clear_gradient)
+            weights.try_for_each(NamedWeight::clear_gradient)
         };
         let (checkpointing, mut pairs) = (self.checkpointing, Vec::new());
-        let losses = self.packing.run(model, rows, |pass| {
+        let losses = self.packing.run(model, own, |pass| {
             // As in TRL, DPO has no dropout, which would set the model apart from its reference.
-            let noise = dpo.is_none().then_some(Noise { seed, first_token: pass.first_token as u64 });
+            let noise =
+                dpo.is_none().then_some(Noise { seed, first_token: (earlier_tokens + pass.first_token) as u64 });
             let mode = Mode::Training { noise, checkpointing };
             let (forward, weights) = if let Some(dpo) = dpo {
                 let (forward, rewards) = dpo.forward(model, &pass, mode)?;
@@ -194,18 +233,34 @@ impl Learner {
                 (forward, dpo.weights(&pass, &rewards, rows.len() / 2))
             } else {
                 // In supervised fine-tuning, every labelled token of the step counts alike.
-                (model.forward(pass.rows, mode.into())?, vec![1.0 / pass.labels_in_all as f32; pass.losses.len()])
+                (model.forward(pass.rows, mode.into())?, vec![1.0 / labels as f32; pass.losses.len()])
             };
-            forward.backward(&weights, &pass.losses, &mut on_gradient)
+            let is_last = pass.first_row + pass.rows.len() == own.len();
+            forward.backward(&weights, &pass.losses, |group| on_gradient(group, is_last))
         })?;
+        // A rank that is out of rows adds its zeros to the others' gradients.
+        for _ in passes..rounds {
+            backward_order(model).try_for_each(|group| on_gradient(group, true))?;
+        }
+        ranks.wait()?;
         if let [whole @ Unit { group: None, .. }] = &mut units[..] {
+            shards.iter().try_for_each(Shards::share_norms)?;
             whole.update(rate)?;
-            model.clear_gradients()?;
+            match shards {
+                Some(shards) => shards.share_weights(model.trained_weights())?,
+                None => model.clear_gradients()?,
+            }
         }
         model.weights_changed()?;
         let squares = units.iter().map(|unit| Ok(f64::from(unit.norm.value()?).powi(2))).sum::<Result<f64>>()?;
-        let loss = if dpo.is_some() { dpo::loss(&pairs) } else { mean(&losses)? };
-        Ok(Measured { loss, gradient_norm: squares.sqrt(), rewards: Rewards::mean(&pairs) })
+        let (loss, rewards) = if dpo.is_some() {
+            let pairs = Rewards::of_all_ranks(&pairs, ranks)?;
+            (dpo::loss(&pairs), Rewards::mean(&pairs))
+        } else {
+            let sum = losses.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+            (ranks.concatenate([sum])?.iter().sum::<f64>() / labels as f64, None)
+        };
+        Ok(Measured { loss, gradient_norm: squares.sqrt(), rewards })
     }
 
     /// The loss of `rows`, without dropout.
@@ -221,13 +276,16 @@ impl Learner {
     ) -> Result<(f64, Option<Rewards>)> {
         let (mut sum, mut pairs) = (0.0, Vec::new());
         for (index, rows) in rows.chunks(EVALUATED_ROWS).map(Vec::from_iter).enumerate() {
-            let Some(dpo) = self.dpo(reference.map(|all| &all[index * EVALUATED_ROWS..])) else {
+            let share = self.ranks.share(rows.len(), self.packing.together);
+            let Some(dpo) = self.dpo(reference.map(|all| &all[index * EVALUATED_ROWS + share.start..])) else {
                 sum -= self.log_probs(&rows)?.iter().sum::<f64>();
                 continue;
             };
-            self.packing.run(&self.model, &rows, |pass| {
-                dpo.forward(&self.model, &pass, Mode::Inference).map(|(_, rewards)| pairs.extend(rewards))
+            let mut own = Vec::new();
+            self.packing.run(&self.model, &rows[share], |pass| {
+                dpo.forward(&self.model, &pass, Mode::Inference).map(|(_, rewards)| own.extend(rewards))
             })?;
+            pairs.extend(Rewards::of_all_ranks(&own, &self.ranks)?);
         }
         let labels = rows.iter().map(Example::labelled_tokens).sum::<usize>();
         Ok((if pairs.is_empty() { sum / labels as f64 } else { dpo::loss(&pairs) }, Rewards::mean(&pairs)))
@@ -237,7 +295,8 @@ impl Learner {
     pub fn log_probs(&self, rows: &[&Example]) -> Result<Vec<f64>> {
         let score =
             |pass: Pass| self.model.forward(pass.rows, Mode::Inference.into())?.negative_log_probs(&pass.losses);
-        log_probs(rows, &self.packing.run(&self.model, rows, score)?)
+        let own = &rows[self.ranks.share(rows.len(), self.packing.together)];
+        self.ranks.concatenate(log_probs(own, &self.packing.run(&self.model, own, score)?)?)
     }
 
     fn dpo<'a>(&self, reference: Option<&'a [f64]>) -> Option<Dpo<'a>> {
@@ -248,17 +307,18 @@ impl Learner {
     /// The norm of all trained weights. An update can overflow although its loss and gradient were finite.
     pub(super) fn weight_norm(&self) -> Result<f64> {
         let as_gradient = |weight: &NamedWeight| Parameter::new(&weight.value, &weight.value);
-        let norm = SplitNorm::new(self.model.trained_weights(), as_gradient, 0.0)?;
+        let norm = SplitNorm::new(&Part::by_device(self.model.trained_weights(), as_gradient), 0.0)?;
         norm.update()?;
         Ok(norm.value()?.into())
     }
 
-    /// The optimisers' state, by name. A tensor that lies on several devices comes in pieces of the same name.
-    pub(super) fn state(&self) -> Vec<(String, Tensor)> {
+    /// The optimisers' state, by name.
+    pub(super) fn state(&self) -> OptimizerState {
         let of_unit = |(index, unit): (usize, &Unit)| {
-            unit.optimizer.state().into_iter().map(move |(name, tensor)| (format!("{index}.{name}"), tensor))
+            let state = self.shards.as_ref().map_or_else(|| unit.optimizer.state(), Shards::state);
+            state.into_iter().map(move |(name, segments)| (format!("{index}.{name}"), segments))
         };
-        self.units.iter().enumerate().flat_map(of_unit).collect()
+        OptimizerState(self.units.iter().enumerate().flat_map(of_unit).collect())
     }
 
     pub(super) fn set_steps(&mut self, steps: usize) {
@@ -266,6 +326,12 @@ impl Learner {
     }
 }
 
-fn mean(losses: &Tensor) -> Result<f64> {
-    Ok(losses.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>() / losses.len() as f64)
+pub(super) fn gradient_of(weight: &NamedWeight) -> &Tensor {
+    weight.gradient.as_ref().expect("it is trained")
+}
+
+/// The groups in the order in which a backward pass completes them.
+fn backward_order(model: &Model) -> impl Iterator<Item = Group> {
+    let layers = (0..model.config().layers()).rev().map(Group::Layer);
+    [Group::Head].into_iter().chain(layers).chain([Group::Embedding])
 }

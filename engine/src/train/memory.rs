@@ -55,6 +55,17 @@ impl MemoryPlan {
         self.room.holds(&self.needs())
     }
 
+    /// Adds the plan of another rank, so that both can be shown as one. A pass is then the smaller of the two.
+    pub fn append(&mut self, other: Self) {
+        self.weights_bytes += other.weights_bytes;
+        self.lasting_bytes += other.lasting_bytes;
+        self.total_bytes += other.total_bytes;
+        self.pass_tokens = self.pass_tokens.min(other.pass_tokens);
+        self.devices.extend(other.devices);
+        self.room.portions.extend(other.room.portions);
+        self.room.supplies.extend(other.room.supplies);
+    }
+
     /// Takes the memory. This must come before the model is made.
     pub fn reserve(&self) -> Result<()> {
         self.room.reserve(&self.needs())

@@ -10,12 +10,15 @@ mod job;
 mod learner;
 mod log;
 mod memory;
+mod optimizer_file;
 mod output;
 mod passes;
+mod ranks;
 mod reference;
 mod rows;
 mod saving;
 mod settings;
+mod shards;
 mod split;
 mod start;
 mod state;
@@ -30,9 +33,12 @@ pub use learner::{Learner, Measured, Recipe};
 pub use log::LogEntry;
 pub use memory::{DevicePlan, MemoryPlan};
 pub use output::Resume;
+pub use ranks::{Connection, Ranks};
 pub use rows::Rows;
 pub use saving::Outcome;
 pub use settings::{MAX_LENGTHS, Objective, Optim, Precision, Schedule, Settings};
+
+use lanefuse::internal::collectives::Traffic;
 
 use self::output::OutputFolder;
 use self::reference::Reference;
@@ -49,6 +55,8 @@ pub struct Progress {
     pub loss: f64,
     /// The tokens that it learnt from.
     pub tokens: usize,
+    /// What this rank exchanged with the others.
+    pub traffic: Traffic,
     /// What it added to the log.
     pub logged: Vec<LogEntry>,
 }
@@ -111,8 +119,11 @@ impl Trainer<'_> {
         let reference = self.reference.as_ref().map(|reference| reference.of_training(window));
         let window: Vec<_> = window.iter().map(|&index| &rows.training[index]).collect();
         let (step, rate) = (done + 1, settings.rate(done, total));
+        // What came before, such as an evaluation, is no part of this step's traffic.
+        self.job.ranks.take_traffic()?;
         let Measured { loss, gradient_norm, rewards } =
             self.learner.step_against(&window, reference.as_deref(), rate)?;
+        let traffic = self.job.ranks.take_traffic()?;
         self.refuse_non_finite(step, [("loss", loss), ("gradient's norm", gradient_norm)])?;
 
         (self.state.global_step, self.state.epoch) = (step, step as f64 / per_epoch as f64);
@@ -128,7 +139,7 @@ impl Trainer<'_> {
             logged.push(self.record(entry.with_rewards(Rewards::mean(&rewards))));
         }
         logged.extend(self.evaluate_and_save()?);
-        Ok(Some(Progress { loss, tokens: window.iter().map(|row| row.tokens.len()).sum(), logged }))
+        Ok(Some(Progress { loss, tokens: window.iter().map(|row| row.tokens.len()).sum(), traffic, logged }))
     }
 
     /// Does each if it is due after the latest step, and returns the evaluation.

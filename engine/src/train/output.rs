@@ -1,10 +1,7 @@
 //! The output folder and the checkpoints in it.
 
 use std::fs::{self, File};
-use std::io::Read;
 use std::path::{Path, PathBuf};
-
-use lanefuse::Tensor;
 
 use super::tensorboard::is_folder_of_events;
 use crate::formats::atomic;
@@ -14,9 +11,6 @@ use crate::{Error, Result, Setting};
 const CHECKPOINT_PREFIX: &str = "checkpoint-";
 /// Is there while a run without checkpoints writes its result, to show whose files are left if it is killed.
 const UNFINISHED: &str = ".lanefuse-unfinished";
-const OPTIMIZER_FILE: &str = "optimizer.bin";
-/// The optimiser's state passes through the host in pieces of this many elements.
-const PIECE: usize = 1 << 24;
 
 /// Which checkpoint to go on from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +49,11 @@ impl OutputFolder {
             folder.refuse_earlier_work()?;
         }
         Ok((folder, start))
+    }
+
+    /// For a rank that only reads it.
+    pub fn unclaimed(path: &Path) -> Self {
+        Self { path: path.into(), lock: None, is_new: false }
     }
 
     /// Makes the folder and takes it over, so that a place that cannot be written shows before any work is done.
@@ -168,50 +167,5 @@ pub fn checkpoint_in(folder: &Path, step: usize) -> PathBuf {
 
 /// The latest checkpoint in the output folder `folder`, if one can be found.
 pub fn latest_checkpoint(folder: &Path) -> Option<PathBuf> {
-    let folder = OutputFolder { path: folder.into(), lock: None, is_new: false };
-    Some(folder.checkpoints().ok()?.pop()?.1)
-}
-
-/// The name and bytes of each tensor.
-pub fn index_of(state: &[(String, Tensor)]) -> Vec<(String, usize)> {
-    let bytes = |(_, piece): &(String, Tensor)| piece.len() * piece.dtype().size();
-    state.chunk_by(|a, b| a.0 == b.0).map(|pieces| (pieces[0].0.clone(), pieces.iter().map(bytes).sum())).collect()
-}
-
-/// The file is the tensors' little-endian bytes, one after another.
-pub fn write_optimizer(folder: &Path, state: &[(String, Tensor)]) -> Result<()> {
-    atomic::write_file(&folder.join(OPTIMIZER_FILE), |file| {
-        for_each_piece(state, |piece, bytes| {
-            piece.read_bytes(bytes)?;
-            file.write(bytes)
-        })
-    })
-}
-
-pub fn read_optimizer(folder: &Path, index: &[(String, usize)], state: &[(String, Tensor)]) -> Result<()> {
-    let path = folder.join(OPTIMIZER_FILE);
-    let failed = Error::io("read", &path);
-    let mut file = File::open(&path).map_err(&failed)?;
-    if index != index_of(state) {
-        return Err(Error::file(
-            &path,
-            format!("is the state of another model's optimiser; check {}", Setting("model")),
-        ));
-    }
-    for_each_piece(state, |piece, bytes| {
-        file.read_exact(bytes).map_err(&failed)?;
-        Ok(piece.write_bytes(bytes)?)
-    })
-}
-
-fn for_each_piece(state: &[(String, Tensor)], mut transfer: impl FnMut(Tensor, &mut [u8]) -> Result<()>) -> Result<()> {
-    let mut bytes = Vec::new();
-    for (_, tensor) in state {
-        for first in (0..tensor.len()).step_by(PIECE) {
-            let piece = tensor.narrow(0, first, PIECE.min(tensor.len() - first))?;
-            bytes.resize(piece.len() * piece.dtype().size(), 0);
-            transfer(piece, &mut bytes)?;
-        }
-    }
-    Ok(())
+    Some(OutputFolder::unclaimed(folder).checkpoints().ok()?.pop()?.1)
 }

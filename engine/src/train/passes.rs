@@ -15,8 +15,6 @@ pub(super) struct Pass<'a> {
     pub first_token: usize,
     /// For the loss of each of its labelled tokens.
     pub losses: Tensor,
-    /// The number of labelled tokens in all passes.
-    pub labels_in_all: usize,
 }
 
 /// How rows are packed into passes.
@@ -29,6 +27,19 @@ pub(super) struct Packing {
 }
 
 impl Packing {
+    /// The rows of each pass.
+    pub fn cut<'a>(self, mut rows: &'a [&'a Example]) -> impl Iterator<Item = &'a [&'a Example]> {
+        std::iter::from_fn(move || {
+            let mut filled = 0;
+            let fits = |group: &&[&Example]| {
+                filled += tokens(group);
+                filled <= self.capacity
+            };
+            let groups = rows.chunks(self.together).take_while(fits).count().max(1);
+            rows.split_off(..groups * self.together)
+        })
+    }
+
     /// Calls `run` with each pass, and returns the losses of all labelled tokens.
     pub fn run(
         self,
@@ -37,25 +48,21 @@ impl Packing {
         mut run: impl FnMut(Pass) -> Result<()> + Send,
     ) -> Result<Tensor> {
         let labels = |rows: &[&Example]| rows.iter().map(|row| row.labelled_tokens()).sum::<usize>();
-        let tokens = |rows: &[&Example]| rows.iter().map(|row| row.tokens.len()).sum::<usize>();
         let losses = Tensor::empty(model.device(), DType::F32, &[labels(rows)])?;
         let (mut first_row, mut first_token, mut first_label) = (0, 0, 0);
-        while first_row < rows.len() {
-            let mut filled = 0;
-            let fits = |group: &&[&Example]| {
-                filled += tokens(group);
-                filled <= self.capacity
-            };
-            let groups = rows[first_row..].chunks(self.together).take_while(fits).count().max(1);
-            let own = &rows[first_row..][..groups * self.together];
+        for own in self.cut(rows) {
             let own_losses = losses.narrow(0, first_label, labels(own))?;
             first_label += own_losses.len();
-            let pass = Pass { rows: own, first_row, first_token, losses: own_losses, labels_in_all: losses.len() };
+            let pass = Pass { rows: own, first_row, first_token, losses: own_losses };
             run_pass(model.device(), || run(pass))?;
             (first_row, first_token) = (first_row + own.len(), first_token + tokens(own));
         }
         Ok(losses)
     }
+}
+
+pub(super) fn tokens(rows: &[&Example]) -> usize {
+    rows.iter().map(|row| row.tokens.len()).sum()
 }
 
 /// The log-probability of each row's labelled tokens, given those tokens' `losses`.

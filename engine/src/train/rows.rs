@@ -41,11 +41,11 @@ impl Rows {
         self.training.iter().chain(&self.evaluation).map(|row| row.tokens.len()).max().unwrap_or(0)
     }
 
-    /// The most tokens that a step can have, and no fewer than a row whose sequences are all of the longest.
+    /// The most tokens that a rank can have in a step, and no fewer than a row whose sequences are all of the longest.
     pub(crate) fn most_tokens(&self, settings: &Settings) -> usize {
         let mut lengths: Vec<_> = self.training.iter().map(|row| row.tokens.len()).collect();
         lengths.sort_unstable();
-        let of_step = lengths.iter().rev().take(settings.sequences_per_step()).sum::<usize>();
+        let of_step = lengths.iter().rev().take(settings.sequences_per_step() / settings.world_size).sum::<usize>();
         of_step.max(self.longest() * settings.objective.sequences_per_row())
     }
 

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use super::log::LogEntry;
-use super::output::write_optimizer;
 use super::{Trainer, digest};
 use crate::formats::atomic;
 use crate::{Error, Result, Setting};
@@ -25,13 +24,23 @@ pub struct Outcome {
 
 impl Trainer<'_> {
     /// Writes a checkpoint unless this step has one, and returns its folder. Old ones go only once it is on the disk.
+    ///
+    /// Rank 0 writes all of it, so it is whole or absent whichever rank dies.
     pub fn save_checkpoint(&mut self) -> Result<PathBuf> {
         let step = self.state.global_step;
         let path = self.output.checkpoint(step);
-        if self.saved_step != step || !path.exists() {
+        let (ranks, device) = (self.job.ranks.clone(), self.job.device);
+        let is_missing = ranks.of_first(self.saved_step != step || !path.exists())?;
+        if !ranks.is_first() {
+            if is_missing {
+                self.learner.state().send(&ranks, device)?;
+            }
+            return Ok(path);
+        }
+        if is_missing {
             self.refuse_overflown_weights()?;
             let written = atomic::write_folder(&path, |folder| {
-                write_optimizer(folder, &self.learner.state())?;
+                self.learner.state().write(folder, &ranks, device)?;
                 self.save_trained(folder)?;
                 self.reference.iter().try_for_each(|reference| reference.write(folder))?;
                 self.state.own.checksums = digest::of_tensor_files(folder)?;
@@ -48,26 +57,31 @@ impl Trainer<'_> {
     pub fn finish(mut self) -> Result<Outcome> {
         let best = self.state.best_global_step.filter(|_| self.job.load_best_model_at_end);
         let steps = self.state.global_step;
+        let writes = self.job.ranks.is_first();
+        let evaluation = |step| self.state.evaluations().find(|entry| entry.step == step).cloned();
+        let (before, mut after) = (evaluation(0), evaluation(best.unwrap_or(steps)));
         if let Some((step, base)) = best.filter(|&step| step != steps).zip(self.base.take()) {
             let folder = self.output.checkpoint(step);
-            if !self.state.has_checkpoint(&folder, step) {
+            if self.job.ranks.of_first(writes && !self.state.has_checkpoint(&folder, step))? {
                 let (last, resume) = (self.save_checkpoint()?, Setting("resume_from_checkpoint"));
                 let remedy = format!("{} has the last step, and {resume} takes the next best", last.display());
                 return Err(Error::file(&folder, format!("the best checkpoint is missing or damaged; {remedy}")));
             }
-            // The plan has room for one model.
-            drop(self.learner);
-            self.learner = self.job.load(&base, Some(&folder), &self.plan)?;
+            if writes || after.is_none() {
+                // The plan has room for one model.
+                drop(self.learner);
+                self.learner = self.job.load(&base, Some(&folder), &self.plan)?;
+            }
         }
-        let evaluation = |step| self.state.evaluations().find(|entry| entry.step == step).cloned();
-        let (before, mut after) = (evaluation(0), evaluation(best.unwrap_or(steps)));
         if after.is_none() {
             // A run that was resumed at its last step may have other evaluation rows than it had then.
             after = self.evaluate()?;
         }
-        self.write_result()?;
-        // The run may have been killed between its last checkpoint and this.
-        self.remove_old_checkpoints()?;
+        if writes {
+            self.write_result()?;
+            // The run may have been killed between its last checkpoint and this.
+            self.remove_old_checkpoints()?;
+        }
         let best = best.map(|step| self.output.checkpoint(step));
         Ok(Outcome { steps, log: self.state.log_history, before, after, best })
     }

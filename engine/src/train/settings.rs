@@ -35,6 +35,12 @@ pub struct Settings {
     pub optim: Optim,
     pub per_device_train_batch_size: usize,
     pub gradient_accumulation_steps: usize,
+    /// The number of ranks, each of which takes a batch.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub world_size: usize,
+    /// Is not stored, since it changes only the rounding.
+    #[serde(skip)]
+    pub shard: bool,
     pub fused_backward: bool,
     pub no_shuffle: bool,
     pub seed: u64,
@@ -47,6 +53,14 @@ pub struct Settings {
     pub modules_to_save: Vec<String>,
     #[serde(default)]
     pub quantize_base: Option<BaseType>,
+}
+
+fn one() -> usize {
+    1
+}
+
+fn is_one(number: &usize) -> bool {
+    *number == 1
 }
 
 /// What a run minimises.
@@ -159,12 +173,17 @@ impl Settings {
         model.config().check_base_type(self.quantize_base)
     }
 
-    /// The rows that one step learns from.
+    /// The rows that one step learns from, on all ranks together.
     pub fn rows_per_step(&self) -> usize {
+        self.rows_per_rank().saturating_mul(self.world_size)
+    }
+
+    /// The most of them that one rank takes.
+    pub fn rows_per_rank(&self) -> usize {
         self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps)
     }
 
-    /// The sequences in those rows.
+    /// The sequences in the rows of a step.
     pub fn sequences_per_step(&self) -> usize {
         self.rows_per_step().saturating_mul(self.objective.sequences_per_row())
     }
@@ -233,6 +252,9 @@ impl Settings {
             }
             Self { fused_backward: true, max_grad_norm, .. } if *max_grad_norm > 0.0 => {
                 format!("{fused} {updates} it cannot clip by the global norm; drop {}", Setting("max_grad_norm"))
+            }
+            Self { fused_backward: true, shard: true, .. } => {
+                format!("{fused} {updates} there is no whole gradient to divide; drop it or {}", Setting("shard"))
             }
             Self { fused_backward: true, lora_r: 1.., .. } => {
                 format!("{fused} is for full fine-tuning: LoRA's gradient is small already")

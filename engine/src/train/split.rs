@@ -1,14 +1,27 @@
 //! One optimiser and one gradient norm for weights on several devices. The library's serve one device each.
 
-use lanefuse::{Algorithm, DType, GradientNorm, Optimizer, Parameter, Tensor};
+use lanefuse::{Algorithm, DType, Device, GradientNorm, Optimizer, Parameter, Tensor};
 
+use super::optimizer_file::Segment;
 use crate::Result;
 use crate::formats::Floats;
 use crate::model::NamedWeight;
 
-/// Divides `weights` into parts, each of neighbours on one device.
-fn parts(weights: &[NamedWeight]) -> impl Iterator<Item = &[NamedWeight]> {
-    weights.chunk_by(|a, b| a.value.device() == b.value.device())
+/// Parameters that lie on one device.
+pub(super) struct Part {
+    pub device: Device,
+    pub parameters: Vec<Parameter>,
+}
+
+impl Part {
+    /// Divides `weights` into runs of neighbours on one device.
+    pub fn by_device(weights: &[NamedWeight], parameter: impl Fn(&NamedWeight) -> Parameter) -> Vec<Self> {
+        let part = |run: &[NamedWeight]| Self {
+            device: run[0].value.device().clone(),
+            parameters: run.iter().map(&parameter).collect(),
+        };
+        weights.chunk_by(|a, b| a.value.device() == b.value.device()).map(part).collect()
+    }
 }
 
 /// The norm of all gradients together.
@@ -19,14 +32,14 @@ pub(super) struct SplitNorm {
 }
 
 impl SplitNorm {
-    pub fn new(weights: &[NamedWeight], parameter: impl Fn(&NamedWeight) -> Parameter, max_norm: f32) -> Result<Self> {
-        let of_part = |part: &[NamedWeight]| GradientNorm::new(&Vec::from_iter(part.iter().map(&parameter)), max_norm);
-        let of_parts = parts(weights).map(of_part).collect::<lanefuse::Result<Vec<_>>>()?;
-        let of_whole = |part: &[NamedWeight]| {
-            let norms = Tensor::zeros(part[0].value.device(), DType::F32, &[of_parts.len()])?;
+    pub fn new(parts: &[Part], max_norm: f32) -> Result<Self> {
+        let of_part = |part: &Part| GradientNorm::new(&part.parameters, max_norm);
+        let of_parts = parts.iter().map(of_part).collect::<lanefuse::Result<Vec<_>>>()?;
+        let of_whole = |part: &Part| {
+            let norms = Tensor::zeros(&part.device, DType::F32, &[parts.len()])?;
             Ok((norms.clone(), GradientNorm::new(&[Parameter::new(&norms, &norms)], max_norm)?))
         };
-        let of_whole = parts(weights).filter(|_| of_parts.len() > 1).map(of_whole).collect::<Result<_>>()?;
+        let of_whole = parts.iter().filter(|_| parts.len() > 1).map(of_whole).collect::<Result<_>>()?;
         Ok(Self { of_parts, of_whole })
     }
 
@@ -58,16 +71,11 @@ impl SplitNorm {
 pub(super) struct SplitOptimizer(Vec<Optimizer>);
 
 impl SplitOptimizer {
-    pub fn new(
-        weights: &[NamedWeight],
-        parameter: impl Fn(&NamedWeight) -> Parameter,
-        algorithm: Algorithm,
-        seed: u64,
-    ) -> Result<Self> {
-        let of_part = |(part, index): (&[NamedWeight], u64)| {
-            Ok(Optimizer::new(&Vec::from_iter(part.iter().map(&parameter)), algorithm)?.seed(seed.wrapping_add(index)))
+    pub fn new(parts: &[Part], algorithm: Algorithm, seed: u64) -> Result<Self> {
+        let of_part = |(part, index): (&Part, u64)| {
+            Ok(Optimizer::new(&part.parameters, algorithm)?.seed(seed.wrapping_add(index)))
         };
-        parts(weights).zip(0..).map(of_part).collect::<Result<_>>().map(Self)
+        parts.iter().zip(0..).map(of_part).collect::<Result<_>>().map(Self)
     }
 
     /// `norm` must be of the same weights.
@@ -84,15 +92,16 @@ impl SplitOptimizer {
         self.0.iter_mut().for_each(|optimizer| optimizer.set_steps(steps));
     }
 
-    /// The parts' tensors of one name follow each other, and together they are the tensor that one optimiser would have.
-    /// So a checkpoint does not depend on the split.
-    pub fn state(&self) -> Vec<(String, Tensor)> {
+    /// Under each name, the parts' tensors together are the tensor that one optimiser would have. So a
+    /// checkpoint does not depend on the split.
+    pub fn state(&self) -> Vec<(String, Vec<Segment>)> {
         let mut state = Vec::from_iter(self.0.iter().flat_map(Optimizer::state));
         let names = Vec::from_iter(state.iter().map(|(name, _)| name.clone()));
         // One optimiser lists its state by moment, and within a moment f32 before bf16.
         state.sort_by_key(|(name, tensor)| {
             (name.starts_with("second"), tensor.dtype() == DType::BF16, names.iter().position(|first| first == name))
         });
-        state
+        let segments = |same: &[(String, Tensor)]| same.iter().map(|(_, tensor)| tensor.clone().into()).collect();
+        state.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0.clone(), segments(same))).collect()
     }
 }

@@ -158,7 +158,10 @@ impl State {
     /// saved. With `rows_have_changed`, the first release would have made other rows of its files.
     pub fn adopt(&mut self, folder: &Path, asked: &Own, rows_have_changed: bool) -> Result<()> {
         let own = &mut self.own;
-        if own.settings.rows_per_step() == asked.settings.rows_per_step() {
+        let (rows, asked_rows) = (own.settings.rows_per_step(), asked.settings.rows_per_step());
+        let has_ranks = own.settings.world_size.max(asked.settings.world_size) > 1;
+        if rows == asked_rows || has_ranks {
+            own.settings.world_size = asked.settings.world_size;
             own.settings.per_device_train_batch_size = asked.settings.per_device_train_batch_size;
             own.settings.gradient_accumulation_steps = asked.settings.gradient_accumulation_steps;
         }
@@ -180,6 +183,11 @@ impl State {
         let mut differences: Vec<_> = differences
             .map(|(name, value)| format!("{} was {value} and is now {}", Setting(name), given[name]))
             .collect();
+        if has_ranks && rows != asked_rows {
+            let [batch, accumulation] = ["per_device_train_batch_size", "gradient_accumulation_steps"].map(Setting);
+            differences
+                .push(format!("a step had {rows} rows and now has {asked_rows} (ranks x {batch} x {accumulation})"));
+        }
         if self.own.data_digest != asked.data_digest {
             let [data, length, split] = ["data", "max_length", "eval_split"].map(Setting);
             differences.push(format!("the rows differ ({data}, {length}, {split} or the tokenizer)"));

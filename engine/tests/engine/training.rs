@@ -31,6 +31,8 @@ pub fn full() -> Settings {
         optim: Optim::AdamW,
         per_device_train_batch_size: 4,
         gradient_accumulation_steps: 1,
+        world_size: 1,
+        shard: false,
         fused_backward: false,
         no_shuffle: false,
         seed: 1,
@@ -74,6 +76,7 @@ pub fn random_rows(count: usize, longest: usize) -> Rows {
 pub fn job<'a>(device: &'a Device, model: &'a ModelFolder, rows: &'a Rows, settings: &'a Settings) -> Job<'a> {
     Job {
         device,
+        ranks: Default::default(),
         model,
         adapter: None,
         rows,

@@ -33,7 +33,12 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let flags = &train.flags;
     flags.threads.start()?;
     let folder = ModelFolder::open(flags.model.as_ref().context("--model is required; its config.json is enough")?)?;
-    let devices = flags.gpus.open_for_training(global)?;
+    ensure!(
+        flags.gpus.ranks(global) == 1,
+        "bench train runs one process; to time a model that is split over {}, add --split-mode layer",
+        global.device
+    );
+    let devices = flags.gpus.open(global)?;
     devices.chosen().for_each(|device| options.prepare(device));
     let device = devices.main().clone();
     profile::check_device(train.profile, &device)?;

@@ -13,11 +13,20 @@ pub enum Layer {
     Kernels,
     Launch,
     Memory,
+    Collectives,
 }
 
 impl Layer {
-    pub const ALL: [Self; 7] =
-        [Self::Card, Self::Driver, Self::Permissions, Self::Runtime, Self::Kernels, Self::Launch, Self::Memory];
+    pub const ALL: [Self; 8] = [
+        Self::Card,
+        Self::Driver,
+        Self::Permissions,
+        Self::Runtime,
+        Self::Kernels,
+        Self::Launch,
+        Self::Memory,
+        Self::Collectives,
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -98,6 +107,9 @@ problems! {
         VramTaken: "other programs hold nearly all of the GPU's memory",
         OutOfRam: "the machine's memory ran out, or is about to",
         MachineCheck: "the processor reports hardware errors, which cause crashes that move about",
+    }
+    Collectives {
+        NoCollectives: "the cards may be unable to train together: RCCL is missing or at risk, and there is no MPI",
     }
 }
 

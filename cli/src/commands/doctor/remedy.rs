@@ -228,6 +228,13 @@ pub fn steps(problem: Problem, subject: Option<&str>, setting: &Setting) -> Vec<
             say("Close other programs, offload less, shorten the context, or take a smaller quantisation"),
             run("See what a model needs on the GPU and on the host", fit("")),
         ],
+        NoCollectives if platform == Platform::Windows => {
+            vec![say("Install Microsoft MPI, and start training with mpiexec")]
+        }
+        NoCollectives => vec![
+            say("Install the RCCL of your ROCm (the package rccl), and put each card in a slot of the processor's own"),
+            say("Or install Open MPI or MPICH, and start training with mpirun; it is slower, but works in any slot"),
+        ],
         MachineCheck => vec![
             say("In the BIOS, put the memory back to stock timings: no XMP or EXPO"),
             setting.install("Test it for a few hours, from the boot menu", "memtest86+"),

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use lanefuse::internal::collectives::Traffic;
 use lanefuse::internal::has_true_clock;
 use lanefuse_engine::Bytes;
 use lanefuse_engine::devices::Devices;
@@ -22,9 +23,11 @@ pub struct Display<'a> {
 }
 
 impl<'a> Display<'a> {
-    pub fn new(devices: &'a Devices, (done, total): (usize, usize)) -> Self {
+    pub fn new(devices: &'a Devices, (done, total): (usize, usize), has_bar: bool) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("the template is valid");
-        let bar = ProgressBar::new(total as u64).with_style(style).with_position(done as u64);
+        let target = if has_bar { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+        let bar =
+            ProgressBar::with_draw_target(Some(total as u64), target).with_style(style).with_position(done as u64);
         // A step can take minutes, and the bar should not wait for the first.
         bar.tick();
         let (bar, started) = (bar.with_finish(ProgressFinish::AndClear), Instant::now());
@@ -61,6 +64,14 @@ impl<'a> Display<'a> {
             self.bar.suspend(|| tracing::info!("step {}/{total}: {}{status}", entry.step, figures(entry)));
         }
     }
+}
+
+/// What a step has exchanged, in words.
+pub fn traffic(Traffic { sent_bytes, busy, stalled }: Traffic) -> String {
+    let sent = Bytes(sent_bytes as usize);
+    format!(
+        "in the last step, each rank sent {sent}; collectives ran for {busy:.1?}, and held up the device for {stalled:.1?}"
+    )
 }
 
 /// An entry of the log, in words.

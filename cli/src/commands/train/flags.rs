@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum};
 use lanefuse_engine::train::{Length, Resume, Saving, defaults};
 
 use super::StepFlags;
+use super::launch::RankFlags;
 use crate::data::DataFlags;
 
 #[derive(Args)]
@@ -35,6 +36,8 @@ pub struct Train {
     max_steps: i64,
     #[command(flatten)]
     pub step: StepFlags,
+    #[command(flatten)]
+    pub ranks: RankFlags,
 
     /// Rows to measure the loss on, at the start and after each epoch; repeat it for several files
     #[arg(long, overrides_with = "eval_split", help_heading = "Log and checkpoints")]

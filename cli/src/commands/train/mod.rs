@@ -4,6 +4,7 @@ mod base;
 pub mod config;
 mod display;
 mod flags;
+mod launch;
 mod step_flags;
 
 use std::fmt::Write;
@@ -13,13 +14,15 @@ use anyhow::{Context, Result};
 use display::Display;
 use flags::ReportTo;
 pub use flags::Train;
+use lanefuse::Device;
 use lanefuse_engine::Bytes;
 use lanefuse_engine::data::{Dataset, Report};
 use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::{Planner, load_training_data, start_training_over};
 use lanefuse_engine::text::Tokenizer;
-use lanefuse_engine::train::{Job, LogEntry, Objective, Outcome, Rows, date_of_run};
+use lanefuse_engine::train::{Job, LogEntry, Objective, Outcome, Ranks, Rows, Settings, date_of_run};
+use launch::Place;
 use serde_json::json;
 pub use step_flags::StepFlags;
 
@@ -30,6 +33,30 @@ const PREVIEWED_ROWS: usize = 3;
 
 impl Train {
     pub fn run(self, global: &Global) -> Result<()> {
+        // SAFETY: no command has started a thread before this.
+        let mut place = unsafe { Place::take(global, &self.step.gpus, self.dry_run)? };
+        if self.dry_run && !place.is_first() {
+            return Ok(());
+        }
+        let outcome = self.run_at(&place, global);
+        match &outcome {
+            Err(error) if !error.is::<Interrupted>() => place.defer_to_rank_0(),
+            _ => place.wait_for_children(),
+        }
+        outcome
+    }
+
+    /// For a run of so many `ranks`.
+    pub fn settings(&self, device: &Device, ranks: usize) -> Result<Settings> {
+        let settings = Settings { world_size: ranks, shard: self.ranks.shard, ..self.step.settings(device)? };
+        settings.validate()?;
+        if settings.shard && ranks == 1 {
+            tracing::warn!("--shard saves nothing, since this run has one rank");
+        }
+        Ok(settings)
+    }
+
+    fn run_at(&self, place: &Place, global: &Global) -> Result<()> {
         // These may come from the config, so the parser cannot require them.
         let model =
             self.step.model.as_ref().context("--model is required: a transformers folder, a GGUF file or a hub id")?;
@@ -37,13 +64,17 @@ impl Train {
         let output = self.output_dir.as_ref().context("--output-dir is required: a new or empty folder");
         let output = if self.dry_run { None } else { Some(output?) };
         self.step.threads.start()?;
-        let devices = self.step.gpus.open_for_training(global)?;
+        let devices = place.open_devices(global, &self.step.gpus)?;
         let device = devices.main().clone();
-        let (settings, length) = (self.step.settings(&device)?, self.length()?);
+        let settings = self.settings(&device, place.size())?;
+        let length = self.length()?;
+        let ranks = if self.dry_run { Ranks::default() } else { place.join(&self.ranks, &device)? };
 
         let model = self.data.with_template(ModelFolder::open(model)?)?;
         let adapter = self.step.adapter(&model, &settings)?;
         let date = date_of_run(self.output_dir.as_deref().unwrap_or(Path::new("")), self.resume().as_ref());
+        // The ranks' machines may be in different time zones.
+        let date = ranks.of_first(date.to_string())?.parse()?;
         let (tokenizer, max_length) = (model.adapted_tokenizer(adapter.as_ref())?.on_date(date), self.step.max_length);
         let Dataset { examples, report, template, has_changed, .. } =
             load_training_data(&self.data.files()?, &model, &tokenizer, max_length, settings.objective)?;
@@ -62,6 +93,7 @@ impl Train {
         };
         let job = Job {
             device: &device,
+            ranks,
             model: &model,
             adapter: adapter.as_ref(),
             rows: &rows,
@@ -93,6 +125,7 @@ impl Train {
             true => "the adapter (a base in GGUF or MXFP4 gets no merged/)",
             false => "the model",
         };
+        let ranks = job.ranks.clone();
         let mut trainer = start_training_over(devices, job, output, resume.as_ref())?;
         tracing::info!("plan: {}", trainer.plan());
         match trainer.steps() {
@@ -106,11 +139,13 @@ impl Train {
         }
 
         let interrupt = Interrupt::catch("saving a checkpoint after this step")?;
-        let mut display = Display::new(devices, trainer.steps());
+        let (mut display, mut traffic) = (Display::new(devices, trainer.steps(), ranks.is_first()), None);
         while let Some(progress) = trainer.step()? {
             display.show(&progress);
-            if interrupt.asked() {
+            traffic = (ranks.size() > 1).then_some(progress.traffic);
+            if ranks.any(interrupt.asked())? {
                 let checkpoint = trainer.save_checkpoint()?;
+                ranks.leave()?;
                 let saved = format!("saved {}; go on with --resume-from-checkpoint", checkpoint.display());
                 return Err(Interrupted(saved).into());
             }
@@ -118,6 +153,16 @@ impl Train {
         let (seconds, speed) = (display.elapsed().as_secs_f64(), display.tokens_per_second());
         drop(display);
         let (outcome, peak) = (trainer.finish()?, devices.peak_bytes());
+        let (is_first, world_size) = (ranks.is_first(), ranks.size());
+        ranks.leave()?;
+        if !is_first {
+            return Ok(());
+        }
+        traffic.into_iter().for_each(|traffic| tracing::info!("{}", display::traffic(traffic)));
+        let collectives = traffic.map(|traffic| {
+            let [busy, stalled] = [traffic.busy, traffic.stalled].map(|time| time.as_secs_f64());
+            json!({"sent_bytes": traffic.sent_bytes as u64, "seconds": busy, "stalled_seconds": stalled})
+        });
 
         let Outcome { steps, log, before, after, best } = &outcome;
         if let Some(plot) = display::plot(log) {
@@ -129,6 +174,7 @@ impl Train {
             "initial_eval_loss": eval_loss(before), "eval_loss": eval_loss(after),
             "best_model_checkpoint": best.as_deref().map(Path::to_string_lossy), "seconds": seconds,
             "tokens_per_second": speed, "peak_memory_bytes": peak, "data": report, "log_history": log,
+            "world_size": world_size, "collectives": collectives,
         });
         global.report(&summary, || {
             let (peak, output, comparison) = (Bytes(peak), output.display(), display::before_and_after(&outcome));

@@ -73,7 +73,7 @@ pub struct StepFlags {
     #[arg(long, default_value_t = defaults::OPTIM, help_heading = "Optimiser")]
     #[arg(value_parser = one_of::<Optim>(&["adamw", "adamw_8bit", "adafactor"]))]
     optim: Optim,
-    /// A step learns from this many rows, times --gradient-accumulation-steps
+    /// A step learns from this many rows on each GPU, times --gradient-accumulation-steps
     #[arg(long, default_value_t = defaults::PER_DEVICE_TRAIN_BATCH_SIZE, help_heading = "Optimiser")]
     per_device_train_batch_size: usize,
     /// Only its product with the batch size counts: rows are packed into passes as memory allows
@@ -148,6 +148,8 @@ impl StepFlags {
             optim: self.optim,
             per_device_train_batch_size: self.per_device_train_batch_size,
             gradient_accumulation_steps: self.gradient_accumulation_steps,
+            world_size: usual.world_size,
+            shard: usual.shard,
             fused_backward: self.fused_backward,
             no_shuffle: self.no_shuffle,
             seed: self.seed,

@@ -101,8 +101,19 @@ fn two_families_train_to_the_losses_of_one_device_which_resumes_their_checkpoint
     let tokens =
         |model: &str| workspace.json(&GENERATE.replace("model model", &format!("model {model}")))["tokens"].clone();
     assert_eq!([tokens("two2"), tokens("two2/merged")], [tokens("one2"), tokens("one2/merged")]);
-    workspace.refused(&format!("{TRAIN} --output-dir out {TWO}"), &["add --split-mode layer"]);
+    workspace.refused(&format!("bench train --model model {TWO}"), &["add --split-mode layer"]);
 
     let plan = workspace.json(&format!("fit --train --model model --max-length 32 {TWO} --tensor-split 2,1"));
     assert_eq!(of_each(&plan["devices"], "layers"), [2, 1]);
+}
+
+#[test]
+fn a_list_alone_is_planned_as_a_rank_on_each_device() {
+    let workspace = with_three_layers();
+    let fit =
+        |flags: &str| workspace.json(&format!("fit --train --model model --max-length 32 {flags}"))["devices"].take();
+    let (alone, ranks, shards) = (fit("--device sim:gfx1201"), fit(TWO), fit(&format!("{TWO} --shard")));
+    assert_eq!(of_each(&ranks, "layers"), [3, 3]);
+    assert_eq!(of_each(&ranks, "total_bytes")[1], of_each(&alone, "total_bytes")[0]);
+    assert!(of_each(&shards, "optimizer_bytes")[1] < of_each(&ranks, "optimizer_bytes")[1]);
 }

@@ -21,6 +21,8 @@ pub struct Card {
     pub driver: Option<String>,
     pub agent: Option<Agent>,
     pub link: Option<Link>,
+    /// Whether other bridges than the card's own lie between it and the processor's port.
+    pub is_behind_a_switch: bool,
     pub vram: Option<u64>,
     pub used_vram: Option<u64>,
     /// The part that the processor can address.
@@ -51,6 +53,11 @@ pub struct Lanes {
 impl Card {
     pub fn is_integrated(&self) -> bool {
         self.gfx.as_deref().is_some_and(is_integrated)
+    }
+
+    /// These sit behind switches by design.
+    pub fn is_instinct(&self) -> bool {
+        self.gfx.as_deref().is_some_and(|gfx| gfx.starts_with("gfx9"))
     }
 
     /// As in `gfx1100 at 0000:03:00.0`.
@@ -108,6 +115,10 @@ fn card(system: &System, path: &Path) -> Card {
         address: last_part(path),
         driver: system.locate(path.join("driver")).read_link().ok().and_then(|driver| last_part(&driver)),
         link: link(system, path),
+        is_behind_a_switch: system.resolve(path).is_some_and(|real| {
+            let vendors = real.ancestors().filter_map(|port| system.number(port.join("vendor")));
+            vendors.filter(|&vendor| vendor != AMD).count() > 1
+        }),
         vram: number("mem_info_vram_total"),
         used_vram: number("mem_info_vram_used"),
         visible_vram: number("mem_info_vis_vram_total"),

@@ -1,6 +1,7 @@
 //! Gathers what a machine's files and environment tell. Nothing here judges, and nothing loads a runtime.
 
 mod cards;
+mod collectives;
 mod system;
 pub mod windows;
 
@@ -12,6 +13,7 @@ use lanefuse::internal::BUILDS;
 use lanefuse::internal::hip::visibility_variables;
 
 pub use self::cards::{Card, Lanes};
+pub use self::collectives::Collectives;
 pub use self::system::System;
 use self::system::field;
 pub use self::windows::{WATCHDOG_KEY, Windows};
@@ -53,6 +55,7 @@ pub struct Facts {
     pub device_files: BTreeMap<PathBuf, DeviceFile>,
     /// Every HIP and HSA library, once however many links it has.
     pub libraries: BTreeSet<PathBuf>,
+    pub collectives: Collectives,
     /// Each as `NAME=value`.
     pub visibility: Vec<String>,
     pub gfx_override: Option<String>,
@@ -97,6 +100,7 @@ impl Facts {
                 .filter_map(|path: PathBuf| DeviceFile::gather(system, &path).map(|file| (path, file)))
                 .collect(),
             libraries: if setting.platform == Platform::Windows { dlls(system) } else { shared_objects(system) },
+            collectives: Collectives::gather(system),
             visibility: visibility_variables(|name| system.variable(name).map(String::from)),
             gfx_override: system.variable("HSA_OVERRIDE_GFX_VERSION").filter(|text| !text.is_empty()).map(String::from),
             built: BUILDS.iter().filter(|build| !build.simulated).map(|build| build.target).collect(),
@@ -225,8 +229,8 @@ fn mode_and_gid(_: &fs::Metadata) -> (u32, u32) {
     (0o666, 0)
 }
 
-/// In the loader's folders, and wherever ROCm is installed.
-fn shared_objects(system: &System) -> BTreeSet<PathBuf> {
+/// The loader's folders, and those of each install of ROCm.
+fn library_folders(system: &System) -> Vec<PathBuf> {
     let standard = ["/usr/lib", "/usr/lib64", "/usr/lib/x86_64-linux-gnu", "/usr/local/lib"];
     let mut folders = Vec::from(standard.map(PathBuf::from));
     folders.extend(system.variable("LD_LIBRARY_PATH").into_iter().flat_map(env::split_paths));
@@ -235,7 +239,11 @@ fn shared_objects(system: &System) -> BTreeSet<PathBuf> {
     }
     let installs = [system.list("/opt", "rocm"), system.list("/opt/rocm", "core-")].into_iter().flatten();
     folders.extend(installs.chain(system.variable("ROCM_PATH").map(PathBuf::from)).map(|install| install.join("lib")));
+    folders
+}
 
+fn shared_objects(system: &System) -> BTreeSet<PathBuf> {
+    let folders = library_folders(system);
     let files = folders.iter().flat_map(|folder| [HIP, HSA].map(|name| system.list(folder, name))).flatten();
     files.filter_map(|path| system.resolve(path)).collect()
 }

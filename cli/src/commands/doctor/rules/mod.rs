@@ -1,6 +1,7 @@
 //! From facts to findings. The rules are pure, and go up the layers, so that each can leave alone what a lower fault
 //! already explains.
 
+mod collectives;
 mod hardware;
 mod software;
 
@@ -36,6 +37,7 @@ pub fn diagnose(facts: &Facts, probe: &Probe) -> Diagnosis {
     examination.kernels();
     examination.launch();
     examination.memory();
+    examination.collectives();
     examination.kernel_log();
     examination.diagnosis
 }

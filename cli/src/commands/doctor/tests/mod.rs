@@ -1,5 +1,6 @@
 //! Made-up machines and logs. `tests/cli` has the tests that need a process.
 
+mod collectives;
 mod logs;
 mod machine;
 mod privacy;
