@@ -62,6 +62,14 @@ impl Body {
         self.value(name).ok_or_else(|| ApiError::invalid(format!("`{name}` is required")))
     }
 
+    /// What `read` makes of each item of a list, which may be absent. An error says which item is wrong.
+    pub fn each<T>(&self, name: &str, mut read: impl FnMut(&Value) -> Result<T, String>) -> Result<Vec<T>> {
+        let Some(list) = self.value(name) else { return Ok(Vec::new()) };
+        let items = list.as_array().ok_or_else(|| ApiError::invalid(format!("`{name}` must be a list")))?;
+        let wrong = |index, problem| ApiError::invalid(format!("`{name}[{index}]`: {problem}"));
+        items.iter().enumerate().map(|(index, item)| read(item).map_err(|problem| wrong(index, problem))).collect()
+    }
+
     pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.get(name)?.unwrap_or(false))
     }

@@ -21,18 +21,32 @@ use super::worker::{Client, Job};
 /// A comment, which clients skip. It keeps them, and proxies, from giving up on a stream during a long prompt.
 const PING: &str = ":\n\n";
 
+/// How a response is sent.
+#[derive(Clone, Copy)]
+pub struct Delivery {
+    pub stream: bool,
+    /// How long a stream may be silent.
+    pub ping_interval: Option<Duration>,
+}
+
 /// Turns the scheduler's events into one protocol's response.
 pub trait Responder: Send + 'static {
-    fn is_streamed(&self) -> bool;
-    /// How long a stream may be silent.
-    fn ping_interval(&self) -> Option<Duration>;
+    fn delivery(&self) -> Delivery;
     fn add(&mut self, token: Token) -> Result<()>;
     /// The text that a stream starts with.
-    fn opening(&self) -> String;
+    fn opening(&mut self) -> String;
     /// A stream's text for the tokens that were added since the last call. It may be empty.
     fn unsent(&mut self) -> String;
     /// The text that a stream ends with.
     fn closing(&mut self, outcome: &Outcome) -> String;
+    /// The text that a stream ends with if its request fails.
+    fn failure(&mut self, error: &ApiError) -> String {
+        server_events([error.body()])
+    }
+    /// The text that keeps a silent stream open.
+    fn ping(&mut self) -> String {
+        PING.into()
+    }
     /// The response that is not streamed.
     fn whole(&mut self, outcome: &Outcome) -> Value;
 }
@@ -53,7 +67,7 @@ pub async fn complete<R: Responder>(
     let ((request, mut responder), place) = with_body(server.clone(), request, prepare).await?;
     let (sender, mut events) = unbounded_channel();
     server.jobs.send(Job { request, client: Client { events: sender, place } }).map_err(|_| shutting_down())?;
-    if responder.is_streamed() {
+    if responder.delivery().stream {
         return Ok(stream_reply(responder, events));
     }
     loop {
@@ -66,13 +80,13 @@ pub async fn complete<R: Responder>(
 }
 
 /// The request has passed every check, so the headers go out at once.
-fn stream_reply(responder: impl Responder, events: UnboundedReceiver<Event>) -> Response {
+fn stream_reply(mut responder: impl Responder, events: UnboundedReceiver<Event>) -> Response {
     let opening = responder.opening();
     let rest = stream::unfold(Some((responder, events)), |state| async {
         let (mut responder, mut events) = state?;
         Some(match next_text(&mut responder, &mut events).await {
             Ok((text, goes_on)) => (text, goes_on.then_some((responder, events))),
-            Err(error) => (server_events([error.body()]), None),
+            Err(error) => (responder.failure(&error), None),
         })
     });
     let body = axum::body::Body::from_stream(stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>));
@@ -81,13 +95,13 @@ fn stream_reply(responder: impl Responder, events: UnboundedReceiver<Event>) -> 
 
 /// A stream's next text, which is a ping if nothing else comes in time, and whether more will follow.
 async fn next_text(responder: &mut impl Responder, events: &mut UnboundedReceiver<Event>) -> Result<(String, bool)> {
-    let ping_time = responder.ping_interval().map(|interval| Instant::now() + interval);
+    let ping_time = responder.delivery().ping_interval.map(|interval| Instant::now() + interval);
     loop {
         let event = match ping_time {
             None => events.recv().await,
             Some(time) => match timeout_at(time, events.recv()).await {
                 Ok(event) => event,
-                Err(_) => return Ok((PING.into(), true)),
+                Err(_) => return Ok((responder.ping(), true)),
             },
         };
         match event.ok_or_else(shutting_down)? {

@@ -1,5 +1,5 @@
-//! The HTTP server. A protocol, such as [`openai`], turns a body into the scheduler's request, and the scheduler's
-//! events into its response. The other files are what all protocols share.
+//! The HTTP server. Each protocol, such as [`openai`], has a folder. It turns a body into the one request of
+//! [`generation`], and the scheduler's events into its response. The other files are what all protocols share.
 //!
 //! The main thread owns the device and steps the scheduler. Another thread speaks HTTP, and its pool turns bodies into
 //! the scheduler's requests, so that neither a long prompt nor a large schema holds up anybody's tokens.
@@ -9,6 +9,7 @@ mod body;
 mod completion;
 mod connections;
 mod error;
+mod generation;
 mod lanes;
 mod openai;
 mod routes;

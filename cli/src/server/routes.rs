@@ -38,7 +38,7 @@ pub fn router(server: Arc<Server>, access: Arc<Access>) -> Router {
         .route("/completions", completion(Api::Native))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", tool(tokens::detokenize))
-        .route("/apply-template", tool(|server, body| Ok(json!({"prompt": server.render(body, false)?.0}))))
+        .route("/apply-template", tool(openai::apply_template))
         .route("/props", report(status::props))
         .route("/slots", report(status::slots))
         .route("/metrics", get(metrics))

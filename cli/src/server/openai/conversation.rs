@@ -1,15 +1,12 @@
-//! From OpenAI's messages and tools to a prompt, and the shape of its reply.
+//! OpenAI's messages and tools.
 
-use lanefuse_engine::reply::{CallFormat, Calls, Shape, Tool};
-use lanefuse_engine::text::{
-    ChatTemplate, Conversation, MAX_MESSAGES, Message, Role, Thinking, ThoughtFormat, ToolCall, wrapped_tool,
-};
+use lanefuse_engine::text::{Conversation, Message, Role, ToolCall, wrapped_tool};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::call_arguments;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
+use crate::server::generation::{Chat, ToolChoice, call_arguments};
 use crate::server::{Server, thinking};
 
 #[derive(Deserialize)]
@@ -45,58 +42,30 @@ struct Function {
     arguments: Value,
 }
 
-impl Server {
-    /// The prompt's text, and what the reply may hold. With `for_reply`, tools past the limits are refused first.
-    pub fn render(&self, body: &Body, for_reply: bool) -> Result<(String, Shape)> {
-        let (mut messages, tools) = (messages(body)?, tools(body)?);
-        let variables = thinking::for_request(self.template_variables.clone(), body)?;
-        let template = self.template.clone().map_err(ApiError::invalid)?;
-        let template = template.for_tools().filter(|_| !tools.is_empty()).unwrap_or(template);
-        let template = variables.iter().fold(template, |template, (name, value)| template.with_variable(name, value));
-
-        // A last message from the assistant is the start of the reply, unless the request says otherwise.
-        let continues = body.value("continue_final_message").map(|given| given != false);
-        let is_begun = |last: &mut Message| last.role == Role::Assistant && last.tool_calls.is_empty();
-        let begun = messages.pop_if(|last| continues != Some(false) && is_begun(last));
-        if continues == Some(true) && begun.is_none() {
-            return Err(ApiError::invalid("`continue_final_message` needs a last message of text from the assistant"));
-        }
-        if messages.is_empty() {
-            return Err(ApiError::invalid("`messages` has nothing to reply to"));
-        }
-        let calls = calls(body, &tools, &template)?;
-        calls.iter().filter(|_| for_reply).try_for_each(Calls::check_limits)?;
-        let add_generation_prompt = begun.is_some() || body.get("add_generation_prompt")?.unwrap_or(true);
-        let mut text = template.render_history(&Conversation { messages, tools }, add_generation_prompt)?;
-        let mut thinking = Thinking::after(&text, &template);
-        let has_builtin_tools =
-            variables.get("builtin_tools").is_some_and(|tools| !tools.is_null() && *tools != json!([]));
-        if for_reply && has_builtin_tools && thinking.format() == Some(ThoughtFormat::Harmony) {
-            return Err(ApiError::invalid("`builtin_tools` is not supported; send them as functions in `tools`"));
-        }
-        if let Some(begun) = begun {
-            thinking = thinking.begin(&begun, &mut text);
-        }
-        // Some templates have no switch, and always open a think block.
-        if thinking::is_off(&variables) {
-            thinking = thinking.skip(&mut text);
-        }
-        Ok((text, Shape { thinking, calls, schema: None }))
+pub fn chat(server: &Server, body: &Body) -> Result<Chat> {
+    body.require("messages")?;
+    let messages = body.each("messages", |given| {
+        message(GivenMessage::deserialize(given).map_err(|cause| cause.to_string())?, body)
+    })?;
+    let continues = body.value("continue_final_message").map(|given| given != false);
+    let chat = Chat {
+        conversation: Conversation { messages, tools: body.each("tools", |tool| wrapped_tool(tool.clone()))? },
+        tool_choice: tool_choice(body)?,
+        parallel_calls: body.get("parallel_tool_calls")?.unwrap_or(true),
+        schema: None,
+        variables: thinking::for_request(server.template_variables.clone(), body)?,
+        continues: continues != Some(false),
+        add_generation_prompt: body.get("add_generation_prompt")?.unwrap_or(true),
+    };
+    if continues == Some(true) && !chat.has_begun_reply() {
+        return Err(ApiError::invalid("`continue_final_message` needs a last message of text from the assistant"));
     }
+    Ok(chat)
 }
 
-fn messages(body: &Body) -> Result<Vec<Message>> {
-    let given = body.require("messages")?.as_array().ok_or_else(|| ApiError::invalid("`messages` must be a list"))?;
-    if given.len() > MAX_MESSAGES {
-        return Err(ApiError::invalid(format!("there are {} messages, and the limit is {MAX_MESSAGES}", given.len())));
-    }
-    let parse = |(index, given): (usize, &Value)| {
-        let parsed = GivenMessage::deserialize(given).map_err(|cause| cause.to_string());
-        parsed
-            .and_then(|given| message(given, body))
-            .map_err(|problem| ApiError::invalid(format!("`messages[{index}]`: {problem}")))
-    };
-    given.iter().enumerate().map(parse).collect()
+/// `/apply-template`
+pub fn apply_template(server: &Server, body: &Body) -> Result<Value> {
+    Ok(json!({"prompt": server.render(chat(server, body)?, false)?.0}))
 }
 
 fn message(given: GivenMessage, body: &Body) -> Result<Message, String> {
@@ -137,31 +106,13 @@ fn message(given: GivenMessage, body: &Body) -> Result<Message, String> {
     Ok(message)
 }
 
-fn tools(body: &Body) -> Result<Vec<Value>> {
-    let given = body.get::<Vec<Value>>("tools")?.unwrap_or_default().into_iter().enumerate();
-    let wrap =
-        |(index, tool)| wrapped_tool(tool).map_err(|problem| ApiError::invalid(format!("`tools[{index}]`: {problem}")));
-    given.map(wrap).collect()
-}
-
-fn calls(body: &Body, tools: &[Value], template: &ChatTemplate) -> Result<Option<Calls>> {
-    let mut tools = Vec::from_iter(tools.iter().map(Tool::of));
-    let mut parallel = body.get("parallel_tool_calls")?.unwrap_or(true);
-    let choice = body.get("tool_choice")?.unwrap_or(json!("auto"));
-    let required = match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("none"), _) => return Ok(None),
-        (Some("auto"), _) if tools.is_empty() => return Ok(None),
-        (Some("auto"), _) => false,
-        (Some("required"), _) => true,
-        (_, Some(name)) => {
-            tools.retain(|tool| tool.name == name);
-            parallel = false;
-            true
-        }
-        _ => return Err(ApiError::invalid("`tool_choice` must be none, auto, required, or name a function")),
-    };
-    if tools.is_empty() {
-        return Err(ApiError::invalid(format!("`tool_choice` is {choice}, but `tools` has no such function")));
+fn tool_choice(body: &Body) -> Result<ToolChoice> {
+    let Some(choice) = body.value("tool_choice") else { return Ok(ToolChoice::Auto) };
+    match (choice.as_str(), choice["function"]["name"].as_str()) {
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
+        _ => Err(ApiError::invalid("`tool_choice` must be none, auto, required, or name a function")),
     }
-    Ok(Some(Calls { format: CallFormat::of(template)?, tools, required, parallel }))
 }

@@ -1,13 +1,12 @@
 //! From the scheduler's events to the JSON of each route, whole or as a stream.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use lanefuse_engine::generate::{Finish, Logprobs, Outcome, SamplingSettings, Token, random_seed};
 use lanefuse_engine::reply::{Parser, Part};
 use serde_json::{Value, json};
 
-use crate::server::completion::{Responder, server_events};
+use crate::server::completion::{Delivery, Responder, server_events};
 use crate::server::error::Result;
 use crate::server::{BUILD, Server, now};
 
@@ -24,11 +23,9 @@ pub enum Api {
 /// What a request says about its response.
 pub struct Options {
     pub api: Api,
-    pub stream: bool,
+    pub delivery: Delivery,
     pub include_usage: bool,
     pub return_tokens: bool,
-    /// How long a stream may be silent.
-    pub ping_interval: Option<Duration>,
     pub sampling: SamplingSettings,
 }
 
@@ -112,7 +109,7 @@ impl Reply {
             Part::Call(name) => {
                 let (id, function) = (format!("call_{:016x}", random_seed()), json!({"name": name, "arguments": ""}));
                 let mut call = json!({"id": id, "type": "function", "function": function});
-                if self.options.stream {
+                if self.options.delivery.stream {
                     call["index"] = json!(self.calls);
                 }
                 calls.push(call);
@@ -142,7 +139,7 @@ impl Reply {
 
     fn envelope(&self, choices: Value) -> Value {
         let object = match self.options.api {
-            Api::Chat if self.options.stream => "chat.completion.chunk",
+            Api::Chat if self.options.delivery.stream => "chat.completion.chunk",
             Api::Chat => "chat.completion",
             _ => "text_completion",
         };
@@ -188,15 +185,11 @@ impl Reply {
 }
 
 impl Responder for Reply {
-    fn is_streamed(&self) -> bool {
-        self.options.stream
+    fn delivery(&self) -> Delivery {
+        self.options.delivery
     }
 
-    fn ping_interval(&self) -> Option<Duration> {
-        self.options.ping_interval
-    }
-
-    fn opening(&self) -> String {
+    fn opening(&mut self) -> String {
         let role = json!({"role": "assistant", "content": null});
         server_events(
             (self.options.api == Api::Chat).then(|| self.envelope(json!([choice("delta", role, None, None)]))),

@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::response::Api;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
 
 /// Refuses the first of them that is set. Clients send many with a value that is off.
-pub fn refuse_unsupported(api: Api, body: &Body) -> Result<()> {
+pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
     let of_openai = json!({
         "n": 1, "best_of": 1, "echo": false, "suffix": "", "functions": [], "function_call": "none", "audio": null,
         "modalities": ["text"], "web_search_options": null, "verbosity": "medium",
@@ -23,7 +22,7 @@ pub fn refuse_unsupported(api: Api, body: &Body) -> Result<()> {
         "guided_regex": null, "guided_choice": null, "guided_grammar": null, "structured_outputs": null,
         "include_stop_str_in_output": false, "use_beam_search": false, "truncate_prompt_tokens": null,
         "chat_template": null, "documents": [], "top_a": 0, "skip_special_tokens": true,
-        "add_special_tokens": api != Api::Chat, "prompt_logprobs": null, "logprob_token_ids": [], "prompt_embeds": null,
+        "add_special_tokens": !is_chat, "prompt_logprobs": null, "logprob_token_ids": [], "prompt_embeds": null,
         "logits_processors": [], "structural_tag": null, "guided_whitespace_pattern": null, "include_reasoning": true,
         "return_token_ids": false, "return_tokens_as_token_ids": false, "repetition_detection": null, "vllm_xargs": {},
     });

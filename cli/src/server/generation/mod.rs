@@ -1,0 +1,85 @@
+//! The one request that every protocol is translated into, and the way from it to the scheduler's request.
+
+pub mod call_arguments;
+mod chat;
+mod sampling;
+mod unsupported;
+
+use std::time::Duration;
+
+use lanefuse_engine::Error;
+use lanefuse_engine::generate::{Request, SamplingSettings};
+use lanefuse_engine::reply::{Parser, Shape};
+use lanefuse_engine::text::{Encoded, StopStrings};
+
+pub use self::chat::{Chat, ToolChoice};
+pub use self::unsupported::refuse_unsupported;
+use super::body::Body;
+use super::completion::Delivery;
+use super::error::Result;
+use super::{ReasoningFormat, Server};
+
+/// The parts of a request that each protocol spells in its own way.
+#[derive(Default)]
+pub struct Generation {
+    pub prompt: Vec<u32>,
+    /// What the reply may hold.
+    pub shape: Shape,
+    /// The server's limit applies if this is absent or negative.
+    pub max_tokens: Option<i64>,
+    pub stops: Vec<String>,
+    /// How many of the likeliest tokens to report beside each one that is drawn.
+    pub logprobs: Option<usize>,
+}
+
+/// The scheduler's request, and what a protocol needs to answer it.
+pub struct Prepared {
+    pub request: Request,
+    pub parser: Parser,
+    pub delivery: Delivery,
+    pub sampling: SamplingSettings,
+}
+
+impl Server {
+    /// Completes `generation` with the members of `body` that all protocols spell alike, such as `temperature`.
+    pub fn prepare(&self, generation: Generation, body: &Body) -> Result<Prepared> {
+        let Generation { prompt, shape, max_tokens, stops, logprobs } = generation;
+        let sampling = body.sampling(&self.sampling)?;
+        let limit = body.get("n_predict")?.or(max_tokens).filter(|&limit| limit >= 0).unwrap_or(self.n_predict);
+        let mut request = Request {
+            stops: StopStrings::new(stops)?,
+            ignore_end: body.flag("ignore_eos")?,
+            logit_bias: body.value("logit_bias").map_or(Ok(Vec::new()), |given| self.logit_bias(given))?,
+            logprobs,
+            reuse_cache: body.get("cache_prompt")?.unwrap_or(true),
+            ..Request::new(prompt, usize::try_from(limit).unwrap_or(usize::MAX), sampling.sampler()?)
+        };
+        request.check(self.budget.context(), self.config.vocabulary)?;
+        request.constraint = self.vocabulary.constraint_for(&shape)?;
+        if request.logprobs.is_some() {
+            // The first use lists the tokens, which must not happen on the thread that serves all connections.
+            self.vocabulary.bytes(0)?;
+        }
+        let ping_seconds = body.get("sse_ping_interval")?.unwrap_or(self.ping_seconds);
+        let delivery = Delivery {
+            stream: body.flag("stream")?,
+            ping_interval: u64::try_from(ping_seconds).ok().filter(|&seconds| seconds > 0).map(Duration::from_secs),
+        };
+        let mut parser = Parser::new(&shape);
+        if body.get("reasoning_format")?.unwrap_or(self.reasoning_format) == ReasoningFormat::None {
+            parser = parser.keeping_thoughts();
+        }
+        Ok(Prepared { request, parser, delivery, sampling })
+    }
+
+    /// The tokens of a text that follows `before` others in a prompt. One that is far too long is not read to its end.
+    pub fn encode(&self, text: &str, is_plain: bool, before: usize) -> Result<Vec<u32>> {
+        let context = self.budget.context();
+        let tokens = match self.tokenizer.encode_within(text, is_plain, 2 * context)? {
+            Encoded::Whole(tokens) if before + tokens.len() < context => return Ok(tokens),
+            Encoded::Whole(tokens) => tokens.len(),
+            Encoded::TooLong(estimate) => estimate,
+        };
+        Err(Error::PromptTooLong { tokens: before + tokens, context }.into())
+    }
+}
