@@ -26,7 +26,12 @@ pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
         "logits_processors": [], "structural_tag": null, "guided_whitespace_pattern": null, "include_reasoning": true,
         "return_token_ids": false, "return_tokens_as_token_ids": false, "repetition_detection": null, "vllm_xargs": {},
     });
-    for (name, off) in [&of_openai, &of_llama_server, &of_vllm].into_iter().filter_map(Value::as_object).flatten() {
+    [of_openai, of_llama_server, of_vllm].iter().try_for_each(|members| refuse_set(body, members))
+}
+
+/// Refuses the first of `members` that has another value in `body`. A name such as `text.verbosity` is a nested member's.
+pub fn refuse_set(body: &Body, members: &Value) -> Result<()> {
+    for (name, off) in members.as_object().into_iter().flatten() {
         let is_off = |value: &Value| match (name.as_str(), value.as_f64()) {
             ("top_n_sigma" | "t_max_predict_ms", Some(number)) => number <= 0.0,
             ("adaptive_target", Some(number)) => number < 0.0,
@@ -36,7 +41,11 @@ pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
             (_, Some(number)) => Some(number) == off.as_f64(),
             (_, None) => value == off,
         };
-        if !body.value(name).is_none_or(is_off) {
+        let given = match name.split_once('.') {
+            Some((outer, inner)) => body.value(outer).map(|outer| &outer[inner]).filter(|given| !given.is_null()),
+            None => body.value(name),
+        };
+        if !given.is_none_or(is_off) {
             return Err(ApiError::invalid(format!("`{name}` is not supported; leave it out, or set it to {off}")));
         }
     }
