@@ -53,7 +53,7 @@ impl Eval {
         self.data.check()?;
         ensure!(
             self.generate || !self.models.has_flags_of_generation(),
-            "the loss is measured without a cache or a draft model, so their flags need --generate"
+            "the loss is measured without a cache or speculation, so their flags need --generate"
         );
         let opened = self.models.open_with(global, |model| self.data.with_template(model))?;
         let (files, positions) = (self.data.test_files()?, opened.config().max_positions);

@@ -1,7 +1,5 @@
-//! Speculative decoding: a small model drafts the next tokens, and one pass of the target checks them all.
-//!
-//! The target samples at every position as it would alone, and accepts a draft token only if it is that sample. So the reply
-//! does not depend on the draft model, which samples with the same random numbers to make the two agree more often.
+//! A small model that drafts the target's next tokens. It samples with the target's random numbers, so that the two agree more
+//! often.
 
 use std::ops::RangeInclusive;
 
@@ -12,36 +10,12 @@ use super::scheduler::Work;
 use super::task::Task;
 use crate::model::Model;
 use crate::text::Tokenizer;
-use crate::{Error, Result, Setting};
+use crate::{Error, Result};
 
-const MAX_DRAFT_TOKENS: usize = 256;
+/// How many tokens a reply drafts in its first step.
+const FIRST_LENGTH: usize = 4;
 /// After a step, the draft model has yet to read the target's last token, and its own last one if that was accepted.
 const USUAL_LAG: usize = 2;
-
-/// A draft model, and how many tokens it drafts in a step.
-#[derive(Clone, Copy)]
-pub struct Draft<'a> {
-    /// Its tokens must pass [`check_draft_tokens`].
-    pub model: &'a Model,
-    /// The fewest draft tokens that are worth a step.
-    pub min: usize,
-    /// The most draft tokens in a step.
-    pub max: usize,
-}
-
-impl Draft<'_> {
-    /// Refuses numbers of draft tokens that cannot be made.
-    pub fn check_lengths(min: usize, max: usize) -> Result<()> {
-        if min > max || max > MAX_DRAFT_TOKENS {
-            return Err(Error::Setting(format!(
-                "{} is {min} and {} is {max}; they must be in that order, and at most {MAX_DRAFT_TOKENS}",
-                Setting("draft_min"),
-                Setting("draft_max")
-            )));
-        }
-        Ok(())
-    }
-}
 
 /// Refuses a draft model whose ids mean other tokens than the target's. Either may have more.
 pub fn check_draft_tokens(target: &Tokenizer, draft: &Tokenizer) -> Result<()> {
@@ -60,26 +34,41 @@ pub fn check_draft_tokens(target: &Tokenizer, draft: &Tokenizer) -> Result<()> {
     Ok(())
 }
 
-pub(super) struct Drafter<'a> {
+pub(super) struct DraftModel<'a> {
     pub paged: PagedModel<'a>,
-    pub lengths: RangeInclusive<usize>,
+    lengths: RangeInclusive<usize>,
+    /// How many tokens each slot would draft next, if `lengths` allowed any number.
+    next_lengths: Vec<usize>,
     /// The tokens that both models have.
     vocabulary: usize,
 }
 
-impl<'a> Drafter<'a> {
-    pub fn new(Draft { model, min, max }: Draft<'a>, target: &Model, layout: &Layout) -> Result<Self> {
-        Draft::check_lengths(min, max)?;
+impl<'a> DraftModel<'a> {
+    /// It drafts from `min` to `max` tokens in a step.
+    pub fn new(model: &'a Model, min: usize, max: usize, target: &Model, layout: &Layout) -> Result<Self> {
         Ok(Self {
             paged: PagedModel::new(model, &layout.for_draft(model), max)?,
             lengths: min.max(1).min(max)..=max,
+            next_lengths: vec![FIRST_LENGTH; layout.slots],
             vocabulary: model.config().vocabulary.min(target.config().vocabulary),
         })
     }
 
-    /// How many draft tokens to make after the target took `accepted` of the last `made`.
-    pub fn next_length(&self, made: usize, accepted: usize) -> usize {
-        (if accepted == made { made + 2 } else { made - 1 }).clamp(*self.lengths.start(), *self.lengths.end())
+    /// How many tokens the slot drafts next, unless `most` is too few to be worth a step.
+    pub fn length(&self, slot: usize, most: usize) -> Option<usize> {
+        Some(self.next_lengths[slot].max(*self.lengths.start()).min(most)).filter(|count| self.lengths.contains(count))
+    }
+
+    /// The slot drafts more after the target has accepted all that it `made`, and otherwise fewer.
+    pub fn learn(&mut self, slot: usize, made: usize, accepted: usize) {
+        if made > 0 {
+            self.next_lengths[slot] = if accepted == made { made + 2 } else { made - 1 };
+        }
+    }
+
+    /// Readies the slot for another request.
+    pub fn leave(&mut self, slot: usize) {
+        self.next_lengths[slot] = FIRST_LENGTH;
     }
 
     /// Reads the tokens of the target's next pass, and drafts as many more as the cache holds.

@@ -55,7 +55,7 @@ impl Layout {
         }
     }
 
-    /// With a draft model that makes up to `draft_tokens` in a step.
+    /// With up to `draft_tokens` in a step.
     pub(super) fn cache_size(&self, draft_tokens: usize) -> CacheSize {
         let longest_run = self.prompt_chunk.max(longest_step(draft_tokens)).min(self.context);
         CacheSize {

@@ -7,11 +7,13 @@ mod generator;
 mod host_prompt_cache;
 mod layout;
 mod logits;
+mod ngram;
 mod paged;
 mod plan;
 mod sampler;
 mod sampling_settings;
 mod scheduler;
+mod speculation;
 mod state_checkpoints;
 mod task;
 
@@ -19,7 +21,7 @@ use std::time::Duration;
 
 pub use batch::{Answer, Answering};
 pub use constraint::{Constraint, Vocabulary};
-pub use draft::{Draft, check_draft_tokens};
+pub use draft::check_draft_tokens;
 pub use generator::Generator;
 pub use layout::{HostCacheLimits, Layout};
 pub use plan::{Service, ServingPlan, Share};
@@ -27,6 +29,7 @@ pub use sampler::{Logprobs, Sampler};
 pub use sampling_settings::{SamplingSettings, random_seed};
 pub use scheduler::{Load, Scheduler, SlotUse};
 use serde_json::{Map, Value, json};
+pub use speculation::Speculation;
 
 use crate::text::StopStrings;
 use crate::{Error, Result};
@@ -154,7 +157,7 @@ pub struct Timings {
     pub predicted: usize,
     /// From the first of those to the last.
     pub predicted_time: Duration,
-    /// The draft model's tokens.
+    /// The draft tokens, from a draft model or from n-grams.
     pub drafted: usize,
     /// Those that were right.
     pub accepted: usize,

@@ -19,7 +19,7 @@ pub struct Service<'a> {
     pub target: (Blueprint<'a>, Split),
     /// The draft model, which is on the last device alone.
     pub draft: Option<(Blueprint<'a>, Split)>,
-    /// The most draft tokens that it makes in a step.
+    /// The most draft tokens in a step, from that model or from n-grams.
     pub draft_tokens: usize,
     /// Their caches.
     pub layout: Layout,

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use lanefuse::Tensor;
 
-use super::draft::{Draft, Drafter};
 use super::layout::Layout;
 use super::logits::{check_finite, first_of_each_row, suppress};
 use super::paged::{Feed, PagedModel};
 use super::sampler::draw_tokens;
+use super::speculation::{Allowance, Speculation, Speculator};
 use super::task::Task;
 use super::{Event, Finish, Outcome, Request, RequestId, Timings};
 use crate::model::Model;
@@ -58,7 +58,7 @@ pub(super) struct Work {
     pub draws: bool,
     /// Whether the draft model has pages for them.
     pub with_draft: bool,
-    /// The most draft tokens.
+    /// The most tokens that the draft model is to add to `draft_tokens`.
     pub max_draft_tokens: usize,
     pub draft_tokens: Vec<u32>,
 }
@@ -73,7 +73,7 @@ impl Work {
 /// Runs requests on a model, a [`step`](Self::step) at a time.
 pub struct Scheduler<'a> {
     target: PagedModel<'a>,
-    drafter: Option<Drafter<'a>>,
+    speculator: Speculator<'a>,
     tokenizer: &'a Tokenizer,
     layout: Layout,
     waiting: VecDeque<(RequestId, Request)>,
@@ -87,13 +87,19 @@ pub struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     /// Allocates the caches. Both models must have been built for `layout.context` positions.
-    pub fn new(model: &'a Model, draft: Option<Draft<'a>>, tokenizer: &'a Tokenizer, layout: Layout) -> Result<Self> {
+    pub fn new(
+        model: &'a Model,
+        speculation: Option<Speculation<'a>>,
+        tokenizer: &'a Tokenizer,
+        layout: Layout,
+    ) -> Result<Self> {
         if layout.slots == 0 || layout.prompt_chunk == 0 || !(1..=layout.capacity).contains(&layout.context) {
             return Err(Error::Setting(format!("{layout:?} leaves no room for a request")));
         }
+        let speculator = Speculator::new(speculation.unwrap_or_default(), model, tokenizer.stop_tokens(), &layout)?;
         Ok(Self {
-            drafter: draft.map(|draft| Drafter::new(draft, model, &layout)).transpose()?,
-            target: PagedModel::new(model, &layout, draft.map_or(0, |draft| draft.max))?,
+            target: PagedModel::new(model, &layout, speculator.max)?,
+            speculator,
             tokenizer,
             layout,
             waiting: VecDeque::new(),
@@ -118,6 +124,7 @@ impl<'a> Scheduler<'a> {
         let task = self.tasks.remove(self.tasks.iter().position(|task| task.id == id)?);
         self.idle.push(task.slot);
         self.target.leave(task.slot);
+        self.speculator.leave(task.slot);
         self.history.totals.add(&task.timings);
         self.history.longest = self.history.longest.max(task.tokens.len());
         Some(task.timings)
@@ -148,9 +155,7 @@ impl<'a> Scheduler<'a> {
     pub fn step(&mut self) -> Vec<(RequestId, Event)> {
         self.admit();
         let mut plan = self.plan();
-        if let Some(drafter) = &mut self.drafter
-            && let Err(error) = contained(|| drafter.guess(&mut plan, &self.tasks))
-        {
+        if let Err(error) = contained(|| self.speculator.draft(&mut plan, &self.tasks)) {
             tracing::warn!("going on without the draft model for one step: {error}");
         }
         let mut events = Vec::new();
@@ -177,9 +182,7 @@ impl<'a> Scheduler<'a> {
                 self.idle.iter().enumerate().map(|(at, &slot)| (self.target.shared(slot, &request.prompt), at));
             let own = shared.filter(|&(shared, at)| 2 * shared > self.target.held(self.idle[at])).max();
             let slot = self.idle.remove(own.map_or(0, |(_, at)| at));
-            let mut task = Task::new(id, slot, request, self.tokenizer, self.layout.context);
-            task.draft_length = self.drafter.as_ref().map_or(0, |drafter| drafter.next_length(2, 2));
-            self.tasks.push(task);
+            self.tasks.push(Task::new(id, slot, request, self.tokenizer, self.layout.context));
         }
     }
 
@@ -188,8 +191,8 @@ impl<'a> Scheduler<'a> {
         let mut victims = self.idle.clone();
         victims.extend(self.tasks.iter().rev().map(|task| task.slot));
         let (mut plan, mut budget) = (Vec::new(), self.layout.prompt_chunk);
-        let forgotten = self.drafter.as_ref().filter(|_| self.target.forgets_draft_tokens());
-        let forgotten = forgotten.map_or(0, |drafter| *drafter.lengths.end());
+        let forgotten = if self.target.forgets_draft_tokens() { self.speculator.max } else { 0 };
+        let tasks = self.tasks.len();
         for (index, task) in self.tasks.iter_mut().enumerate() {
             victims.pop();
             let (slot, length) = (task.slot, task.tokens.len());
@@ -199,8 +202,7 @@ impl<'a> Scheduler<'a> {
                 }
                 // This is put off until now, when the prompts before it are in the cache. The last token always runs.
                 let reusable = if task.reuse_cache { &task.tokens[..length - 1] } else { &[] };
-                let drafted = self.drafter.as_mut().map(|drafter| &mut drafter.paged);
-                for paged in std::iter::once(&mut self.target).chain(drafted) {
+                for paged in std::iter::once(&mut self.target).chain(self.speculator.cache()) {
                     if let Err(error) = paged.adopt(slot, reusable, &self.idle) {
                         tracing::warn!("reading a prompt again, since its cache could not be copied: {error}");
                     }
@@ -217,28 +219,20 @@ impl<'a> Scheduler<'a> {
                 continue;
             }
             budget -= if is_decoding { 0 } else { end - held };
-            let (mut with_draft, mut max_draft_tokens) = (false, 0);
-            if let Some(Drafter { paged, lengths, .. }) = &mut self.drafter {
-                with_draft = paged.reserve(slot, end, &victims);
-                let wanted = task.draft_length.min(task.remaining().saturating_sub(1));
-                // Draft tokens may take pages from idle slots, but are not worth pausing a request for.
-                let has_room = |paged: &mut PagedModel| paged.reserve(slot, end + wanted, &self.idle);
-                let is_worthwhile =
-                    with_draft && is_decoding && task.timings.predicted > 0 && lengths.contains(&wanted);
-                if is_worthwhile && has_room(&mut self.target) && has_room(paged) {
-                    max_draft_tokens = wanted;
-                }
-            }
             let (tokens, draws) = (held..end, end == length);
-            plan.push(Work {
+            let mut work = Work {
                 task: index,
                 slot,
                 tokens,
                 draws,
-                with_draft,
-                max_draft_tokens,
+                with_draft: false,
+                max_draft_tokens: 0,
                 draft_tokens: Vec::new(),
-            });
+            };
+            let is_replying = is_decoding && task.timings.predicted > 0;
+            let allowance = Allowance { is_replying, tasks, victims: &victims, idle: &self.idle };
+            self.speculator.plan(&mut work, task, &mut self.target, &allowance);
+            plan.push(work);
         }
         plan
     }
@@ -261,8 +255,7 @@ impl<'a> Scheduler<'a> {
             let task = &self.tasks[work.task];
             let outcome = |finish| Event::Done(Outcome { finish, slot: work.slot, timings: task.timings });
             events.extend(settled.transpose().map(|end| (id, end.map_or_else(Event::Failed, outcome))));
-            let drafted = self.drafter.as_mut().map(|drafter| &mut drafter.paged);
-            for paged in std::iter::once(&mut self.target).chain(drafted) {
+            for paged in std::iter::once(&mut self.target).chain(self.speculator.cache()) {
                 paged.take_back(work.slot, task.tokens.len() - 1);
             }
         }
@@ -323,9 +316,7 @@ impl<'a> Scheduler<'a> {
             task.timings.accepted += usize::from(was_drafted);
             events.push((task.id, Event::Token(token)));
             if finish.is_some() || !was_drafted {
-                if let Some(drafter) = self.drafter.as_ref().filter(|_| !work.draft_tokens.is_empty()) {
-                    task.draft_length = drafter.next_length(work.draft_tokens.len(), row);
-                }
+                self.speculator.learn(work, row);
                 return Ok(finish);
             }
         }

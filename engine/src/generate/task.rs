@@ -17,8 +17,6 @@ pub struct Task<'a> {
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
     pub reuse_cache: bool,
-    /// How many draft tokens to ask of a draft model next.
-    pub draft_length: usize,
     pub timings: Timings,
     /// When the prompt's turn came, and later when the first token did.
     pub phase_start: Option<Instant>,
@@ -44,7 +42,6 @@ impl<'a> Task<'a> {
             tokens: prompt,
             sampler,
             reuse_cache,
-            draft_length: 0,
             timings: Timings::default(),
             phase_start: None,
             max_tokens,

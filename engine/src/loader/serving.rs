@@ -9,7 +9,7 @@ use super::CacheBudget;
 use super::serving_fit::Setup;
 use crate::devices::{Devices, Room};
 use crate::files::{Adapter, ModelFolder};
-use crate::generate::{Draft, Layout, Scheduler, ServingPlan, Share};
+use crate::generate::{Layout, Scheduler, ServingPlan, Share, Speculation};
 use crate::hub::Quantisation;
 use crate::model::{Blueprint, Lora, Model, Portion, Source, Split};
 use crate::text::Tokenizer;
@@ -29,6 +29,8 @@ pub struct ServingOptions {
     pub split: Option<Split>,
     /// What of the draft model stays on the host.
     pub draft_split: Split,
+    /// Whether n-grams of the context draft tokens.
+    pub ngrams: bool,
     /// The fewest and the most draft tokens in a step.
     pub draft_tokens: [usize; 2],
     /// A cap on each device's memory.
@@ -39,7 +41,7 @@ impl ServingOptions {
     /// The default of `prompt_chunk`.
     pub const PROMPT_CHUNK: NonZero<usize> = NonZero::new(512).unwrap();
 
-    /// The defaults on `device`, without a draft model.
+    /// The defaults on `device`, without speculation.
     pub(crate) fn new(device: &Device) -> Self {
         let dtype = Precision::default_on(device).into();
         Self {
@@ -48,6 +50,7 @@ impl ServingOptions {
             prompt_chunk: Self::PROMPT_CHUNK.get(),
             split: None,
             draft_split: Split::default(),
+            ngrams: false,
             draft_tokens: [0; 2],
             memory: None,
         }
@@ -58,6 +61,7 @@ impl ServingOptions {
 pub(crate) struct Loaded {
     model: Model,
     draft: Option<Model>,
+    ngrams: bool,
     draft_tokens: [usize; 2],
     layout: Layout,
 }
@@ -66,7 +70,8 @@ impl Loaded {
     /// Allocates the caches.
     pub fn scheduler<'a>(&'a self, tokenizer: &'a Tokenizer) -> Result<Scheduler<'a>> {
         let [min, max] = self.draft_tokens;
-        Scheduler::new(&self.model, self.draft.as_ref().map(|model| Draft { model, min, max }), tokenizer, self.layout)
+        let speculation = Speculation { draft: self.draft.as_ref(), ngrams: self.ngrams, min, max };
+        Scheduler::new(&self.model, Some(speculation), tokenizer, self.layout)
     }
 }
 
@@ -85,12 +90,17 @@ pub struct Models {
 }
 
 impl Models {
+    /// Whether anything drafts tokens.
+    pub fn speculates(&self) -> bool {
+        self.draft.is_some() || self.options.ngrams
+    }
+
     fn setup<'a>(&'a self, room: &'a Room, budget: CacheBudget) -> Setup<'a> {
         let ServingOptions { dtype, cache_types, prompt_chunk, split, draft_split, draft_tokens: [_, most], .. } =
             self.options;
         let draft = self.draft.as_ref().map(|draft| (draft.config(), draft_split));
         let (config, lora) = (self.folder.config(), self.adapter.as_ref().map(Lora::Saved));
-        let (split, draft_tokens) = (split.unwrap_or_default(), draft.map_or(0, |_| most));
+        let (split, draft_tokens) = (split.unwrap_or_default(), if self.speculates() { most } else { 0 });
         Setup { room, config, lora, split, draft, draft_tokens, dtype, cache_types, prompt_chunk, budget }
     }
 
@@ -171,7 +181,7 @@ impl Models {
         let model = load(&plan.portions, folder, service.target)?;
         let draft = draft.as_ref().zip(service.draft);
         let draft = draft.map(|(folder, draft)| load(&[Portion::whole(room.main())], folder, draft)).transpose()?;
-        Ok(Loaded { model, draft, draft_tokens: options.draft_tokens, layout })
+        Ok(Loaded { model, draft, ngrams: options.ngrams, draft_tokens: options.draft_tokens, layout })
     }
 }
 

@@ -16,6 +16,7 @@ mod harmony;
 mod labels;
 mod layouts;
 mod mistral;
+mod ngrams;
 mod objectives;
 mod promised_api;
 #[allow(dead_code, reason = "the command's tests use the rest")]

@@ -91,7 +91,7 @@ impl Setup {
     }
 
     pub fn scheduler<'a>(&'a self, slots: usize, draft: Option<&'a Model>) -> Scheduler<'a> {
-        let draft = draft.map(|model| Draft { model, min: 2, max: 16 });
+        let draft = draft.map(|model| Speculation { draft: Some(model), ngrams: false, min: 2, max: 16 });
         Scheduler::new(&self.model, draft, &self.tokenizer, self.layout(slots)).unwrap()
     }
 
@@ -133,7 +133,10 @@ fn other_clients_drafts_and_a_full_cache_change_no_token() {
     assert!(expected.iter().all(|tokens| tokens.len() == 45) && expected[0] != expected[2]);
     for capacity in [4 * CONTEXT, CONTEXT] {
         for draft in [None, Some(&setup.model), Some(&stranger)] {
-            let (layout, draft) = (setup.layout(4), draft.map(|model| Draft { model, min: 0, max: 16 }));
+            let (layout, draft) = (
+                setup.layout(4),
+                draft.map(|model| Speculation { draft: Some(model), ngrams: false, min: 0, max: 16 }),
+            );
             let mut scheduler =
                 Scheduler::new(&setup.model, draft, &setup.tokenizer, Layout { capacity, ..layout }).unwrap();
             for index in 0..9 {

@@ -33,6 +33,7 @@ fn serving_takes_as_few_cards_as_it_needs() {
             prompt_chunk: 32,
             split: None,
             draft_split: Split::default(),
+            ngrams: false,
             draft_tokens: [0; 2],
             memory: None,
         };

@@ -190,7 +190,7 @@ fn crowds_drafts_and_random_edits_change_no_token() {
             let host_caches = HostCacheLimits { snapshots: 3, snapshot_step: 50, prompt_cache_bytes: 1 << 20 };
             let (layout, draft) = (
                 Layout { capacity, host_caches, ..setup.layout(3) },
-                draft.map(|model| Draft { model, min: 0, max: 16 }),
+                draft.map(|model| Speculation { draft: Some(model), ngrams: false, min: 0, max: 16 }),
             );
             let mut scheduler = Scheduler::new(&setup.model, draft, &setup.tokenizer, layout).unwrap();
             (0..prompts.len()).for_each(|index| _ = scheduler.submit(request(index)).unwrap());

@@ -4,6 +4,7 @@ pub mod answers;
 pub mod cache;
 pub mod models;
 mod rope;
+mod speculation;
 pub mod split;
 
 use std::path::PathBuf;

@@ -10,13 +10,14 @@ use lanefuse::CacheType;
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::{Adapter, ModelFolder};
-use lanefuse_engine::generate::{Draft, Scheduler, check_draft_tokens};
+use lanefuse_engine::generate::{Scheduler, check_draft_tokens};
 use lanefuse_engine::hub::HubOptions;
 use lanefuse_engine::loader::{CacheBudget, Models, ServingOptions};
 use lanefuse_engine::text::Tokenizer;
 
 use super::rope::RopeFlags;
-use super::split::{GpuLayers, SplitFlags};
+use super::speculation::SpeculationFlags;
+use super::split::SplitFlags;
 use crate::global::Global;
 use crate::gpus::GpuFlags;
 use crate::size;
@@ -66,20 +67,8 @@ pub struct ModelFlags {
     /// Plan for this much of each device's memory, such as 12GiB, and never take more
     #[arg(long, value_parser = size::parse)]
     pub memory: Option<usize>,
-    /// A small model with the same tokens, for speculative decoding
-    #[arg(long, visible_alias = "spec-draft-model", aliases = ["spec-draft-hf", "hf-repo-draft"], value_name = "MODEL")]
-    model_draft: Option<PathBuf>,
-    /// Its layers on the GPU [default: all]
-    #[arg(long, aliases = ["gpu-layers-draft", "spec-draft-ngl"], value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = GpuLayers::parse)]
-    n_gpu_layers_draft: Option<GpuLayers>,
-    /// The fewest draft tokens in a step
-    #[arg(long, visible_alias = "spec-draft-n-min", alias = "draft-n-min", value_name = "N", default_value_t = 0)]
-    draft_min: usize,
-    /// The most draft tokens in a step
-    #[arg(long, visible_alias = "spec-draft-n-max", aliases = ["draft", "draft-n"], value_name = "N")]
-    #[arg(default_value_t = 16)]
-    draft_max: usize,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 impl ModelFlags {
@@ -106,32 +95,32 @@ impl ModelFlags {
 
     /// The models, as `open` reads each.
     pub fn models(&self, devices: Devices, open: fn(&Path) -> lanefuse_engine::Result<ModelFolder>) -> Result<Models> {
-        if self.model_draft.is_some() {
-            Draft::check_lengths(self.draft_min, self.draft_max)?;
-        }
+        let (speculation, draft_tokens) = (&self.speculation, self.speculation.draft_tokens()?);
+        speculation.explain();
         HubOptions { offline: self.offline, token: self.hf_token.clone() }.install();
         let (model, adapter) = Adapter::resolve(&self.model_name()?, self.adapter.as_deref(), true)?;
         let open = |path: &Path| open(path)?.with_rope(&self.rope.overrides());
         let folder = open(&model)?;
         let adapter = adapter.map(|path| Adapter::open_for(&path, &folder)).transpose()?;
-        let draft = self.model_draft.as_deref().map(open).transpose()?;
+        let draft = speculation.model_draft.as_deref().map(open).transpose()?;
         let (dtype, draft_layers) =
-            (Float::or_default(self.dtype, devices.main()), self.n_gpu_layers_draft.unwrap_or_default());
+            (Float::or_default(self.dtype, devices.main()), speculation.n_gpu_layers_draft.unwrap_or_default());
         let options = ServingOptions {
             dtype,
             cache_types: [self.cache_type_k, self.cache_type_v].map(|given| given.unwrap_or(CacheType::of(dtype))),
             prompt_chunk: self.ubatch_size.min(self.batch_size).get(),
             split: self.split.split(folder.config())?,
             draft_split: draft.as_ref().map(|draft| draft_layers.split(draft.config())).unwrap_or_default(),
-            draft_tokens: [self.draft_min, self.draft_max],
+            ngrams: speculation.uses_ngrams(),
+            draft_tokens,
             memory: self.memory,
         };
         Ok(Models { devices, folder, adapter, draft, options })
     }
 
-    /// Whether the flags ask for a type of cache or a draft model, which only generating uses.
+    /// Whether the flags ask for a type of cache or for speculation, which only generating uses.
     pub fn has_flags_of_generation(&self) -> bool {
-        self.cache_type_k.or(self.cache_type_v).is_some() || self.model_draft.is_some()
+        self.cache_type_k.or(self.cache_type_v).is_some() || self.speculation.is_on()
     }
 
     fn model_name(&self) -> Result<PathBuf> {

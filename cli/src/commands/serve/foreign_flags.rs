@@ -37,7 +37,7 @@ const NO_SAMPLER: &str = "there is no such sampler";
 const ORDER: &str = "the samplers have llama.cpp's default order";
 const PER_REQUEST: &str = "a request can set this, but the server has no default for it";
 const GUESSES: &str = "a draft model's guesses never change a reply, and their number follows how many were right";
-const DRAFT_ONLY: &str = "only a draft model can guess ahead";
+const NGRAMS: &str = "n-grams come from the context alone, and their lengths follow how many guesses were right";
 const CORS: &str = "the origins that are allowed may use any method and header";
 
 /// A row's flags have spaces between them. The list is that of llama.cpp f5e6915, and a few that earlier ones had.
@@ -157,15 +157,13 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
         Refused("only --n-gpu-layers-draft places the draft model"),
     ),
     ("cpu-moe-draft spec-draft-cpu-moe", Nothing, Refused("only --n-gpu-layers-draft places the draft model")),
-    ("spec-type", Value, RefusedUnless(&["none", "draft-simple"], DRAFT_ONLY)),
-    ("spec-default", Nothing, NoEffect(DRAFT_ONLY)),
     (
         "lookup-cache-static lookup-cache-dynamic spec-ngram-mod-n-min spec-ngram-mod-n-max spec-ngram-mod-n-match \
          spec-ngram-simple-size-n spec-ngram-simple-size-m spec-ngram-simple-min-hits spec-ngram-map-k-size-n \
          spec-ngram-map-k-size-m spec-ngram-map-k-min-hits spec-ngram-map-k4v-size-n spec-ngram-map-k4v-size-m \
          spec-ngram-map-k4v-min-hits spec-ngram-size-n spec-ngram-size-m spec-ngram-min-hits",
         Value,
-        NoEffect(DRAFT_ONLY),
+        NoEffect(NGRAMS),
     ),
     ("spec-synth-len spec-synth-rates", Value, Refused("a guess stands only if it is right")),
     // Chat

@@ -5,6 +5,7 @@ mod flags;
 mod limits;
 mod models;
 mod requests;
+mod speculation;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
