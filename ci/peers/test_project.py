@@ -1,4 +1,4 @@
-"""The project that docs/training.md opens with, as it is written there, on a tiny model in place of Qwen3."""
+"""The complete example in docs/training.md, as it is written there, on a tiny model in place of Qwen3."""
 
 import json
 import os
@@ -13,7 +13,8 @@ MODEL = "Qwen/Qwen3-0.6B"
 
 
 def test_the_manuals_commands_lead_from_a_csv_to_a_served_model(tmp_path):
-    script, request, *_ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    _, section = (ROOT / "docs/training.md").read_text().split("## From a CSV to a served model")
+    script, request, *_ = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
     *steps, serving = script.splitlines()
     # A folder of the id's name outranks the hub.
     write_model(tmp_path / MODEL)
