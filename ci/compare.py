@@ -11,6 +11,8 @@ makes: RDNA 4's pipeline, RDNA 3's, and NVIDIA's own.
 With `--device cpu` they are generation, lora and quantising, on SmolLM2-135M. llama-bench must be built for this
 processor: a generic build has no vector instructions, and is several times slower. llama-quantize is taken from beside
 it, or else from the PATH.
+
+Every device also has the part speculation. It needs a trained chat model, which `--model` names.
 """
 
 import argparse
@@ -18,7 +20,7 @@ import os
 import shutil
 from pathlib import Path
 
-from comparisons import Programs, adapters, cpu, fit, gpu, passes, side_by_side
+from comparisons import Programs, adapters, cpu, fit, gpu, passes, side_by_side, speculation
 
 TARGET = Path(__file__).parents[1] / "target"
 PIPELINES = {"RDNA 4's pipeline": "rdna4", "RDNA 3's": "rdna3", "NVIDIA's own": "nvidia"}
@@ -39,11 +41,12 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda", "hip"], default=gpu.found() or "cpu")
     parser.add_argument("--llama-bench", type=Path, default=shutil.which("llama-bench") or "llama-bench")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--model", default=cpu.MODEL, help="for speculation: a GGUF file, a folder or a hub id")
     parser.add_argument("parts", nargs="*", help="all of the device's by default")
     arguments = parser.parse_args()
     on_gpu = gpu.PARTS + passes.PARTS + adapters.PARTS + fit.PARTS
     setting, found = (cpu.setting, cpu.PARTS) if arguments.device == "cpu" else (gpu.setting, on_gpu)
-    parts = {part.__name__: part for part in found}
+    parts = {part.__name__: part for part in found + speculation.PARTS}
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"{arguments.device} has no part {', '.join(unknown)}; it has {', '.join(parts)}")
     if arguments.device not in ("cpu", gpu.found()):
@@ -56,7 +59,7 @@ def main() -> None:
             f"there is no {', '.join(missing)}; run cargo build --release or ci/build-pipelines, or use --binary"
         )
     programs = [
-        Programs(path.resolve(), arguments.device, arguments.llama_bench.absolute(), arguments.threads)
+        Programs(path.resolve(), arguments.device, arguments.llama_bench.absolute(), arguments.threads, arguments.model)
         for path in columns.values()
     ]
     print(f"{setting(programs[0])}\n")

@@ -34,6 +34,8 @@ class Programs:
     device: str
     llama_bench: Path
     threads: int
+    # A trained model that answers questions.
+    model: str
 
     def run(self, *line: object) -> str:
         environment = {**os.environ, "RAYON_NUM_THREADS": str(self.threads)}

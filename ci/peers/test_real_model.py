@@ -9,7 +9,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 import reference
+import repeating
 from programs import ROOT, greedy, lanefuse, llama_server
+from serving import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO = Path(os.environ.get("LANEFUSE_DEMO") or ROOT / "target/demo")
@@ -37,6 +39,27 @@ def test_greedy_tokens_equal_transformers():
     ]:
         assert ours["prompt_tokens"] == prompt
         assert ours["tokens"] == reference.greedy(model, prompt, 40)
+
+
+def test_ngrams_halve_the_passes_of_a_repeated_passage():
+    with serve("--model", MODEL, "--device", "cpu", "--ctx-size", 1024, "--spec-type", "ngram-simple") as server:
+        request = {"messages": [{"role": "user", "content": repeating.REPEAT}], "temperature": 0, "max_tokens": 150}
+        text = server.call("/v1/chat/completions", request)[1]["choices"][0]["message"]["content"]
+        server.wait_for(processing=0, deferred=0)
+        passes = server.metrics()["n_decode_total"]
+    plain = greedy(MODEL, repeating.REPEAT, 150, chat=True)
+    print(f"{passes} passes for {len(plain['tokens'])} tokens")
+    assert text == plain["text"]
+    assert len(plain["tokens"]) == 150
+    assert 2 * passes <= 150
+
+
+def test_ngrams_waste_few_rows_on_a_new_text():
+    timings = greedy(MODEL, repeating.INVENT, 150, chat=True, spec_type="ngram-simple")["timings"]
+    print(timings)
+    assert timings["predicted_n"] == 150
+    # A row costs less than a pass, so this bounds the loss of speed.
+    assert timings.get("draft_n", 0) - timings.get("draft_n_accepted", 0) < 0.05 * 150
 
 
 def test_lanefuse_gives_the_taught_answers(lessons):
