@@ -1,6 +1,7 @@
 //! The devices that a model may be split over, and the division of its layers that fits their memory.
 
 use std::cmp::Reverse;
+use std::fmt;
 use std::sync::OnceLock;
 
 use lanefuse::Device;
@@ -67,16 +68,22 @@ impl Devices {
         self.room_with(&[], cap)
     }
 
-    /// The room of the fewest devices that the model `fits`, or else of all. The largest spares are taken first.
-    pub(crate) fn least_room(&self, cap: Option<usize>, fits: impl Fn(&Room) -> Result<bool>) -> Result<Room> {
-        let mut room = self.room(cap)?;
-        for count in 1.. {
-            if fits(&room)? || count > self.spares().len() {
-                break;
+    /// The room of the fewest devices that hold the model, or else of all, and its plan there. `measure` gives the plan for a
+    /// room, and whether that is room enough. The largest spares are taken first.
+    pub(crate) fn least_room<P>(
+        &self,
+        cap: Option<usize>,
+        measure: impl Fn(&Room) -> Result<(P, bool)>,
+    ) -> Result<(Room, P)> {
+        let mut spares: &[Device] = &[];
+        loop {
+            let room = self.room_with(spares, cap)?;
+            let (plan, is_enough) = measure(&room)?;
+            if is_enough || spares.len() == self.spares().len() {
+                return Ok((room, plan));
             }
-            room = self.room_with(&self.spares()[..count], cap)?;
+            spares = &self.spares()[..=spares.len()];
         }
-        Ok(room)
     }
 
     fn spares(&self) -> &[Device] {
@@ -91,15 +98,18 @@ impl Devices {
         let portions = Vec::from_iter(spares.iter().map(Portion::whole).chain(self.portions.iter().cloned()));
         let supply = |Portion { device, .. }: &Portion| {
             let free = Supply::of(device, None)?;
-            // A card that is listed twice has its memory only once.
-            let listed = portions.iter().filter(|other| other.device.name() == device.name()).count();
-            let bytes = self.assumed_bytes.unwrap_or(free.device / listed);
-            Ok(Supply { device: bytes.min(cap.unwrap_or(bytes)), ..free })
+            let bytes = self.assumed_bytes.unwrap_or(free.device).min(cap.unwrap_or(usize::MAX));
+            Ok(Supply { device: part_of(bytes, device, &portions), ..free })
         };
         let supplies = portions.iter().map(supply).collect::<Result<_>>()?;
         let room = Room { portions, supplies, cap, has_given_shares: true };
         Ok(if self.has_given_shares { room } else { room.by_memory() })
     }
+}
+
+/// What one portion gets of its card's `bytes`. A card that is listed twice has them only once.
+fn part_of(bytes: usize, card: &Device, portions: &[Portion]) -> usize {
+    bytes / portions.iter().filter(|portion| portion.device.name() == card.name()).count()
 }
 
 /// The discrete cards of the same maker as `device` that have kernels, in the order of their numbers.
@@ -118,7 +128,7 @@ pub struct Room {
     pub portions: Vec<Portion>,
     /// The memory of each.
     pub supplies: Vec<Supply>,
-    /// The user's cap on each.
+    /// The user's cap on each card.
     pub cap: Option<usize>,
     has_given_shares: bool,
 }
@@ -161,8 +171,8 @@ impl Room {
     /// What the fullest device lacks, without any remedy.
     pub(crate) fn shortage(&self, needs: &[usize]) -> Shortage {
         let index = self.fullest(needs);
-        let available = self.supplies[index].device;
-        let place = (self.cap != Some(available)).then(|| self.portions[index].device.name().into());
+        let (available, device) = (self.supplies[index].device, &self.portions[index].device);
+        let place = (self.cap_on(device) != Some(available)).then(|| device.name().into());
         Shortage { needed: needs[index], available, place, remedies: Vec::new() }
     }
 
@@ -199,7 +209,7 @@ impl Room {
     /// Takes the bytes that each device `needs`. This must come before the model is made.
     pub(crate) fn reserve(&self, needs: &[usize]) -> Result<()> {
         for (Portion { device, .. }, &bytes) in self.portions.iter().zip(needs).filter(|&(_, &bytes)| bytes > 0) {
-            if let Some(cap) = self.cap {
+            if let Some(cap) = self.cap_on(device) {
                 device.set_memory_limit(cap);
             }
             set_aside(device, bytes)?;
@@ -207,9 +217,22 @@ impl Room {
         Ok(())
     }
 
+    fn cap_on(&self, device: &Device) -> Option<usize> {
+        self.cap.map(|cap| part_of(cap, device, &self.portions))
+    }
+
     /// By how many bytes each device's need passes its supply.
     fn excesses(&self, needs: &[usize]) -> impl Iterator<Item = i128> {
         needs.iter().zip(&self.supplies).map(|(&bytes, supply)| bytes as i128 - supply.device as i128)
+    }
+}
+
+/// A number of layers, which displays with its noun.
+pub struct Layers(pub usize);
+
+impl fmt::Display for Layers {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", self.0, if self.0 == 1 { "layer" } else { "layers" })
     }
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use clap::Args;
 use lanefuse::internal::BUILDS;
-use lanefuse_engine::devices::{Devices, Room};
+use lanefuse_engine::devices::{Devices, Layers, Room};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
 use lanefuse_engine::loader::Planner;
@@ -42,8 +42,7 @@ impl Fit {
         let devices = machine(global, models.gpus.open(global)?, models.memory)?;
         let models = models.models(devices, |path| ModelFolder::open_header(path))?;
         let budget = budget.budget(models.folder.config())?;
-        let room = models.room(budget)?;
-        let (plan, layout) = models.plan(&room, budget)?;
+        let (room, plan, layout) = models.plan(budget)?;
         let (fits, host_caches) = (plan.fits(&room), plan.affordable(&layout, &room));
         let shortage = (!fits).then(|| models.shortage(&room, budget, &plan)).transpose()?;
         let kept = host_caches.prompt_cache_bytes + host_caches.snapshots * layout.slots * plan.snapshot_bytes;
@@ -177,7 +176,7 @@ fn summary(room: &Room, figures: impl Iterator<Item = Value>, shortage: Option<&
 fn lines(room: &Room, devices: impl Iterator<Item = (usize, String)>) -> String {
     let lines = devices.zip(&room.portions).map(|((layers, memory), portion)| match room.portions.len() {
         1 => format!("device: {memory}\n"),
-        _ => format!("{}: {layers} layers, {memory}\n", portion.device.name()),
+        _ => format!("{}: {}, {memory}\n", portion.device.name(), Layers(layers)),
     });
     lines.collect()
 }

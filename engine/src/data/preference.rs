@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::labels::{Labelled, Labeller};
 use super::renaming::PAIR;
-use super::row::{Chat, Row, string};
+use super::row::{Chat, Row, string, turns_in};
 use super::source::Record;
 use super::{DataFiles, Dataset, Report, columns};
 use crate::formats::json::{Object, present};
@@ -58,14 +58,15 @@ impl Pair {
     /// The pair, and the names of its members that were not read.
     fn parse(row: &Value) -> Result<(Self, BTreeSet<String>), String> {
         let row = row.as_object().ok_or("the row is not an object with `chosen` and `rejected`")?;
-        let [Some(chosen), Some(rejected)] = PAIR.map(|key| present(row, key).map(unquoted_turns)) else {
+        let [chosen, rejected] = PAIR.map(|key| text_or_turns(row, key));
+        let (Some(chosen), Some(rejected)) = (chosen?, rejected?) else {
             let found = Vec::from_iter(row.keys().filter(|key| present(row, key).is_some()).take(12));
             return Err(format!("the row has {found:?}, but preference training needs `chosen` and `rejected`"));
         };
         columns::refuse_meaningful(row, true)?;
         let unread =
             |read: &[&str]| BTreeSet::from_iter(columns::unread(row, &[read, &PAIR].concat()).map(String::from));
-        let prompt = present(row, "prompt").map(unquoted_turns);
+        let prompt = text_or_turns(row, "prompt")?;
         let (context, read): (_, &[&str]) = match (prompt.as_deref(), &*chosen, &*rejected) {
             (None, ..) if present(row, "instruction").is_some() => {
                 (Context::Instruction, &["instruction", "input", "history"])
@@ -192,13 +193,11 @@ fn no_prompt() -> String {
     )
 }
 
-/// A table holds a list of turns as JSON inside a string. Any other string is text.
-fn unquoted_turns(value: &Value) -> Cow<'_, Value> {
-    let is_turn = |turn: &Value| ["role", "from"].iter().any(|key| turn[key].is_string());
-    let turns = value.as_str().and_then(|text| serde_json::from_str::<Vec<Value>>(text).ok());
-    turns
-        .filter(|turns| turns.first().is_some_and(is_turn))
-        .map_or(Cow::Borrowed(value), |turns| Cow::Owned(turns.into()))
+/// The row's member `key`. A table holds a list of turns as JSON inside a string, and any other string is text.
+fn text_or_turns<'a>(row: &'a Object, key: &str) -> Result<Option<Cow<'a, Value>>, String> {
+    let value = present(row, key);
+    let turns = value.and_then(Value::as_str).map_or(Ok(None), |text| turns_in(key, text))?;
+    Ok(turns.map(Cow::Owned).or(value.map(Cow::Borrowed)))
 }
 
 fn shared_length<T: PartialEq>(first: &[T], second: &[T]) -> usize {

@@ -289,6 +289,18 @@ fn optional_list<'a>(object: &'a Object, key: &str) -> Result<Cow<'a, [Value]>, 
     list(key, object.get(key).unwrap_or(&Value::Null))
 }
 
+/// The list of turns that `text` holds as JSON, where `key` may be either text or turns. The first item decides, so that a
+/// faulty later turn is reported, and not learnt as text.
+pub(super) fn turns_in(key: &str, text: &str) -> Result<Option<Value>, String> {
+    let text = text.trim_start();
+    if ["[{'role'", "[{'content'", "[{'from'"].iter().any(|start| text.starts_with(start)) {
+        return Err(format!("`{key}` holds a list as Python prints it; write it with `json.dumps`"));
+    }
+    let is_turn = |turn: &Value| turn["role"].is_string() || turn["from"].is_string();
+    let list = text.starts_with('[').then(|| serde_json::from_str::<Value>(text).ok()).flatten();
+    Ok(list.filter(|list| is_turn(&list[0])))
+}
+
 /// Tables keep a value whose structure varies from row to row as JSON inside a string.
 fn unquoted<'a>(key: &str, value: &'a Value) -> Result<Cow<'a, Value>, String> {
     match value {

@@ -7,7 +7,7 @@ use lanefuse::{CacheType, DType, Device};
 
 use super::CacheBudget;
 use super::serving_fit::Setup;
-use crate::devices::{Devices, Room};
+use crate::devices::{Devices, Layers, Room};
 use crate::files::{Adapter, ModelFolder};
 use crate::generate::{Layout, Scheduler, ServingPlan, Share, Speculation};
 use crate::hub::Quantisation;
@@ -104,18 +104,18 @@ impl Models {
         Setup { room, config, lora, split, draft, draft_tokens, dtype, cache_types, prompt_chunk, budget }
     }
 
-    /// The devices to use, with their memory. Spare cards come before the CPU.
-    pub fn room(&self, budget: CacheBudget) -> Result<Room> {
-        self.devices.least_room(self.options.memory, |room| Ok(room.holds(&self.plan(room, budget)?.0.needs())))
-    }
-
-    /// The memory plan and cache layout for the options as given. Without a split, everything is on the devices.
-    pub fn plan(&self, room: &Room, budget: CacheBudget) -> Result<(ServingPlan, Layout)> {
-        let setup = self.setup(room, budget);
-        let plan = setup.plan().map_err(|cause| {
-            Error::Setting(format!("cannot prepare for a context of {} tokens: {cause}", budget.capacity()))
+    /// The devices to use, and the memory plan and cache layout for the options as given. Spare cards come before the CPU,
+    /// and without a split, everything is on the devices.
+    pub fn plan(&self, budget: CacheBudget) -> Result<(Room, ServingPlan, Layout)> {
+        let (room, plan) = self.devices.least_room(self.options.memory, |room| {
+            let plan = self.setup(room, budget).plan().map_err(|cause| {
+                Error::Setting(format!("cannot prepare for a context of {} tokens: {cause}", budget.capacity()))
+            })?;
+            let is_enough = room.holds(&plan.needs());
+            Ok((plan, is_enough))
         })?;
-        Ok((plan, setup.service().layout))
+        let layout = self.setup(&room, budget).service().layout;
+        Ok((room, plan, layout))
     }
 
     /// For a `plan` that does not fit. Its remedies are the nearest settings that fit, and then the largest weights.
@@ -127,9 +127,9 @@ impl Models {
         Ok(Shortage { remedies, ..bare_shortage(room, plan) })
     }
 
-    /// Chooses the split if the options leave it open, and refuses what does not fit.
-    fn fit<'a>(&'a self, room: &'a Room, budget: CacheBudget) -> Result<(Setup<'a>, ServingPlan)> {
-        let (asked, (plan, _)) = (self.setup(room, budget), self.plan(room, budget)?);
+    /// Unless the `plan` of the options fits, chooses the split if they leave it open, or else refuses them.
+    fn fit<'a>(&'a self, room: &'a Room, budget: CacheBudget, plan: ServingPlan) -> Result<(Setup<'a>, ServingPlan)> {
+        let asked = self.setup(room, budget);
         if room.main().target().is_none() && asked.split != Split::default() {
             let [layers, experts] = ["n_gpu_layers", "n_cpu_moe"].map(Setting);
             tracing::info!("{layers} and {experts} have no effect: the device is the CPU");
@@ -159,8 +159,8 @@ impl Models {
     /// Fits the models into memory, and loads their weights.
     pub(crate) fn load(&self, budget: CacheBudget) -> Result<Loaded> {
         let Self { folder, draft, options, .. } = self;
-        let room = self.room(budget)?;
-        let (setup, plan) = self.fit(&room, budget)?;
+        let (room, plan, _) = self.plan(budget)?;
+        let (setup, plan) = self.fit(&room, budget, plan)?;
         tracing::info!("plan: {}", places(&plan));
         let service = setup.service();
         let layout = Layout { host_caches: plan.affordable(&service.layout, &room), ..service.layout };
@@ -198,7 +198,7 @@ fn bare_shortage(room: &Room, plan: &ServingPlan) -> Shortage {
 fn places(plan: &ServingPlan) -> String {
     let on_device = |(share, portion): (&Share, &Portion)| match plan.devices.len() {
         1 => format!("{share} on {}", portion.device.name()),
-        _ => format!("{} layers in {share} on {}", share.layers, portion.device.name()),
+        _ => format!("{} in {share} on {}", Layers(share.layers), portion.device.name()),
     };
     let on_host = (plan.host.total > 0).then(|| format!("{} on the host", plan.host));
     Vec::from_iter(plan.devices.iter().zip(&plan.portions).map(on_device).chain(on_host)).join(", and ")

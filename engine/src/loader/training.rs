@@ -62,9 +62,11 @@ pub struct Planner<'a> {
     /// Where it runs.
     pub room: Room,
     /// What it does.
-    pub recipe: Recipe<'a>,
+    recipe: Recipe<'a>,
     /// The most tokens that one step can have.
-    pub step_tokens: usize,
+    step_tokens: usize,
+    /// The [`least`](Self::least) plan, if choosing the room has measured it.
+    known_least: Option<MemoryPlan>,
 }
 
 impl<'a> Planner<'a> {
@@ -81,8 +83,12 @@ impl<'a> Planner<'a> {
 
     /// On as few of `devices` as the smallest passes need, with at most `cap` on each.
     pub fn of_recipe(devices: &Devices, cap: Option<usize>, recipe: Recipe<'a>, step_tokens: usize) -> Result<Self> {
-        let within = |room: &Room| Self { room: room.clone(), recipe, step_tokens };
-        Ok(within(&devices.least_room(cap, |room| Ok(within(room).least()?.fits()))?))
+        let (room, least) = devices.least_room(cap, |room| {
+            let least = Self { room: room.clone(), recipe, step_tokens, known_least: None }.least()?;
+            let is_enough = least.fits();
+            Ok((least, is_enough))
+        })?;
+        Ok(Self { room, recipe, step_tokens, known_least: Some(least) })
     }
 
     /// The largest passes that fit, or `preferred` if those do. Otherwise the error has settings that would fit.
@@ -121,6 +127,9 @@ impl<'a> Planner<'a> {
     /// With the smallest passes: one row or pair, or for a fused backward pass a whole step. The layers are divided so
     /// that those fit, if they can be.
     pub fn least(&self) -> Result<MemoryPlan> {
+        if let Some(least) = &self.known_least {
+            return Ok(least.clone());
+        }
         let Self { recipe, step_tokens, .. } = *self;
         let pass_tokens = if recipe.settings.fused_backward { step_tokens } else { recipe.least_pass_tokens() };
         self.room.balance(recipe.config.layers(), |portions: &[Portion]| {
@@ -132,7 +141,7 @@ impl<'a> Planner<'a> {
 
     /// Why the `least` plan does not fit, and what would.
     pub fn shortage(&self, least: &MemoryPlan) -> Result<Shortage> {
-        let balanced = Self { room: self.room.by_memory(), ..*self }.least()?;
+        let balanced = Self { room: self.room.by_memory(), known_least: None, ..*self }.least()?;
         let shares = split_change(balanced.devices.iter().map(|device| device.layers));
         let other_shares = shares.filter(|_| balanced.fits()).map(|shares| remedy(vec![shares], &balanced));
         let remedies = other_shares.into_iter().chain(self.remedies()?).collect();
@@ -167,13 +176,17 @@ impl<'a> Planner<'a> {
     }
 
     fn with<'b>(&self, recipe: Recipe<'b>) -> Planner<'b> {
-        Planner { room: self.room.clone(), recipe, step_tokens: self.step_tokens }
+        Planner { room: self.room.clone(), recipe, step_tokens: self.step_tokens, known_least: None }
     }
 
     /// Tries savings one on top of the other, from the one that changes least to the one that changes most.
     fn settings_that_fit(&self, needs_lora: bool) -> Result<Option<Remedy>> {
-        let mut trial =
-            Trial { settings: self.recipe.settings.clone(), planner: self.clone(), asked: self, changes: Vec::new() };
+        let mut trial = Trial {
+            settings: self.recipe.settings.clone(),
+            planner: self.with(self.recipe),
+            asked: self,
+            changes: Vec::new(),
+        };
         if needs_lora {
             trial.use_lora();
         }

@@ -10,6 +10,8 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use lanefuse::Device;
 use lanefuse::internal::{has_true_clock, pin_like_large, pin_variant};
+use lanefuse_engine::devices::Devices;
+use lanefuse_engine::model::Portion;
 
 use crate::global::Global;
 use crate::values::count;
@@ -69,21 +71,28 @@ impl Bench {
     }
 }
 
+/// The devices of a report's `device`.
+fn described(portions: &[Portion]) -> String {
+    Vec::from_iter(portions.iter().map(|portion| portion.device.to_string())).join(", ")
+}
+
 impl Options {
     fn open_device(&self, global: &Global) -> Result<Device> {
         let device = global.open_device()?;
-        self.prepare(&device);
+        self.prepare(&Devices::one(&device));
         Ok(device)
     }
 
-    /// Pins the variants, and says so if the device's times are not a GPU's.
-    fn prepare(&self, device: &Device) {
-        pin_variant(device, self.variant.as_deref());
-        pin_like_large(device, self.like_large);
-        if device.target().is_none() {
+    /// Pins the variants, and says so if the times are not a GPU's.
+    fn prepare(&self, devices: &Devices) {
+        for device in devices.chosen() {
+            pin_variant(device, self.variant.as_deref());
+            pin_like_large(device, self.like_large);
+        }
+        if devices.main().target().is_none() {
             tracing::info!("no GPU is in use, so these are the CPU's times");
-        } else if !has_true_clock(device) {
-            tracing::info!("this GPU is not real hardware, so the work runs but no speed is reported");
+        } else if !devices.chosen().all(has_true_clock) {
+            tracing::info!("a GPU is not real hardware, so the work runs but no speed is reported");
         }
     }
 }

@@ -15,7 +15,7 @@ use lanefuse_engine::model::{self, Blueprint, Gradients, Source};
 use serde::Serialize;
 
 use super::profile::{self, Profile};
-use super::{Options, kernel, shapes};
+use super::{Options, described, kernel, shapes};
 use crate::commands::generate::split::SplitFlags;
 use crate::global::Global;
 use crate::gpus::GpuFlags;
@@ -103,7 +103,7 @@ impl Model {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         }
         let devices = self.gpus.open(global)?;
-        devices.chosen().for_each(|device| options.prepare(device));
+        options.prepare(&devices);
         let is_alone = devices.chosen().len() == 1;
         ensure!(is_alone || !(self.profile || options.ceiling), "--profile and --ceiling take one device");
         let (device, folder) = (devices.main().clone(), ModelFolder::open(&self.model)?);
@@ -119,7 +119,8 @@ impl Model {
         let source = weights.as_ref().map_or(Source::Random(0), Source::Saved);
         let blueprint = Blueprint { config: &config, dtype, positions, source, lora: None, gradients: Gradients::None };
         let split = self.split.split(&config)?.unwrap_or_default();
-        let model = model::Model::over(&devices.room(None)?.portions, blueprint, split)?;
+        let portions = devices.room(None)?.portions;
+        let model = model::Model::over(&portions, blueprint, split)?;
         let layers = Vec::from_iter(devices.chosen().map(|device| model.layers_on(device)));
         if !is_alone {
             tracing::info!("layers on each device: {layers:?}");
@@ -154,7 +155,7 @@ impl Model {
         profile.iter_mut().for_each(|phase| phase.compare_with(&ceiling));
         let weight_bytes_per_token = config.weight_bytes_per_token(dtype);
         let report = Report {
-            device: Vec::from_iter(devices.chosen().map(ToString::to_string)).join(", "),
+            device: described(&portions),
             target: device.target(),
             layers,
             random_weights: weights.is_none(),

@@ -14,7 +14,7 @@ use lanefuse_engine::train::Learner;
 use serde_json::json;
 
 use super::profile::{self, Profile};
-use super::{Options, kernel};
+use super::{Options, described, kernel};
 use crate::commands::train::StepFlags;
 use crate::global::Global;
 
@@ -39,7 +39,7 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
         global.device
     );
     let devices = flags.gpus.open(global)?;
-    devices.chosen().for_each(|device| options.prepare(device));
+    options.prepare(&devices);
     let device = devices.main().clone();
     profile::check_device(train.profile, &device)?;
     let (settings, config, length) = (flags.settings(&device)?, folder.config(), flags.max_length);
@@ -78,7 +78,7 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let mut times = (0..steps).map(|_| step()).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
 
-    let seconds = devices.chosen().all(has_true_clock).then(|| times[steps / 2]);
+    let seconds = portions.iter().all(|portion| has_true_clock(&portion.device)).then(|| times[steps / 2]);
     let (speed, peak) = (seconds.map(|seconds| step_tokens as f64 / seconds), devices.peak_bytes());
     let mut profile = train.profile.then(|| Profile::of(&device, "step", 1, step)).transpose()?;
     // The ceiling's own tensors may need the model's room.
@@ -88,7 +88,7 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
         if options.ceiling || train.profile { kernel::ceiling(&device, settings.dtype.into())? } else { Vec::new() };
     profile.iter_mut().for_each(|profile| profile.compare_with(&ceiling));
     let mut report = json!({
-        "device": device.to_string(), "iterations": steps, "tokens": step_tokens, "seconds": seconds,
+        "device": described(portions), "iterations": steps, "tokens": step_tokens, "seconds": seconds,
         "tokens_per_second": speed, "peak_memory_bytes": peak, "plan": plan,
     });
     if !ceiling.is_empty() {

@@ -54,6 +54,28 @@ fn each_layout_gives_the_same_pair() {
 }
 
 #[test]
+fn turns_in_a_string_are_found_by_one_rule_in_pairs_and_in_tables() {
+    let workspace = Workspace::new();
+    let turn = r#"{"role": "user", "content": "a"}"#;
+    for (prompt, expected) in [
+        (format!(" [{turn}]"), Ok("<user>a<end>")),
+        ("[1, 2]".into(), Ok("[1, 2]")),
+        (format!("[{turn}, 5]"), Err("turn 2 of `prompt`")),
+        (format!("[{turn}]").replace('"', "'"), Err("json.dumps")),
+    ] {
+        fs::write(workspace.path("table.csv"), format!("prompt,completion\n\"{}\",y\n", prompt.replace('"', "\"\"")))
+            .unwrap();
+        let pair = preview(&workspace, &json!({"prompt": prompt, "chosen": "y", "rejected": "n"}));
+        for run in [&pair, "train --model model --data table.csv --dry-run"] {
+            match expected {
+                Ok(text) => assert!(workspace.json(run)["rows"][0].as_str().unwrap().contains(text), "{prompt}: {run}"),
+                Err(cause) => _ = workspace.refused(run, &[cause]),
+            }
+        }
+    }
+}
+
+#[test]
 fn a_row_that_is_no_pair_is_refused_and_a_pair_is_dropped_whole() {
     let workspace = Workspace::new();
     let unweighted = json!([{"role": "assistant", "content": "y", "weight": 0}]);

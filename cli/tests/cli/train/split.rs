@@ -29,6 +29,27 @@ fn two_families_give_the_tokens_of_one_device() {
 }
 
 #[test]
+fn reports_cover_every_card_and_say_each_thing_once() {
+    let workspace = with_three_layers();
+    let bench = format!("bench train --model model --max-length 8 --iterations 1 {TWO} --tensor-split 2,1");
+    let output = workspace.command(&format!("{bench} --json")).output().unwrap();
+    let (report, log) =
+        (serde_json::from_slice::<Value>(&output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap());
+    let device = report["device"].as_str().unwrap();
+    assert!(device.contains("gfx1031") && device.contains("gfx1201"), "{device}");
+    assert_eq!(log.matches("not real hardware").count(), 1, "{log}");
+    let log = workspace.log(&format!("{GENERATE} {TWO} --tensor-split 2,1"));
+    assert!(log.contains("2 layers in") && log.contains("1 layer in"), "{log}");
+}
+
+#[test]
+fn a_card_that_is_listed_twice_has_its_memory_once() {
+    let workspace = Workspace::new();
+    let plan = workspace.json("fit --model model --memory 1GiB --device sim:gfx1201,sim:gfx1031,sim:gfx1201");
+    assert_eq!(of_each(&plan["devices"], "available_bytes"), [1 << 29, 1 << 30, 1 << 29]);
+}
+
+#[test]
 fn fit_plans_each_card_and_moves_layers_from_the_one_with_the_head() {
     let workspace = Workspace::new();
     let shape = json!({"num_hidden_layers": 16, "hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 65536});

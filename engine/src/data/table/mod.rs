@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use self::records::Records;
 use super::renaming::{Renaming, check_found};
+use super::row::turns_in;
 use super::source::{Record, too_long, with_line_feeds};
 use crate::error::Position;
 use crate::formats::json::{Object, decoded};
@@ -98,13 +99,5 @@ impl Header {
 
 /// A cell's text or, since a prompt may be either, the list of turns that it holds as JSON.
 fn value(column: &str, text: &str) -> Result<Value, String> {
-    if ["[{'role'", "[{'content'", "[{'from'"].iter().any(|start| text.starts_with(start)) {
-        return Err(format!("`{column}` holds a list as Python prints it; write it with `json.dumps`"));
-    }
-    let is_turn = |turn: &Value| turn["role"].is_string() || turn["from"].is_string();
-    let turns = text.starts_with('[').then(|| serde_json::from_str::<Vec<Value>>(text).ok()).flatten();
-    Ok(match turns {
-        Some(turns) if !turns.is_empty() && turns.iter().all(is_turn) => turns.into(),
-        _ => with_line_feeds(text).into(),
-    })
+    Ok(turns_in(column, text)?.unwrap_or_else(|| with_line_feeds(text).into()))
 }
