@@ -31,6 +31,6 @@ impl Cancellation {
 }
 
 /// Fails if this thread's work has been cancelled.
-pub(crate) fn check() -> Result<()> {
+pub fn check() -> Result<()> {
     if WATCHED.with_borrow(|flag| flag.0.load(Ordering::Relaxed)) { Err(Error::Cancelled) } else { Ok(()) }
 }

@@ -14,6 +14,13 @@ const WHOLE_TEXT_MODEL: &str = "language_model.";
 const PREDICTION: &str = "mtp.";
 
 impl Weights {
+    /// Names the tensors of a model that was saved without its head, such as Qwen3-Embedding, as they are beside one.
+    pub(super) fn nest_bare_model(&mut self) {
+        if self.shape("embed_tokens.weight").is_some() && !self.names().any(|name| name.starts_with(TEXT)) {
+            self.rename(|name| Some(if name.starts_with("lm_head.") { name.into() } else { format!("{TEXT}{name}") }));
+        }
+    }
+
     /// Keeps the text model's tensors alone, by their names in a model of its own. All names start with `prefix`.
     /// Says whether they were nested in a multimodal model.
     pub(super) fn keep_text_model(&mut self, prefix: &str) -> bool {

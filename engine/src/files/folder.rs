@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::gguf::GgufModel;
-use super::{Adapter, SamplingDefaults};
+use super::{Adapter, Pooling, SamplingDefaults};
 use crate::architecture::{ConfigJson, ModelConfig, RopeOverrides, WeightRole};
 use crate::formats::json::{self, Object};
 use crate::formats::weights_writer::{INDEX_FILE, WEIGHTS_FILE};
@@ -154,17 +154,7 @@ impl ModelFolder {
         if let Source::Gguf(model) = &self.source {
             return model.weights();
         }
-        let mut weights = if let Some(path) = self.file(WEIGHTS_FILE)? {
-            Weights::open(&path)?
-        } else if let Some(index) = self.file(INDEX_FILE)? {
-            let shards = shard_names(&index)?.into_iter().map(|name| self.required_file(&name));
-            Weights::open_shards(&index, &shards.collect::<Result<Vec<_>>>()?)?
-        } else {
-            return Err(self.error(format!(
-                "it has neither {WEIGHTS_FILE} nor {INDEX_FILE}; download the weights, or save them as safetensors"
-            )));
-        };
-        weights.keep_text_model("");
+        let mut weights = self.text_weights()?;
         weights.unpack_experts(&self.config)?;
         weights.fuse_experts(&self.config)?;
         for (projection, order) in self.config.fused_orders() {
@@ -189,6 +179,41 @@ impl ModelFolder {
             return Err(self.error(format!("{CONFIG} has no place for the tensor {name:?}; are both of one model?")));
         }
         Ok(weights)
+    }
+
+    /// A folder's tensors, by their names in a text model.
+    fn text_weights(&self) -> Result<Weights> {
+        let mut weights = if let Some(path) = self.file(WEIGHTS_FILE)? {
+            Weights::open(&path)?
+        } else if let Some(index) = self.file(INDEX_FILE)? {
+            let shards = shard_names(&index)?.into_iter().map(|name| self.required_file(&name));
+            Weights::open_shards(&index, &shards.collect::<Result<Vec<_>>>()?)?
+        } else {
+            return Err(self.error(format!(
+                "it has neither {WEIGHTS_FILE} nor {INDEX_FILE}; download the weights, or save them as safetensors"
+            )));
+        };
+        weights.nest_bare_model();
+        weights.keep_text_model("");
+        Ok(weights)
+    }
+
+    /// Readies the model to give embeddings, and says whether it can generate too. Embeddings need no head, so a model
+    /// that was saved without its own loads as if that were tied. This may download the weights.
+    pub fn prepare_for_embeddings(&mut self) -> Result<bool> {
+        self.check_embeddings()?;
+        let head = self.config.name(WeightRole::Head.into());
+        let has_head = self.config.tied || self.is_gguf() || self.text_weights()?.shape(&head).is_some();
+        self.config.tied |= !has_head;
+        Ok(has_head)
+    }
+
+    /// How the model says that its embeddings are pooled, if it does.
+    pub fn pooling(&self) -> Result<Option<Pooling>> {
+        match &self.source {
+            Source::Gguf(model) => model.with_settings(Pooling::from_gguf),
+            _ => self.pooling_of_modules(),
+        }
     }
 
     /// Loads the tokenizer, with the chat template and the tokens that end a reply.
@@ -271,7 +296,7 @@ impl ModelFolder {
         self.source.file(name).map_err(|problem| self.error(problem))
     }
 
-    fn required_file(&self, name: &str) -> Result<PathBuf> {
+    pub(super) fn required_file(&self, name: &str) -> Result<PathBuf> {
         self.file(name)?.ok_or_else(|| self.error(format!("{name} is missing; download or copy the whole model")))
     }
 

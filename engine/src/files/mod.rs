@@ -7,6 +7,7 @@ mod folder;
 pub(crate) mod gguf;
 mod lora_config;
 mod lora_targets;
+mod pooling;
 mod sampling;
 mod side_files;
 
@@ -14,5 +15,6 @@ pub use adapter::{Adapter, LoraWeights};
 pub use folder::ModelFolder;
 pub use lora_config::LoraConfig;
 pub(crate) use lora_targets::ExpertTarget;
+pub use pooling::Pooling;
 pub use sampling::SamplingDefaults;
 pub use side_files::SideFiles;

@@ -111,6 +111,7 @@ fn compile(factory: &ParserFactory, grammar: String) -> Result<Matcher> {
 }
 
 /// A grammar, and how far a reply has come in it.
+#[derive(Clone)]
 pub struct Constraint {
     /// `None` once it has given up, after which any text is allowed.
     matcher: Option<Matcher>,

@@ -6,10 +6,12 @@ mod draft;
 mod generator;
 mod host_prompt_cache;
 mod layout;
+mod line_limits;
 mod logits;
 mod ngram;
 mod paged;
 mod plan;
+mod readout;
 mod sampler;
 mod sampling_settings;
 mod scheduler;
@@ -24,7 +26,9 @@ pub use constraint::{Constraint, Vocabulary};
 pub use draft::check_draft_tokens;
 pub use generator::Generator;
 pub use layout::{HostCacheLimits, Layout};
+pub use line_limits::LineLimits;
 pub use plan::{Service, ServingPlan, Share};
+pub use readout::Readout;
 pub use sampler::{Logprobs, Sampler};
 pub use sampling_settings::{SamplingSettings, random_seed};
 pub use scheduler::{Load, Scheduler, SlotUse};
@@ -38,6 +42,7 @@ use crate::{Error, Result};
 pub const MAX_LOGPROBS: usize = 100;
 
 /// A prompt, and how to go on from it.
+#[derive(Clone)]
 pub struct Request {
     /// At least one token, and fewer than the context.
     pub prompt: Vec<u32>,
@@ -47,6 +52,10 @@ pub struct Request {
     pub sampler: Sampler,
     /// Texts that end the reply, and are left out of it.
     pub stops: StopStrings,
+    /// Tokens that end it, besides the model's own.
+    pub end_tokens: Vec<u32>,
+    /// Lines that end it.
+    pub line_limits: LineLimits,
     /// Never draws a token that would end the reply.
     pub ignore_end: bool,
     /// Is added to these tokens' logits.
@@ -55,6 +64,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// A grammar that the reply keeps to.
     pub constraint: Option<Constraint>,
+    /// What it wants to know about the prompt itself.
+    pub readout: Option<Readout>,
     /// Whether the start of the prompt may come from the cache.
     pub reuse_cache: bool,
 }
@@ -67,30 +78,44 @@ impl Request {
             max_tokens,
             sampler,
             stops: StopStrings::default(),
+            end_tokens: Vec::new(),
+            line_limits: LineLimits::default(),
             ignore_end: false,
             logit_bias: Vec::new(),
             logprobs: None,
             constraint: None,
+            readout: None,
             reuse_cache: true,
         }
     }
 
     /// Refuses what [`Scheduler::submit`] would.
     pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
-        if self.prompt.len() >= context {
-            return Err(Error::PromptTooLong { tokens: self.prompt.len(), context });
+        check_prompt(&self.prompt, context, vocabulary)?;
+        check_ids(self.logit_bias.iter().map(|&(token, _)| token), vocabulary)?;
+        match self.logprobs.filter(|&count| count > MAX_LOGPROBS) {
+            Some(count) => Err(Error::Setting(format!(
+                "the request asks for the {count} likeliest tokens, and the limit is {MAX_LOGPROBS}"
+            ))),
+            None => Ok(()),
         }
-        let mut tokens = self.prompt.iter().chain(self.logit_bias.iter().map(|(token, _)| token));
-        let problem = if self.prompt.is_empty() {
-            "the prompt is empty, and this model has no opening token to start from".into()
-        } else if let Some(token) = tokens.find(|&&token| token as usize >= vocabulary) {
-            format!("token {token} lies past the vocabulary of {vocabulary}")
-        } else if let Some(count) = self.logprobs.filter(|&count| count > MAX_LOGPROBS) {
-            format!("the request asks for the {count} likeliest tokens, and the limit is {MAX_LOGPROBS}")
-        } else {
-            return Ok(());
-        };
-        Err(Error::Setting(problem))
+    }
+}
+
+/// The part of [`Request::check`] that looks at the prompt.
+pub fn check_prompt(prompt: &[u32], context: usize, vocabulary: usize) -> Result<()> {
+    if prompt.len() >= context {
+        return Err(Error::PromptTooLong { tokens: prompt.len(), context });
+    } else if prompt.is_empty() {
+        return Err(Error::Setting("the prompt is empty, and this model has no opening token to start from".into()));
+    }
+    check_ids(prompt.iter().copied(), vocabulary)
+}
+
+fn check_ids(mut tokens: impl Iterator<Item = u32>, vocabulary: usize) -> Result<()> {
+    match tokens.find(|&token| token as usize >= vocabulary) {
+        Some(token) => Err(Error::Setting(format!("token {token} lies past the vocabulary of {vocabulary}"))),
+        None => Ok(()),
     }
 }
 
@@ -109,13 +134,15 @@ pub enum Event {
     Failed(Error),
 }
 
-/// A generated token.
+/// A generated token, or one of an echoed prompt.
 #[derive(Clone, Debug)]
 pub struct Token {
     /// Its id.
     pub id: u32,
     /// The text that it settles: none while a character or a stop string may be incomplete.
     pub text: String,
+    /// How many characters it completes, whether or not they are settled.
+    pub characters: usize,
     /// If they were asked for.
     pub logprobs: Option<Logprobs>,
 }
@@ -127,7 +154,7 @@ pub enum Finish {
     End,
     /// At this stop string.
     Stop(String),
-    /// At the request's most tokens.
+    /// At the request's most tokens, or at one of its [`LineLimits`].
     Limit,
     /// The context is full.
     Context,
@@ -142,6 +169,8 @@ pub struct Outcome {
     pub slot: usize,
     /// What it took.
     pub timings: Timings,
+    /// The prompt's embedding, if it was asked for. Without pooling, each token's follows the last one's.
+    pub embedding: Vec<f32>,
 }
 
 /// The work for one request, or the sum of several.
@@ -194,7 +223,8 @@ impl Timings {
         object.into()
     }
 
-    fn add(&mut self, other: &Self) {
+    /// Counts `other` in.
+    pub fn add(&mut self, other: &Self) {
         self.cached += other.cached;
         self.prompt += other.prompt;
         self.prompt_time += other.prompt_time;

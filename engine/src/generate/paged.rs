@@ -15,6 +15,9 @@ use crate::model::{Cache, Model, Run, Snapshotter, StateParts};
 /// template writes a finished turn otherwise than an open one.
 const LIKELY_EDITS: [usize; 2] = [256, 16];
 
+/// [`Model::infer`], or another pass over a cache.
+type Pass = fn(&Model, &Cache, &[Run], &[u32]) -> Result<Tensor>;
+
 pub struct PagedModel<'a> {
     pub model: &'a Model,
     cache: Cache,
@@ -168,16 +171,21 @@ impl<'a> PagedModel<'a> {
     /// Adds the tokens, for which there are pages, and returns the wanted logits. After an error, a slot may hold fewer
     /// tokens than before.
     pub fn run(&mut self, feeds: &[Feed]) -> Result<Tensor> {
-        let logits = self.prepare(feeds).and_then(|()| self.infer(feeds));
+        self.run_with(feeds, Model::infer)
+    }
+
+    /// As [`run`](Self::run), but returns what `pass` gives for the wanted tokens.
+    pub fn run_with(&mut self, feeds: &[Feed], pass: Pass) -> Result<Tensor> {
+        let output = self.prepare(feeds).and_then(|()| self.infer(feeds, pass));
         for feed in feeds {
-            if logits.is_ok() {
+            if output.is_ok() {
                 let kept = self.cache.held_after(&self.run_of(feed, &feed.tokens)) - self.held(feed.slot);
                 self.slots[feed.slot].tokens.extend(&feed.tokens[..kept]);
             } else {
                 self.take_back(feed.slot, usize::MAX);
             }
         }
-        logits
+        output
     }
 
     fn run_of<'r>(&'r self, feed: &Feed, tokens: &'r [u32]) -> Run<'r> {
@@ -215,7 +223,7 @@ impl<'a> PagedModel<'a> {
         self.slots[slot].checkpoints.prepare(&mut self.snapshotter, slot, earliest)
     }
 
-    fn infer(&self, feeds: &[Feed]) -> Result<Tensor> {
+    fn infer(&self, feeds: &[Feed], pass: Pass) -> Result<Tensor> {
         // A draft model may lack the target's last rows. Any token will do in their place, since the target checks every draft token.
         let last_token = self.model.config().vocabulary as u32 - 1;
         let known = Vec::from_iter(feeds.iter().flat_map(|feed| &feed.tokens).map(|&token| token.min(last_token)));
@@ -226,7 +234,7 @@ impl<'a> PagedModel<'a> {
             wanted.extend((end - feed.wanted) as u32..end as u32);
             start = end;
         }
-        self.model.infer(&self.cache, &runs, &wanted)
+        pass(self.model, &self.cache, &runs, &wanted)
     }
 
     /// Gives the slot the first `length` tokens of `donor`, which may be itself.

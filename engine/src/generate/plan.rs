@@ -3,9 +3,10 @@
 
 use std::fmt;
 
-use lanefuse::PAGE_TOKENS;
+use lanefuse::{PAGE_TOKENS, Tensor};
 
 use super::layout::{HostCacheLimits, Layout, longest_step};
+use super::readout;
 use super::sampler::{Sampler, draw_tokens};
 use crate::devices::Room;
 use crate::memory::{activation_bytes, conversion_bytes, counting_twins};
@@ -21,6 +22,8 @@ pub struct Service<'a> {
     pub draft: Option<(Blueprint<'a>, Split)>,
     /// The most draft tokens in a step, from that model or from n-grams.
     pub draft_tokens: usize,
+    /// Whether requests may ask for a [`Readout`](super::Readout).
+    pub has_readouts: bool,
     /// Their caches.
     pub layout: Layout,
 }
@@ -126,8 +129,8 @@ impl Service<'_> {
             held.push((model, cache));
         }
         let lasting = in_use();
-        for (model, cache) in &held {
-            self.rehearse(model, cache)?;
+        for (index, (model, cache)) in held.iter().enumerate() {
+            self.rehearse(model, cache, self.has_readouts && index == 0)?;
             plan.host.total += model.weight_bytes().host_experts + model.host().map_or(0, |cpu| cpu.memory_use().peak);
         }
         for ((share, twin), lasting) in plan.devices.iter_mut().zip(&twins).zip(lasting) {
@@ -139,7 +142,7 @@ impl Service<'_> {
     }
 
     /// Runs passes at the end of a full context: every slot's reply, with prompts of several lengths in the first's place.
-    fn rehearse(&self, model: &Model, cache: &Cache) -> Result<()> {
+    fn rehearse(&self, model: &Model, cache: &Cache, has_readouts: bool) -> Result<()> {
         let Layout { slots, context, prompt_chunk, .. } = self.layout;
         let (pages, tokens) = (vec![0; context.div_ceil(PAGE_TOKENS)], vec![0; context]);
         let step =
@@ -156,9 +159,13 @@ impl Service<'_> {
         for (slots, first) in passes.chain([(1, step), (1, 1)]) {
             let runs = Vec::from_iter((0..slots).map(|slot| run(slot, if slot == 0 { first } else { step })));
             let rows = slots * (self.draft_tokens + 1);
-            let logits = model.infer(cache, &runs, &vec![0; rows])?;
+            let draws = vec![Sampler::greedy().draw(&[], &[]); rows];
             // Requests that read their logits draw from a copy.
-            draw_tokens(&logits.to_dtype(logits.dtype())?, &vec![Sampler::greedy().draw(&[], &[]); rows])?;
+            let draw = |logits: Tensor| draw_tokens(&logits.to_dtype(logits.dtype())?, &draws);
+            draw(model.infer(cache, &runs, &vec![0; rows])?)?;
+            if has_readouts {
+                draw(readout::rehearse(model, cache, &runs, rows)?)?;
+            }
         }
         Ok(())
     }

@@ -29,6 +29,11 @@ impl Sampler {
         Self { settings: Sampling::greedy(), window: 0, seed: 0 }
     }
 
+    /// For one of several replies to a prompt. As in llama-server, their seeds count up from the first's.
+    pub fn for_choice(&self, index: usize) -> Self {
+        Self { seed: self.seed.wrapping_add(index as u64), ..*self }
+    }
+
     /// The draw that follows `tokens` and then `draft_tokens`.
     pub(super) fn draw(&self, tokens: &[u32], draft_tokens: &[u32]) -> Draw {
         self.nth_draw(tokens, draft_tokens, 0)

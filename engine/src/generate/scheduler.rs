@@ -10,6 +10,7 @@ use lanefuse::Tensor;
 use super::layout::Layout;
 use super::logits::{check_finite, first_of_each_row, suppress};
 use super::paged::{Feed, PagedModel};
+use super::readout::run_and_read;
 use super::sampler::draw_tokens;
 use super::speculation::{Allowance, Speculation, Speculator};
 use super::task::Task;
@@ -193,15 +194,16 @@ impl<'a> Scheduler<'a> {
         let (mut plan, mut budget) = (Vec::new(), self.layout.prompt_chunk);
         let forgotten = if self.target.forgets_draft_tokens() { self.speculator.max } else { 0 };
         let tasks = self.tasks.len();
+        let is_waiting = Vec::from_iter((0..self.tasks.len()).map(|index| self.waits_for_twin(index)));
         for (index, task) in self.tasks.iter_mut().enumerate() {
             victims.pop();
             let (slot, length) = (task.slot, task.tokens.len());
             if task.phase_start.is_none() {
-                if budget == 0 {
+                if budget == 0 || is_waiting[index] {
                     continue;
                 }
-                // This is put off until now, when the prompts before it are in the cache. The last token always runs.
-                let reusable = if task.reuse_cache { &task.tokens[..length - 1] } else { &[] };
+                // This is put off until now, when the prompts before it are in the cache.
+                let reusable = task.reusable();
                 for paged in std::iter::once(&mut self.target).chain(self.speculator.cache()) {
                     if let Err(error) = paged.adopt(slot, reusable, &self.idle) {
                         tracing::warn!("reading a prompt again, since its cache could not be copied: {error}");
@@ -237,6 +239,16 @@ impl<'a> Scheduler<'a> {
         plan
     }
 
+    /// Whether a task that has not started should first let an earlier one read the same prompt into the cache.
+    fn waits_for_twin(&self, index: usize) -> bool {
+        let task = &self.tasks[index];
+        let shareable = task.tokens.len() - 1;
+        let is_reading = |earlier: &Task| {
+            earlier.tokens == task.tokens && self.target.shared(earlier.slot, &task.tokens) < shareable
+        };
+        task.phase_start.is_none() && task.reusable().len() == shareable && self.tasks[..index].iter().any(is_reading)
+    }
+
     /// An error leaves the tasks as they were.
     fn pass(&mut self, plan: &[Work], events: &mut Vec<(RequestId, Event)>) -> Result<()> {
         let (logits, drawn) = contained(|| self.draw(plan)).inspect_err(|_| {
@@ -253,7 +265,14 @@ impl<'a> Scheduler<'a> {
                 self.settle(work, &drawn[rows], &logits, events)
             });
             let task = &self.tasks[work.task];
-            let outcome = |finish| Event::Done(Outcome { finish, slot: work.slot, timings: task.timings });
+            let outcome = |finish| {
+                Event::Done(Outcome {
+                    finish,
+                    slot: work.slot,
+                    timings: task.timings,
+                    embedding: task.reader.embedding(),
+                })
+            };
             events.extend(settled.transpose().map(|end| (id, end.map_or_else(Event::Failed, outcome))));
             for paged in std::iter::once(&mut self.target).chain(self.speculator.cache()) {
                 paged.take_back(work.slot, task.tokens.len() - 1);
@@ -272,7 +291,8 @@ impl<'a> Scheduler<'a> {
             let tokens = [&self.tasks[work.task].tokens[work.tokens.clone()], &work.draft_tokens].concat();
             Feed { slot: work.slot, tokens, draft_tokens: work.draft_tokens.len(), wanted: work.rows() }
         };
-        let logits = self.target.run(&Vec::from_iter(plan.iter().map(feed)))?;
+        let feeds = plan.iter().map(feed).collect();
+        let logits = run_and_read(&mut self.target, feeds, plan, &mut self.tasks)?;
         if logits.is_empty() {
             // Without this wait, a whole prompt would be queued before anyone could cancel it.
             logits.device().synchronize()?;
@@ -305,6 +325,8 @@ impl<'a> Scheduler<'a> {
         events: &mut Vec<(RequestId, Event)>,
     ) -> Result<Option<Finish>> {
         let task = &mut self.tasks[work.task];
+        let echo = task.reader.take_echo(&task.tokens, self.tokenizer)?;
+        events.extend(echo.into_iter().map(|token| (task.id, Event::Token(token))));
         if task.remaining() == 0 {
             task.clock();
             return Ok(Some(Finish::Limit));

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use lanefuse::Tensor;
 
+use super::readout::Reader;
 use super::sampler::draw_tokens;
-use super::{Constraint, Finish, Logprobs, Request, RequestId, Sampler, Timings, Token};
+use super::{Constraint, Finish, LineLimits, Logprobs, Request, RequestId, Sampler, Timings, Token};
 use crate::reply::MARKS;
 use crate::text::{StopStrings, StreamDecoder, Tokenizer};
 use crate::{Error, Result};
@@ -16,13 +17,16 @@ pub struct Task<'a> {
     /// The prompt, and then the reply.
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
-    pub reuse_cache: bool,
+    pub reader: Reader,
     pub timings: Timings,
     /// When the prompt's turn came, and later when the first token did.
     pub phase_start: Option<Instant>,
     max_tokens: usize,
     context: usize,
     stops: StopStrings,
+    end_tokens: Vec<u32>,
+    line_limits: LineLimits,
+    reuse_cache: bool,
     ignore_end: bool,
     logit_bias: Vec<(u32, f32)>,
     logprobs: Option<usize>,
@@ -33,12 +37,25 @@ pub struct Task<'a> {
 
 impl<'a> Task<'a> {
     pub fn new(id: RequestId, slot: usize, request: Request, tokenizer: &'a Tokenizer, context: usize) -> Self {
-        let Request { prompt, max_tokens, sampler, stops, ignore_end, logit_bias, logprobs, constraint, reuse_cache } =
-            request;
+        let Request {
+            end_tokens,
+            line_limits,
+            readout,
+            prompt,
+            max_tokens,
+            sampler,
+            stops,
+            ignore_end,
+            logit_bias,
+            logprobs,
+            constraint,
+            reuse_cache,
+        } = request;
         Self {
             id,
             slot,
             decoder: Some(tokenizer.stream(&prompt)),
+            reader: Reader::new(readout, logprobs, prompt.len()),
             tokens: prompt,
             sampler,
             reuse_cache,
@@ -47,12 +64,20 @@ impl<'a> Task<'a> {
             max_tokens,
             context,
             stops,
+            end_tokens: [tokenizer.stop_tokens(), &end_tokens].concat(),
+            line_limits,
             ignore_end,
             logit_bias,
             logprobs,
             constraint,
             tokenizer,
         }
+    }
+
+    /// The start of the prompt that may come from the cache. The last token always runs.
+    pub fn reusable(&self) -> &[u32] {
+        let end = self.reader.first_unread().unwrap_or(self.tokens.len() - 1);
+        if self.reuse_cache { &self.tokens[..end] } else { &[] }
     }
 
     /// How many more tokens the reply may have.
@@ -95,7 +120,7 @@ impl<'a> Task<'a> {
         self.tokens.push(id);
         self.timings.predicted += 1;
 
-        let is_end = self.tokenizer.stop_tokens().contains(&id);
+        let is_end = self.end_tokens.contains(&id);
         let finish = if is_end || self.constraint.as_ref().is_some_and(Constraint::is_complete) {
             Some(Finish::End)
         } else if self.timings.predicted == self.max_tokens {
@@ -112,7 +137,9 @@ impl<'a> Task<'a> {
         if finish.is_some() {
             text += &self.stops.finish();
         }
-        Ok((Token { id, text, logprobs: logprobs.transpose()? }, stop.map(Finish::Stop).or(finish)))
+        let is_cut = self.line_limits.end_at(&mut text, self.timings.predicted_time);
+        let finish = stop.map(Finish::Stop).or(finish).or(is_cut.then_some(Finish::Limit));
+        Ok((Token { id, text, characters: piece.chars().count(), logprobs: logprobs.transpose()? }, finish))
     }
 
     fn bias(&self, logits: &mut [f32]) {
@@ -128,7 +155,7 @@ impl<'a> Task<'a> {
     }
 
     fn try_take(&mut self, token: u32) -> Result<bool> {
-        if self.tokenizer.stop_tokens().contains(&token) {
+        if self.end_tokens.contains(&token) {
             return self.may_end();
         }
         self.constraint.as_mut().map_or(Ok(true), |constraint| constraint.try_push(token))
@@ -143,7 +170,7 @@ impl<'a> Task<'a> {
             constraint.mask(&mut allowed)?;
         }
         let may_end = self.may_end()?;
-        for end in self.tokenizer.stop_tokens().iter().map(|&end| end as usize).filter(|&end| end < biased.len()) {
+        for end in self.end_tokens.iter().map(|&end| end as usize).filter(|&end| end < biased.len()) {
             allowed[end] = if may_end { biased[end] } else { f32::NEG_INFINITY };
         }
         let logits = Tensor::from_slice(unbiased.device(), &[1, allowed.len()], &allowed)?;

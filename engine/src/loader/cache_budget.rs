@@ -18,6 +18,8 @@ pub struct CacheBudget {
     pub is_unified: bool,
     /// The most tokens that the model takes.
     pub model_limit: usize,
+    /// Whether requests may ask for their prompts' probabilities or embeddings, which takes memory in a pass.
+    pub has_readouts: bool,
     /// What is kept on the host.
     pub host_caches: HostCacheLimits,
 }
@@ -34,6 +36,7 @@ impl CacheBudget {
             is_adjustable: false,
             is_unified: true,
             model_limit: total,
+            has_readouts: false,
             host_caches: HostCacheLimits::default(),
         }
     }

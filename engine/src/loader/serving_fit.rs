@@ -44,6 +44,7 @@ impl<'a> Setup<'a> {
             target: (blueprint(self.config, self.lora), self.split),
             draft: self.draft.map(|(config, split)| (blueprint(config, None), split)),
             draft_tokens,
+            has_readouts: budget.has_readouts,
             layout: Layout { slots, context: positions, capacity, prompt_chunk, cache_types, host_caches },
         }
     }

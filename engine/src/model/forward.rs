@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use lanefuse::internal::ops::scale;
 use lanefuse::internal::{Span, run_pass};
-use lanefuse::{Device, Embedding, Sequences, Tensor};
+use lanefuse::{DType, Device, Embedding, Sequences, Tensor};
 
 use super::cache::{Cache, Run};
 use super::norm::Stream;
@@ -142,6 +142,29 @@ impl Model {
     /// Adds the runs' tokens to the cache. Returns the f32 logits that follow each of `wanted`, which count the tokens
     /// of all runs in order.
     pub fn infer(&self, cache: &Cache, runs: &[Run], wanted: &[u32]) -> Result<Tensor> {
+        let (stream, wanted) = self.infer_stream(cache, runs, wanted)?;
+        self.head.logits(stream, wanted.as_ref())
+    }
+
+    /// As [`infer`](Self::infer), but returns the last layer's output in place of the logits.
+    pub(crate) fn hidden_states(&self, cache: &Cache, runs: &[Run], wanted: &[u32]) -> Result<Tensor> {
+        let (stream, wanted) = self.infer_stream(cache, runs, wanted)?;
+        let states = stream.finish()?;
+        wanted.map_or_else(|| Ok(states.clone()), |wanted| rows_of(&states, &wanted))
+    }
+
+    /// The f32 logits that follow the `wanted` rows of some [`hidden_states`](Self::hidden_states), or all of them.
+    pub(crate) fn logits(&self, states: &Tensor, wanted: Option<&Tensor>) -> Result<Tensor> {
+        self.head.logits(states.clone().into(), wanted)
+    }
+
+    /// Some [`hidden_states`](Self::hidden_states) after the final norm, on the host.
+    pub(crate) fn normalised(&self, states: &Tensor) -> Result<Vec<f32>> {
+        Ok(self.head.normalise(states)?.to_dtype(DType::F32)?.to_vec()?)
+    }
+
+    /// The last layer's output, and the rows of it that are `wanted`, unless all are.
+    fn infer_stream(&self, cache: &Cache, runs: &[Run], wanted: &[u32]) -> Result<(Stream<'_>, Option<Tensor>)> {
         let tokens: Vec<u32> = runs.iter().flat_map(|run| run.tokens).copied().collect();
         let mut layers = self.last_stage().layers.clone();
         let first_sharing = self.config.first_kv_sharing().filter(|layer| layers.contains(layer));
@@ -168,7 +191,7 @@ impl Model {
             pass.layer_inputs = last_pass.layer_inputs.as_ref().map(|all| rows_of(all, &kept)).transpose()?;
             (layers.start, last_pass) = (if kept.is_empty() { layers.end } else { first }, pass);
         }
-        self.head.logits(self.infer_layers(&layers, stream, &last_pass)?, (!wants_all).then_some(&wanted))
+        Ok((self.infer_layers(&layers, stream, &last_pass)?, (!wants_all).then_some(wanted)))
     }
 
     fn cached_pass<'a>(

@@ -39,6 +39,11 @@ impl Head {
         Ok(logits)
     }
 
+    /// The final norm alone.
+    pub fn normalise(&self, states: &Tensor) -> Result<Tensor> {
+        Ok(self.norm.of(states).compute()?)
+    }
+
     /// Writes the negative log-probability of each `labelled` token's target to `out`. Given a weight for each, it also
     /// replaces `stream` with the gradient of their weighted sum.
     pub fn score(

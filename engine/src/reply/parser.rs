@@ -1,5 +1,7 @@
 //! Takes a reply apart as it arrives. The parts, joined, do not depend on where the pieces were split.
 
+use std::sync::Arc;
+
 use super::{CallFormat, Shape, Tool, elements, gemma, harmony, json, mistral};
 use crate::text::{Thinking, ThoughtFormat, before_partial};
 
@@ -25,7 +27,7 @@ pub struct Parser {
     skips_space: bool,
     format: Option<CallFormat>,
     /// Each tool, after its call's text up to the arguments.
-    tools: Vec<(String, Tool)>,
+    tools: Arc<[(String, Tool)]>,
 }
 
 #[derive(Clone, Debug)]

@@ -80,7 +80,7 @@ impl Tokenizer {
     }
 
     /// The tokens that go before and after plain text.
-    fn frame(&self) -> Result<[Vec<u32>; 2]> {
+    pub(crate) fn frame(&self) -> Result<[Vec<u32>; 2]> {
         let encoding = self.encode_with_offsets("a", true)?;
         let (ids, is_added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
         let before = is_added.iter().take_while(|&&added| added == 1).count();

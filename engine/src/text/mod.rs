@@ -3,6 +3,7 @@
 mod call_ids;
 pub(crate) mod harmony;
 pub(crate) mod history;
+pub(crate) mod infill;
 mod long_text;
 mod message;
 mod python;
@@ -16,6 +17,7 @@ pub(crate) mod tool_schema;
 pub(crate) mod training_template;
 pub(crate) mod turns;
 
+pub use infill::{Gap, InfillLayout, Infiller};
 pub use long_text::Encoded;
 pub use message::{Conversation, MAX_MESSAGES, Message, Role, ToolCall, wrapped_tool};
 pub use stops::StopStrings;

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// A model's tokenizer, with its special tokens and chat template.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     /// By the names that templates use, such as `bos_token`.
     special_tokens: BTreeMap<String, String>,
     template: Option<ChatTemplate>,
@@ -21,6 +21,8 @@ pub struct Tokenizer {
     vocabulary: usize,
     /// The ids that the model must never draw.
     pub(crate) suppressed: Vec<u32>,
+    /// Those of [`INFILL_TOKENS`](super::infill::INFILL_TOKENS) that the model's file names.
+    pub(crate) infill_tokens: [Option<u32>; 6],
     /// An id that the model has no embedding for, and so cannot read or learn.
     pub(crate) without_row: Option<u32>,
     /// Whether settings beside the vocabulary change how text is split. The first release ignored those.
@@ -48,6 +50,7 @@ impl Tokenizer {
             end_of_turn: None,
             vocabulary,
             suppressed: Vec::new(),
+            infill_tokens: [None; 6],
             without_row: None,
             is_amended: false,
         };
@@ -239,6 +242,6 @@ impl StreamDecoder<'_> {
     }
 }
 
-fn failed(cause: tokenizers::Error) -> Error {
+pub(super) fn failed(cause: tokenizers::Error) -> Error {
     Error::Tokenizer(cause.to_string())
 }

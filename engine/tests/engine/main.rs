@@ -21,6 +21,7 @@ mod objectives;
 mod promised_api;
 #[allow(dead_code, reason = "the command's tests use the rest")]
 mod random_requests;
+mod readouts;
 mod real_templates;
 mod replies;
 mod rope;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::fixtures::{config, with};
 use crate::scheduler::*;
 
-const KEEP: HostCacheLimits = HostCacheLimits { snapshots: 8, snapshot_step: 0, prompt_cache_bytes: 0 };
+pub const KEEP: HostCacheLimits = HostCacheLimits { snapshots: 8, snapshot_step: 0, prompt_cache_bytes: 0 };
 
 pub fn sliding() -> Value {
     json!({
@@ -37,7 +37,7 @@ pub fn recurrent() -> Value {
     })
 }
 
-fn setups() -> [Setup; 3] {
+pub fn setups() -> [Setup; 3] {
     [sliding(), recurrent(), sharing()].map(|shape| Setup { model: model(shape, 1), ..setup() })
 }
 

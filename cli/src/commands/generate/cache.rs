@@ -54,6 +54,7 @@ impl CacheFlags {
             is_unified,
             model_limit: config.max_positions,
             is_adjustable: true,
+            has_readouts: true,
             host_caches,
         };
         ensure!(budget.share() >= 2, "a context of {total} leaves no room in each of {slots} slots; raise --ctx-size");

@@ -11,6 +11,7 @@ use super::spaces;
 use super::splitting::SplittingRule;
 use super::vocabulary::TokenKind;
 use crate::formats::gguf::header::{Item, Settings};
+use crate::text::infill::INFILL_TOKENS;
 use crate::text::{TemplateSources, Tokenizer};
 
 /// The settings that name a token which ends generation.
@@ -131,6 +132,11 @@ pub(super) fn read(settings: &Settings, rows: usize, templates: Option<TemplateS
     let opening = bos.filter(|_| opens).map_or("", |(_, text)| text);
     let mut tokenizer = Tokenizer::new(inner, BTreeMap::from_iter(named), templates, opening, stops);
     tokenizer.suppressed = settings.list("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
+    for (id, (names, _)) in tokenizer.infill_tokens.iter_mut().zip(INFILL_TOKENS) {
+        for name in names {
+            *id = id.or(token(name, None)?.map(|(id, _)| id));
+        }
+    }
     tokenizer.is_amended = composes;
     Ok(tokenizer)
 }

@@ -66,7 +66,9 @@ pub(crate) fn metadata(tokenizer: &Tokenizer, rows: usize) -> Result<Option<Meta
     settings.extend([("tokens", Value::Array(texts)), ("token_type", Value::Array(kinds))]);
 
     let bos = tokenizer.special_token("bos_token");
-    let eos = tokenizer.special_token("eos_token").or(tokenizer.stop_tokens().first().copied());
+    // GGUF can close a text with EOS alone, and Qwen3-Embedding closes it with another token than its own EOS.
+    let closing = tokenizer.frame()?[1].last().copied();
+    let eos = closing.or(tokenizer.special_token("eos_token")).or(tokenizer.stop_tokens().first().copied());
     let ids = [
         ("bos_token_id", bos),
         ("eos_token_id", eos),
