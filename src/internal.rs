@@ -6,6 +6,7 @@ pub use crate::device::{Cost, HostMemory, KernelProfile, host_memory};
 pub use crate::dispatch::{Decision, TableRow};
 pub use crate::ops::cross_entropy::head_chunk;
 pub use crate::ops::kv_cache::Rotation;
+pub use crate::ops::lora::{LoraBank, LoraRows};
 pub use crate::ops::quant::experts::{Blocks, ExpertInput, ExpertLayer, ExpertOptions, GatedWeights, MappedExperts};
 pub use crate::ops::quant::product::MAX_MATVEC_ROWS;
 pub use crate::ops::quant::{IQ4_BOOK, NormedInput, PostNorm};

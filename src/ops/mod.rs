@@ -12,6 +12,7 @@ pub(crate) mod embedding;
 pub(crate) mod fill_normal;
 pub(crate) mod gated_activation;
 pub(crate) mod kv_cache;
+pub(crate) mod lora;
 pub(crate) mod matmul;
 pub(crate) mod optimizer;
 pub(crate) mod quant;

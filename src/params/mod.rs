@@ -6,6 +6,7 @@ pub mod copy;
 pub mod decoder;
 pub mod experts;
 pub mod kv_cache;
+pub mod lora;
 pub mod matmul;
 pub mod optimizer;
 pub mod quant;

@@ -13,6 +13,7 @@ pub(crate) mod experts;
 pub(crate) mod fill_normal;
 pub(crate) mod gated_activation;
 pub(crate) mod kv_cache;
+pub(crate) mod lora;
 pub(crate) mod matmul;
 pub(crate) mod optimizer;
 pub(crate) mod quant;
@@ -64,6 +65,7 @@ impl Suite {
             gated_activation::cases::cases,
             kv_cache::cases::cases,
             kv_cache::rotated_cases::cases,
+            lora::cases::cases,
             matmul::cases::cases,
             optimizer::cases::cases,
             quant::cases::cases,
