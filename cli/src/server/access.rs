@@ -97,12 +97,22 @@ pub async fn refuse_other_pages(State(access): State<Arc<Access>>, request: Requ
     if let Some(origin) = request.headers().get(header::ORIGIN)
         && is_web_page(&String::from_utf8_lossy(origin.as_bytes()).to_lowercase())
         && !access.allows(origin)
+        && !is_served_here(origin, request.headers())
         && !access.has_valid_key(request.headers())
     {
         let message = format!("the web page {origin:?} may not use this server; allow it with --cors-origins");
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
     Ok(next.run(request).await)
+}
+
+/// Whether a page came from the IP address and port that it sends to, as the chat page does when a container or a router
+/// forwards the port. The same is no proof for a name, which may have led to another server a moment ago.
+fn is_served_here(origin: &HeaderValue, headers: &HeaderMap) -> bool {
+    let page = Uri::try_from(origin.as_bytes()).ok().and_then(|uri| uri.into_parts().authority);
+    page.is_some_and(|page| {
+        ip_address(page.host()).is_some() && headers.get(header::HOST).is_some_and(|host| host == page.as_str())
+    })
 }
 
 /// Editors and extensions have schemes of their own. Any page can hide its origin as `null`, in a sandboxed frame.
@@ -112,11 +122,15 @@ fn is_web_page(origin: &str) -> bool {
 
 /// Other names are not looked up, since whoever owns one can point it at this machine.
 fn is_this_machine(host: &str) -> bool {
-    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+    match ip_address(host) {
         // Only the machine's own addresses can be bound. That sends nothing.
-        Ok(address) => address.is_loopback() || (!address.is_multicast() && UdpSocket::bind((address, 0)).is_ok()),
-        Err(_) => host == "localhost" || host.ends_with(".localhost"),
+        Some(address) => address.is_loopback() || (!address.is_multicast() && UdpSocket::bind((address, 0)).is_ok()),
+        None => host == "localhost" || host.ends_with(".localhost"),
     }
+}
+
+fn ip_address(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok()
 }
 
 fn given_key(headers: &HeaderMap) -> Option<&str> {

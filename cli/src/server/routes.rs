@@ -14,11 +14,11 @@ use super::body::{Body, with_body};
 use super::completion::complete;
 use super::error::{ApiError, Result, json_response};
 use super::openai::{self, Api};
-use super::{Server, status, tokens};
+use super::{PageFlags, Server, status, tokens};
 
 type Shared = State<Arc<Server>>;
 
-pub fn router(server: Arc<Server>, access: Arc<Access>) -> Router {
+pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Router {
     let completion = |api| {
         post(move |State(server): Shared, request| {
             complete(server, request, move |server, body| openai::prepare(server, api, body))
@@ -43,6 +43,7 @@ pub fn router(server: Arc<Server>, access: Arc<Access>) -> Router {
         .route("/slots", report(status::slots))
         .route("/metrics", get(metrics))
         .route_layer(from_fn_with_state(access.clone(), require_key))
+        .route("/", page.route())
         .route("/health", report(|_| json!({"status": "ok"})))
         .route("/v1/health", report(|_| json!({"status": "ok"})))
         .route("/models", report(status::models))

@@ -28,7 +28,7 @@ const BESIDE_ITS_LAYER: &str = "a layer's cache is always where the layer is";
 const THREADS: &str = "--threads sets the only pool, whose threads the system places";
 const ONE_LOG: &str = "the log has one level and one format";
 const LOADING: &str = "experts on the host stay mapped, and all else is copied";
-const NO_PAGE: &str = "there is no web page";
+const PLAIN_PAGE: &str = "the chat page has no configuration, and connects to nothing but this server";
 const NO_TOOLS: &str = "the server runs no tools of its own";
 const TEXT_ONLY: &str = "models take text only";
 const GENERATES: &str = "models only generate text";
@@ -182,10 +182,10 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("reuse-port", Nothing, Refused("a port has one server")),
     ("cors-methods cors-headers", Value, NoEffect(CORS)),
     ("cors-credentials no-cors-credentials", Nothing, NoEffect("the server uses no cookies")),
-    ("ui webui no-ui no-webui no-ui-mcp-proxy no-webui-mcp-proxy", Nothing, NoEffect(NO_PAGE)),
-    ("ui-config webui-config ui-config-file webui-config-file", Value, NoEffect(NO_PAGE)),
-    ("ui-mcp-proxy webui-mcp-proxy ui-mcp-proxy-allow-private-urls connect", Nothing, Refused(NO_PAGE)),
-    ("connect-code", Value, Refused(NO_PAGE)),
+    ("no-ui-mcp-proxy no-webui-mcp-proxy", Nothing, NoEffect(PLAIN_PAGE)),
+    ("ui-config webui-config ui-config-file webui-config-file", Value, NoEffect(PLAIN_PAGE)),
+    ("ui-mcp-proxy webui-mcp-proxy ui-mcp-proxy-allow-private-urls connect", Nothing, Refused(PLAIN_PAGE)),
+    ("connect-code", Value, Refused(PLAIN_PAGE)),
     ("tools tools-runtime mcp-servers-config mcp-servers-json", Value, Refused(NO_TOOLS)),
     ("agent", Nothing, Refused(NO_TOOLS)),
     ("no-agent allow-unauthenticated-tools", Nothing, NoEffect(NO_TOOLS)),

@@ -24,7 +24,7 @@ use crate::global::Global;
 use crate::interrupt::Interrupt;
 use crate::log;
 use crate::sampling::SamplingFlags;
-use crate::server::{self, AccessFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts};
+use crate::server::{self, AccessFlags, PageFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts};
 
 #[derive(Args)]
 #[command(args_override_self = true, version, display_name = "lanefuse")]
@@ -37,6 +37,8 @@ pub struct Serve {
     port: u16,
     #[command(flatten)]
     access: AccessFlags,
+    #[command(flatten)]
+    page: PageFlags,
     /// The seconds that a client may be silent within a request, or between two [default: 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     timeout: Option<u32>,
@@ -120,7 +122,8 @@ impl Serve {
         opened.run(budget, |scheduler| {
             server.publish(scheduler);
             let interrupt = Interrupt::catch("stopping after this step")?;
-            let http = server::listen(listener, server::router(server.clone(), Arc::new(access)), server.timeouts)?;
+            let router = server::router(server.clone(), Arc::new(access), &self.page);
+            let http = server::listen(listener, router, server.timeouts)?;
             tracing::info!(
                 "listening on http://{address} ({} slots of up to {} tokens)",
                 budget.slots,

@@ -34,7 +34,7 @@ const VARIABLES: &str = "BATCH batch-size, CHECKPOINT_MIN_SPACING_NT checkpoint-
     SPEC_DRAFT_HF_REPO hf-repo-draft, THINK reasoning-format, THINK_BUDGET reasoning-budget, \
     THINK_BUDGET_MESSAGE reasoning-budget-message, UBATCH ubatch-size";
 
-const NO_FILES: &str = "the server has no web page, and serves no files";
+const NO_FILES: &str = "the server has its own chat page, and serves no files";
 
 fn look_up(table: &'static str, key: &str) -> Option<&'static str> {
     table.split(", ").filter_map(|entry| entry.split_once(' ')).find(|(known, _)| *known == key).map(|(_, flag)| flag)

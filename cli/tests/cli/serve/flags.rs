@@ -20,7 +20,7 @@ fn its_command_lines_start_the_server() {
         ("-m . --reasoning-budget 99", "--reasoning-budget 99 is not supported"),
         ("-m . --ssl-key-file key", "--ssl-key-file is not supported"),
         ("-m . -ot attn=CPU", "--override-tensor attn=CPU is not supported"),
-        ("-m . --path ./public", "--path ./public is not supported: the server has no web page"),
+        ("-m . --path ./public", "--path ./public is not supported: the server has its own chat page"),
         ("-m . --path=public", "--path public is not supported"),
         ("-m . -hfx a", "there is no flag -hfx"),
         ("-hf a/b:Q8_0 -hff m.gguf", "model \"a/b:m.gguf\""),
@@ -64,7 +64,7 @@ fn a_flag_outranks_the_variable_for_its_opposite() {
     let variables = [("CONTEXT_SHIFT", "1"), ("JINJA", "0"), ("KV_OFFLOAD", "0"), ("UI_MCP_PROXY", "1")];
     let server = Server::start(command.envs(variables.map(|(name, value)| (format!("LLAMA_ARG_{name}"), value))));
     assert!(server.log.contains("LLAMA_ARG_JINJA stands for --no-jinja"), "{}", server.log);
-    refused(command.env("LLAMA_ARG_STATIC_PATH", "public"), &["LLAMA_ARG_STATIC_PATH is not supported", "no web page"]);
+    refused(command.env("LLAMA_ARG_STATIC_PATH", "public"), &["LLAMA_ARG_STATIC_PATH is not supported", "no files"]);
 }
 
 #[test]
