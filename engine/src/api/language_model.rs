@@ -58,6 +58,7 @@ impl ModelOptions {
             devices: Devices::one(device),
             folder,
             adapter,
+            switchable: Vec::new(),
             draft: None,
             options: ServingOptions::new(device),
         };

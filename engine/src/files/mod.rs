@@ -10,6 +10,7 @@ mod lora_targets;
 mod pooling;
 mod sampling;
 mod side_files;
+mod switchable;
 
 pub use adapter::{Adapter, LoraWeights};
 pub use folder::ModelFolder;
@@ -18,3 +19,4 @@ pub(crate) use lora_targets::ExpertTarget;
 pub use pooling::Pooling;
 pub use sampling::SamplingDefaults;
 pub use side_files::SideFiles;
+pub use switchable::SwitchableAdapter;

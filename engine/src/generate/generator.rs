@@ -2,7 +2,7 @@
 
 use super::paged::{Feed, PagedModel};
 use super::sampler::draw_tokens;
-use super::{Layout, Sampler};
+use super::{AdapterChoice, Layout, Sampler};
 use crate::model::Model;
 use crate::{Error, Result};
 
@@ -36,7 +36,7 @@ impl<'a> Generator<'a> {
             return Err(Error::Setting(format!("the text has {length} tokens, and must have 1 to {context}")));
         }
         // The last token always runs, for its logits.
-        self.forget_after(self.paged.shared(0, &tokens[..length - 1]));
+        self.forget_after(self.paged.shared(0, &tokens[..length - 1], &AdapterChoice::default()));
         loop {
             let start = self.paged.held(0);
             let end = length.min(start + self.layout.prompt_chunk);

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::AdapterChoice;
 use super::state_checkpoints::StateCheckpoints;
 use crate::model::Saved;
 
 pub struct Conversation {
     pub tokens: Vec<u32>,
+    pub adapters: AdapterChoice,
     pub pages: Saved,
     pub checkpoints: StateCheckpoints,
 }
@@ -44,16 +46,24 @@ impl HostPromptCache {
     }
 
     pub fn add(&mut self, conversation: Conversation) {
-        self.conversations.retain(|earlier| !conversation.tokens.starts_with(&earlier.tokens));
+        let Conversation { tokens, adapters, .. } = &conversation;
+        self.conversations.retain(|earlier| earlier.adapters != *adapters || !tokens.starts_with(&earlier.tokens));
         self.conversations.push_back(Arc::new(conversation));
         self.make_room(0);
     }
 
-    /// The conversation that gives the most of `tokens`, if that is more than `known`, and how many. It leaves, unless
-    /// `tokens` share only the lesser part of it.
-    pub fn find(&mut self, tokens: &[u32], known: usize) -> Option<(Arc<Conversation>, usize)> {
+    /// The conversation with these `adapters` that gives the most of `tokens`, if that is more than `known`, and how many.
+    /// It leaves, unless `tokens` share only the lesser part of it.
+    pub fn find(
+        &mut self,
+        tokens: &[u32],
+        adapters: &AdapterChoice,
+        known: usize,
+    ) -> Option<(Arc<Conversation>, usize)> {
         let reach = |conversation: &Arc<Conversation>| {
-            conversation.checkpoints.reach(common_start(&conversation.tokens, tokens))
+            let shared =
+                if conversation.adapters == *adapters { common_start(&conversation.tokens, tokens) } else { 0 };
+            conversation.checkpoints.reach(shared)
         };
         let (length, at) = self.conversations.iter().map(reach).zip(0..).max().filter(|&(length, _)| length > known)?;
         let conversation = self.conversations.remove(at)?;

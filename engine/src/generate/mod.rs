@@ -1,5 +1,6 @@
 //! Continues many sequences at once: requests go into a [`Scheduler`], and each of its steps gives [`Event`]s.
 
+mod adapter_choice;
 mod batch;
 mod constraint;
 mod draft;
@@ -21,6 +22,7 @@ mod task;
 
 use std::time::Duration;
 
+pub use adapter_choice::AdapterChoice;
 pub use batch::{Answer, Answering};
 pub use constraint::{Constraint, Vocabulary};
 pub use draft::check_draft_tokens;
@@ -68,6 +70,8 @@ pub struct Request {
     pub readout: Option<Readout>,
     /// Whether the start of the prompt may come from the cache.
     pub reuse_cache: bool,
+    /// Those of the model's switchable adapters that it uses.
+    pub adapters: AdapterChoice,
 }
 
 impl Request {
@@ -86,6 +90,7 @@ impl Request {
             constraint: None,
             readout: None,
             reuse_cache: true,
+            adapters: AdapterChoice::default(),
         }
     }
 

@@ -1,10 +1,11 @@
 //! A model and its cache, whose pages are shared out among slots.
 //!
 //! A slot keeps its tokens after its request ends, and is swapped out to the host when its pages are needed. Slots
-//! with a common prefix share pages. A shared page is full, and never gets other tokens.
+//! with a common prefix and the same adapters share pages. A shared page is full, and never gets other tokens.
 
 use lanefuse::{PAGE_TOKENS, Tensor};
 
+use super::AdapterChoice;
 use super::host_prompt_cache::{Conversation, HostPromptCache, common_start};
 use super::layout::{HostCacheLimits, Layout};
 use super::state_checkpoints::StateCheckpoints;
@@ -35,6 +36,8 @@ pub struct PagedModel<'a> {
 struct Held {
     /// Those that the pages and the state hold.
     tokens: Vec<u32>,
+    /// What they were computed with, and the next ones will be.
+    adapters: AdapterChoice,
     pages: Vec<u32>,
     checkpoints: StateCheckpoints,
     /// The lengths that should stay within reach, in order.
@@ -77,9 +80,10 @@ impl<'a> PagedModel<'a> {
         self.slots[slot].tokens.len()
     }
 
-    /// How many of `tokens` the slot's own start with.
-    pub fn shared(&self, slot: usize, tokens: &[u32]) -> usize {
-        common_start(&self.slots[slot].tokens, tokens)
+    /// How many of `tokens` the slot's own start with. None count if those were computed with other adapters.
+    pub fn shared(&self, slot: usize, tokens: &[u32], adapters: &AdapterChoice) -> usize {
+        let held = &self.slots[slot];
+        if held.adapters == *adapters { common_start(&held.tokens, tokens) } else { 0 }
     }
 
     /// Whether accepted draft tokens have to be fed again.
@@ -91,14 +95,15 @@ impl<'a> PagedModel<'a> {
         self.prompt_cache.bytes()
     }
 
-    /// Gives the slot the longest prefix of `tokens` that any slot or swapped-out conversation has cached, in place of
-    /// what it held. `idle` slots give up pages for it. After an error the slot holds a shorter prefix.
-    pub fn adopt(&mut self, slot: usize, tokens: &[u32], idle: &[usize]) -> Result<()> {
-        let reach = |donor: usize| self.slots[donor].checkpoints.reach(self.shared(donor, tokens));
+    /// Gives the slot the longest prefix of `tokens` that any slot or swapped-out conversation has cached with
+    /// `adapters`, in place of what it held. `idle` slots give up pages for it. After an error the slot holds a shorter
+    /// prefix.
+    pub fn adopt(&mut self, slot: usize, tokens: &[u32], adapters: &AdapterChoice, idle: &[usize]) -> Result<()> {
+        let reach = |donor: usize| self.slots[donor].checkpoints.reach(self.shared(donor, tokens, adapters));
         let donors = (0..self.slots.len()).map(|donor| (reach(donor), donor == slot, donor));
         let (length, _, donor) = donors.max().expect("there is a slot");
-        let prompt_cache = self.prompt_cache.find(tokens, length);
-        if 2 * self.shared(slot, tokens) < self.held(slot) {
+        let prompt_cache = self.prompt_cache.find(tokens, adapters, length);
+        if 2 * self.shared(slot, tokens, adapters) < self.held(slot) {
             self.swap_out(slot);
         }
         let adopted = match prompt_cache {
@@ -110,7 +115,7 @@ impl<'a> PagedModel<'a> {
         let (start, held) = (self.held(slot), &mut self.slots[slot]);
         let edits = LIKELY_EDITS.iter().filter_map(|back| (tokens.len() + 1).checked_sub(*back));
         held.marks = [start].into_iter().chain(edits.filter(|&mark| mark > start)).collect();
-        held.may_swap_out = false;
+        (held.adapters, held.may_swap_out) = (adapters.clone(), false);
         if self.host_caches.snapshots == 0 {
             held.marks.clear();
         }
@@ -190,7 +195,8 @@ impl<'a> PagedModel<'a> {
 
     fn run_of<'r>(&'r self, feed: &Feed, tokens: &'r [u32]) -> Run<'r> {
         let (slot, held) = (feed.slot, &self.slots[feed.slot]);
-        Run { slot, pages: &held.pages, cached: held.tokens.len(), tokens, draft_tokens: feed.draft_tokens }
+        let (cached, adapters) = (held.tokens.len(), held.adapters.as_slice());
+        Run { slot, pages: &held.pages, cached, tokens, draft_tokens: feed.draft_tokens, adapters }
     }
 
     fn take_snapshot(&mut self, slot: usize) {
@@ -274,7 +280,7 @@ impl<'a> PagedModel<'a> {
     }
 
     fn try_to_swap_out(&mut self, slot: usize) -> Result<()> {
-        let Held { tokens, pages, checkpoints, .. } = &self.slots[slot];
+        let Held { tokens, adapters, pages, checkpoints, .. } = &self.slots[slot];
         let pages = &pages[..tokens.len().div_ceil(PAGE_TOKENS)];
         let (page_bytes, state_bytes) = (self.cache.page_bytes()?, self.snapshotter.state_bytes());
         let bytes = size_of_val(&tokens[..]) + pages.len() * page_bytes + state_bytes + checkpoints.bytes();
@@ -283,6 +289,7 @@ impl<'a> PagedModel<'a> {
             let checkpoints = checkpoints.detached(&mut self.snapshotter, slot, tokens.len(), tokens.len());
             self.prompt_cache.add(Conversation {
                 tokens: tokens.clone(),
+                adapters: adapters.clone(),
                 pages: self.cache.save_pages(pages)?,
                 checkpoints,
             });

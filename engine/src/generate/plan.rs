@@ -142,17 +142,20 @@ impl Service<'_> {
     }
 
     /// Runs passes at the end of a full context: every slot's reply, with prompts of several lengths in the first's place.
+    /// Each uses all switchable adapters.
     fn rehearse(&self, model: &Model, cache: &Cache, has_readouts: bool) -> Result<()> {
         let Layout { slots, context, prompt_chunk, .. } = self.layout;
         let (pages, tokens) = (vec![0; context.div_ceil(PAGE_TOKENS)], vec![0; context]);
         let step =
             (if cache.is_recurrent() { longest_step(self.draft_tokens) } else { self.draft_tokens + 1 }).min(context);
+        let adapters = Vec::from_iter((0..model.switchable_adapters()).map(|index| (index, 1.0)));
         let run = |slot, length| Run {
             slot,
             pages: &pages,
             cached: context - length,
             tokens: &tokens[..length],
             draft_tokens: 0,
+            adapters: &adapters,
         };
         let prompts = std::iter::successors(Some(prompt_chunk.min(context)), |length| Some(length / 4));
         let passes = prompts.take_while(|&length| length > step).chain([step]).map(|first| (slots, first));

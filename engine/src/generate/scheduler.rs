@@ -14,7 +14,7 @@ use super::readout::run_and_read;
 use super::sampler::draw_tokens;
 use super::speculation::{Allowance, Speculation, Speculator};
 use super::task::Task;
-use super::{Event, Finish, Outcome, Request, RequestId, Timings};
+use super::{AdapterChoice, Event, Finish, Outcome, Request, RequestId, Timings};
 use crate::model::Model;
 use crate::text::Tokenizer;
 use crate::{Error, Result};
@@ -114,6 +114,7 @@ impl<'a> Scheduler<'a> {
     /// Queues a request, or refuses it at once.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.layout.context, self.target.model.config().vocabulary)?;
+        request.adapters.check(self.target.model.switchable_adapters())?;
         self.submitted += 1;
         self.waiting.push_back((RequestId(self.submitted), request));
         Ok(RequestId(self.submitted))
@@ -179,8 +180,11 @@ impl<'a> Scheduler<'a> {
             && let Some((id, request)) = self.waiting.pop_front()
         {
             // A conversation goes on in its own slot. Anything else replaces what was unused for longest.
-            let shared =
-                self.idle.iter().enumerate().map(|(at, &slot)| (self.target.shared(slot, &request.prompt), at));
+            let shared = self
+                .idle
+                .iter()
+                .enumerate()
+                .map(|(at, &slot)| (self.target.shared(slot, &request.prompt, &request.adapters), at));
             let own = shared.filter(|&(shared, at)| 2 * shared > self.target.held(self.idle[at])).max();
             let slot = self.idle.remove(own.map_or(0, |(_, at)| at));
             self.tasks.push(Task::new(id, slot, request, self.tokenizer, self.layout.context));
@@ -204,8 +208,10 @@ impl<'a> Scheduler<'a> {
                 }
                 // This is put off until now, when the prompts before it are in the cache.
                 let reusable = task.reusable();
-                for paged in std::iter::once(&mut self.target).chain(self.speculator.cache()) {
-                    if let Err(error) = paged.adopt(slot, reusable, &self.idle) {
+                // A draft model has no adapters.
+                let drafted = self.speculator.cache().map(|paged| (paged, AdapterChoice::default()));
+                for (paged, adapters) in std::iter::once((&mut self.target, task.adapters.clone())).chain(drafted) {
+                    if let Err(error) = paged.adopt(slot, reusable, &adapters, &self.idle) {
                         tracing::warn!("reading a prompt again, since its cache could not be copied: {error}");
                     }
                 }
@@ -244,7 +250,8 @@ impl<'a> Scheduler<'a> {
         let task = &self.tasks[index];
         let shareable = task.tokens.len() - 1;
         let is_reading = |earlier: &Task| {
-            earlier.tokens == task.tokens && self.target.shared(earlier.slot, &task.tokens) < shareable
+            let is_twin = earlier.tokens == task.tokens && earlier.adapters == task.adapters;
+            is_twin && self.target.shared(earlier.slot, &task.tokens, &task.adapters) < shareable
         };
         task.phase_start.is_none() && task.reusable().len() == shareable && self.tasks[..index].iter().any(is_reading)
     }

@@ -6,7 +6,7 @@ use lanefuse::Tensor;
 
 use super::readout::Reader;
 use super::sampler::draw_tokens;
-use super::{Constraint, Finish, LineLimits, Logprobs, Request, RequestId, Sampler, Timings, Token};
+use super::{AdapterChoice, Constraint, Finish, LineLimits, Logprobs, Request, RequestId, Sampler, Timings, Token};
 use crate::reply::MARKS;
 use crate::text::{StopStrings, StreamDecoder, Tokenizer};
 use crate::{Error, Result};
@@ -18,6 +18,7 @@ pub struct Task<'a> {
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
     pub reader: Reader,
+    pub adapters: AdapterChoice,
     pub timings: Timings,
     /// When the prompt's turn came, and later when the first token did.
     pub phase_start: Option<Instant>,
@@ -50,6 +51,7 @@ impl<'a> Task<'a> {
             logprobs,
             constraint,
             reuse_cache,
+            adapters,
         } = request;
         Self {
             id,
@@ -59,6 +61,7 @@ impl<'a> Task<'a> {
             tokens: prompt,
             sampler,
             reuse_cache,
+            adapters,
             timings: Timings::default(),
             phase_start: None,
             max_tokens,

@@ -101,7 +101,15 @@ impl Models {
 
     fn blueprint<'a>(&'a self, positions: usize, source: Source<'a>) -> Blueprint<'a> {
         let (config, lora) = (self.folder.config(), self.adapter.as_ref().map(Lora::Saved));
-        Blueprint { config, dtype: self.options.dtype, positions, source, lora, gradients: Gradients::None }
+        Blueprint {
+            config,
+            dtype: self.options.dtype,
+            positions,
+            source,
+            lora,
+            switchable: &[],
+            gradients: Gradients::None,
+        }
     }
 }
 

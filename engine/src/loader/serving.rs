@@ -8,7 +8,7 @@ use lanefuse::{CacheType, DType, Device};
 use super::CacheBudget;
 use super::serving_fit::Setup;
 use crate::devices::{Devices, Layers, Room};
-use crate::files::{Adapter, ModelFolder};
+use crate::files::{Adapter, ModelFolder, SwitchableAdapter};
 use crate::generate::{Layout, Scheduler, ServingPlan, Share, Speculation};
 use crate::hub::Quantisation;
 use crate::model::{Blueprint, Lora, Model, Portion, Source, Split};
@@ -83,6 +83,8 @@ pub struct Models {
     pub folder: ModelFolder,
     /// Its adapter.
     pub adapter: Option<Adapter>,
+    /// The adapters that each request chooses among.
+    pub switchable: Vec<SwitchableAdapter>,
     /// The draft model.
     pub draft: Option<ModelFolder>,
     /// How they run.
@@ -101,7 +103,8 @@ impl Models {
         let draft = self.draft.as_ref().map(|draft| (draft.config(), draft_split));
         let (config, lora) = (self.folder.config(), self.adapter.as_ref().map(Lora::Saved));
         let (split, draft_tokens) = (split.unwrap_or_default(), if self.speculates() { most } else { 0 });
-        Setup { room, config, lora, split, draft, draft_tokens, dtype, cache_types, prompt_chunk, budget }
+        let switchable = &self.switchable;
+        Setup { room, config, lora, switchable, split, draft, draft_tokens, dtype, cache_types, prompt_chunk, budget }
     }
 
     /// The devices to use, and the memory plan and cache layout for the options as given. Spare cards come before the CPU,

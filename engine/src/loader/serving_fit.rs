@@ -5,7 +5,7 @@ use lanefuse::{CacheType, DType, QuantType};
 use super::CacheBudget;
 use crate::architecture::ModelConfig;
 use crate::devices::{Room, split_change};
-use crate::files::ModelFolder;
+use crate::files::{ModelFolder, SwitchableAdapter};
 use crate::generate::{Layout, Service, ServingPlan};
 use crate::hub::Quantisation;
 use crate::model::{Blueprint, Gradients, Lora, Portion, Source, Split};
@@ -25,6 +25,7 @@ pub struct Setup<'a> {
     pub room: &'a Room,
     pub config: &'a ModelConfig,
     pub lora: Option<Lora<'a>>,
+    pub switchable: &'a [SwitchableAdapter],
     pub split: Split,
     pub draft: Option<(&'a ModelConfig, Split)>,
     pub draft_tokens: usize,
@@ -38,11 +39,12 @@ impl<'a> Setup<'a> {
     pub fn service(&self) -> Service<'a> {
         let Self { draft_tokens, dtype, cache_types, prompt_chunk, budget, .. } = *self;
         let (positions, source, gradients) = (budget.context(), Source::Blank, Gradients::None);
-        let blueprint = |config, lora| Blueprint { config, dtype, positions, source, lora, gradients };
+        let blueprint =
+            |config, lora, switchable| Blueprint { config, dtype, positions, source, lora, switchable, gradients };
         let (slots, capacity, host_caches) = (budget.slots, budget.capacity(), budget.host_caches);
         Service {
-            target: (blueprint(self.config, self.lora), self.split),
-            draft: self.draft.map(|(config, split)| (blueprint(config, None), split)),
+            target: (blueprint(self.config, self.lora, self.switchable), self.split),
+            draft: self.draft.map(|(config, split)| (blueprint(config, None, &[]), split)),
             draft_tokens,
             has_readouts: budget.has_readouts,
             layout: Layout { slots, context: positions, capacity, prompt_chunk, cache_types, host_caches },

@@ -3,7 +3,7 @@
 use lanefuse::DType;
 
 use crate::architecture::ModelConfig;
-use crate::files::{Adapter, LoraConfig};
+use crate::files::{Adapter, LoraConfig, SwitchableAdapter};
 use crate::formats::Weights;
 
 /// All that it takes to make a model.
@@ -19,6 +19,8 @@ pub struct Blueprint<'a> {
     pub source: Source<'a>,
     /// Its adapters. With them, the weights are not trained.
     pub lora: Option<Lora<'a>>,
+    /// The adapters that each run of an inference pass chooses among.
+    pub switchable: &'a [SwitchableAdapter],
     /// Whether it can be trained.
     pub gradients: Gradients,
 }

@@ -45,12 +45,16 @@ impl Dense {
 
     /// Its weights, if it has nothing but two quantised matrices.
     pub fn quantised(&self) -> Option<GatedWeights<'_>> {
-        Some(GatedWeights { gates: self.gate_up.bare_quantised()?, ups: None, downs: self.down.bare_quantised()? })
+        Some(GatedWeights {
+            gates: self.gate_up.bare_quantised(None)?,
+            ups: None,
+            downs: self.down.bare_quantised(None)?,
+        })
     }
 
     pub fn record(&self, input: NormedInput, pass: &Pass) -> Result<Record> {
         let is_decoding = !pass.is_training() && input.input.shape()[0] == 1;
-        let Some(matrix) = self.gate_up.bare_quantised().filter(|_| is_decoding) else {
+        let Some(matrix) = self.gate_up.bare_quantised(Some(pass)).filter(|_| is_decoding) else {
             return self.activate(self.gate_up.forward_normed(input, pass)?, pass);
         };
         let gated = empty_like(input.input, &[1, matrix.rows() / 2])?;

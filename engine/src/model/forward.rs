@@ -1,9 +1,10 @@
 //! Forward and backward passes over whole rows, and inference with a KV cache.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use lanefuse::internal::ops::scale;
-use lanefuse::internal::{Span, run_pass};
+use lanefuse::internal::{LoraRows, Span, run_pass};
 use lanefuse::{DType, Device, Embedding, Sequences, Tensor};
 
 use super::cache::{Cache, Run};
@@ -204,7 +205,13 @@ impl Model {
         let positions: Vec<u32> = runs.iter().flat_map(|run| run.positions().map(|at| at as u32)).collect();
         let spans = Vec::from_iter(runs.iter().map(Run::span));
         let metadata = cache.attention_metadata(device, runs, &mut indices);
-        self.pass(device, indices, &positions, &spans, Mixing::Cached(metadata.into()), Mode::Inference.into())
+        let mut pass =
+            self.pass(device, indices, &positions, &spans, Mixing::Cached(metadata.into()), Mode::Inference.into())?;
+        if runs.iter().any(|run| !run.adapters.is_empty()) {
+            let choices = runs.iter().map(|run| (run.tokens.len(), run.adapters));
+            pass.lora_rows = Some(Arc::new(LoraRows::new(device, choices)?));
+        }
+        Ok(pass)
     }
 
     /// Moves `input` to the pass's device, and runs it through `layers`.

@@ -1,7 +1,9 @@
 //! A linear layer: one or several projections of the same input, with their biases and adapters.
 
-use lanefuse::internal::NormedInput;
+use std::sync::Arc;
+
 use lanefuse::internal::ops::column_sum;
+use lanefuse::internal::{LoraBank, LoraRows, NormedInput};
 use lanefuse::{QuantMatrix, Tensor};
 
 use super::builder::Builder;
@@ -20,12 +22,14 @@ pub struct Linear {
     outputs: usize,
     bias: Option<Weight>,
     adapter: Option<lora::Adapter>,
+    switchable: Option<LoraBank>,
 }
 
 pub struct Record {
     /// Gone once nothing needs it any more.
     input: Option<Tensor>,
     adapter: Option<lora::Record>,
+    lora_rows: Option<Arc<LoraRows>>,
 }
 
 impl Record {
@@ -62,7 +66,8 @@ impl Linear {
         }
         let biases = Vec::from_iter(ids.iter().map(|id| id.bias()));
         let bias = projections[0].bias.then(|| builder.weight(&biases)).transpose()?;
-        Ok(Self { matrices, inputs: projections[0].inputs, outputs, bias, adapter: builder.adapter(&projections)? })
+        let (adapter, switchable) = (builder.adapter(&projections)?, lora::switchable::bank(builder, &projections)?);
+        Ok(Self { matrices, inputs: projections[0].inputs, outputs, bias, adapter, switchable })
     }
 
     /// For weights whose columns have a delta net's value heads in GGUF's order. Its input, and its adapter, keep
@@ -79,12 +84,13 @@ impl Linear {
     pub fn record(&self, input: Tensor, pass: &Pass) -> Result<Record> {
         let adapter = self.adapter.as_ref().filter(|_| pass.options.uses_adapters);
         let adapter = adapter.map(|adapter| adapter.record(&input, pass.options.mode.noise())).transpose()?;
-        Ok(Record { input: Some(input), adapter })
+        Ok(Record { input: Some(input), adapter, lora_rows: pass.lora_rows.clone() })
     }
 
     pub fn output(&self, record: &Record, residual: Option<&Tensor>) -> Result<Tensor> {
         let input = record.input.as_ref().expect("the input is dropped only after the output is computed");
-        let output = aligned_rows(input, self.outputs)?;
+        let padded = aligned_rows(input, self.outputs.next_multiple_of(8))?;
+        let output = padded.narrow(1, 0, self.outputs)?;
         for (first, matrix) in &self.matrices {
             let [bias, residual] = [self.bias(), residual].map(|all| all.map(|all| columns(all, *first, matrix)));
             let (bias, residual) = (bias.transpose()?, residual.transpose()?);
@@ -92,6 +98,9 @@ impl Linear {
         }
         if let Some((adapter, record)) = self.adapter.as_ref().zip(record.adapter.as_ref()) {
             adapter.add_to(record, &output)?;
+        }
+        if let Some((bank, rows)) = self.switchable.as_ref().zip(record.lora_rows.as_ref()) {
+            bank.add_to(rows, input, &padded)?;
         }
         Ok(output)
     }
@@ -106,7 +115,7 @@ impl Linear {
     /// While one token is decoded, quantised weights apply the norm themselves, which saves a launch.
     pub fn forward_normed(&self, mut normed: NormedInput, pass: &Pass) -> Result<(Tensor, Record)> {
         let all_quantised = self.matrices.iter().all(|(_, matrix)| matrix.quantised().is_some());
-        if !normed.can_fuse() || self.adapter.is_some() || !all_quantised {
+        if !normed.can_fuse() || self.is_adapted(Some(pass)) || !all_quantised {
             return self.forward(normed.compute()?, pass, None);
         }
         let output = aligned_rows(normed.input, self.outputs)?;
@@ -116,15 +125,19 @@ impl Linear {
             quantised.apply_normed(normed, bias.as_ref(), &out)?;
             normed.post_norm = None;
         }
-        Ok((output, Record { input: None, adapter: None }))
+        Ok((output, Record { input: None, adapter: None, lora_rows: None }))
     }
 
-    /// Its weights, if they are one quantised matrix and it has nothing else.
-    pub fn bare_quantised(&self) -> Option<&QuantMatrix> {
-        match (&self.matrices[..], &self.bias, &self.adapter) {
-            ([(_, matrix)], None, None) => matrix.quantised(),
+    /// Its weights, if they are one quantised matrix and it uses nothing else in `pass`, or without that in any pass.
+    pub fn bare_quantised(&self, pass: Option<&Pass>) -> Option<&QuantMatrix> {
+        match (&self.matrices[..], &self.bias) {
+            ([(_, matrix)], None) if !self.is_adapted(pass) => matrix.quantised(),
             _ => None,
         }
+    }
+
+    fn is_adapted(&self, pass: Option<&Pass>) -> bool {
+        self.adapter.is_some() || (self.switchable.is_some() && pass.is_none_or(|pass| pass.lora_rows.is_some()))
     }
 
     fn bias(&self) -> Option<&Tensor> {

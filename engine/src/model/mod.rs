@@ -65,6 +65,7 @@ pub struct Model {
     layers: Vec<Layer>,
     head: Head,
     split: Split,
+    switchable: usize,
 }
 
 /// The size of a model's weights, by where they are.
@@ -137,8 +138,20 @@ impl Model {
         let stages = Vec::from_iter(builders.into_iter().map(|builder| builder.stage));
         let mut trained = Vec::from_iter(stages.iter().flat_map(Stage::trained_weights).cloned());
         trained.sort_by_key(|weight| weight.group);
-        let config = config.clone();
-        let model = Self { config, stages, trained, dtype, positions, embedding, layer_inputs, layers, head, split };
+        let (config, switchable) = (config.clone(), blueprint.switchable.len());
+        let model = Self {
+            config,
+            stages,
+            trained,
+            dtype,
+            positions,
+            embedding,
+            layer_inputs,
+            layers,
+            head,
+            split,
+            switchable,
+        };
         model.weights_changed()?;
         Ok(model)
     }
@@ -199,6 +212,11 @@ impl Model {
     /// The type of its activations, and of its weights that are not quantised.
     pub fn dtype(&self) -> DType {
         self.dtype
+    }
+
+    /// How many adapters a run may choose among.
+    pub fn switchable_adapters(&self) -> usize {
+        self.switchable
     }
 
     /// The weights that training changes: the adapters' if there are any. A split does not change their order.

@@ -1,8 +1,9 @@
 //! What all layers share while some tokens go through them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use lanefuse::internal::{Span, Spans};
+use lanefuse::internal::{LoraRows, Span, Spans};
 use lanefuse::{Device, Sequences, Tensor};
 
 use super::cache::AttentionMetadata;
@@ -84,6 +85,8 @@ pub struct Pass<'a> {
     pub layer_inputs: Option<Tensor>,
     /// Only whole sequences need these. Other passes find them in the cache.
     pub shared_keys: SharedKeys,
+    /// The switchable adapters of each token, if any token has one.
+    pub lora_rows: Option<Arc<LoraRows>>,
     indices: Tensor,
 }
 
@@ -99,7 +102,8 @@ impl<'a> Pass<'a> {
         let own = indices.add(positions.iter().copied());
         let (spans, indices) = Spans::with_indices(device, spans, &indices.0)?;
         let positions = indices.narrow(0, own.start, own.len())?;
-        Ok(Self { positions, mixing, options, spans, layer_inputs: None, shared_keys: SharedKeys::default(), indices })
+        let (layer_inputs, shared_keys, lora_rows) = Default::default();
+        Ok(Self { positions, mixing, options, spans, layer_inputs, shared_keys, lora_rows, indices })
     }
 
     pub fn is_training(&self) -> bool {

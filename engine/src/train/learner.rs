@@ -146,7 +146,7 @@ impl Learner {
         let is_sharded = settings.shard && settings.world_size > 1;
         let gradients = if settings.fused_backward || is_sharded { Gradients::OneLayer } else { Gradients::Whole };
         let (dtype, lora) = (settings.dtype.into(), adapter.or(recipe.adapter).map(Lora::Saved).or(fresh));
-        let blueprint = Blueprint { config, dtype, positions: longest_row, source, lora, gradients };
+        let blueprint = Blueprint { config, dtype, positions: longest_row, source, lora, switchable: &[], gradients };
         let model = Model::over(portions, blueprint, Split::default())?;
 
         let algorithm: Algorithm = match settings.optim {

@@ -17,8 +17,15 @@ fn model() -> Model {
     let folder = TempDir::new().unwrap();
     let saved = write_model(folder.path(), json!({}), 1);
     let (config, source) = (saved.config(), Source::Saved(&saved.weights().unwrap()));
-    let blueprint =
-        Blueprint { config, dtype: DType::F32, positions: CONTEXT, source, lora: None, gradients: Gradients::None };
+    let blueprint = Blueprint {
+        config,
+        dtype: DType::F32,
+        positions: CONTEXT,
+        source,
+        lora: None,
+        switchable: &[],
+        gradients: Gradients::None,
+    };
     Model::new(&Device::cpu(), blueprint).unwrap()
 }
 

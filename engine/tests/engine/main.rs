@@ -28,6 +28,7 @@ mod rope;
 mod scheduler;
 mod spare_cards;
 mod states;
+mod switchable;
 mod templates;
 mod text;
 mod tiny_model;

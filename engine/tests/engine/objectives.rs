@@ -19,7 +19,15 @@ fn with_blueprint(test: impl FnOnce(Blueprint)) {
     let folder = TempDir::new().unwrap();
     let model = write_model(folder.path(), json!({}), 1);
     let (config, source) = (model.config(), Source::Saved(&model.weights().unwrap()));
-    test(Blueprint { config, dtype: DType::F32, positions: 32, source, lora: None, gradients: Gradients::Whole });
+    test(Blueprint {
+        config,
+        dtype: DType::F32,
+        positions: 32,
+        source,
+        lora: None,
+        switchable: &[],
+        gradients: Gradients::Whole,
+    });
 }
 
 fn output_for(model: &Model, row: &Example) -> Tensor {

@@ -37,7 +37,8 @@ pub fn model_on(device: &Device, dtype: DType, changes: Value, seed: u64) -> Mod
     write_json(folder.path().join("config.json"), &with(with(config(), shape), changes));
     let config = &ModelConfig::read(&folder.path().join("config.json")).unwrap();
     let (source, gradients) = (Source::Random(seed), Gradients::None);
-    Model::new(device, Blueprint { config, dtype, positions: CONTEXT, source, lora: None, gradients }).unwrap()
+    Model::new(device, Blueprint { config, dtype, positions: CONTEXT, source, lora: None, switchable: &[], gradients })
+        .unwrap()
 }
 
 #[derive(Debug, Default)]

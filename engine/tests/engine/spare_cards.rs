@@ -38,7 +38,14 @@ fn serving_takes_as_few_cards_as_it_needs() {
             memory: None,
         };
         let devices = three_cards().assuming(Some(megabytes * 1_000_000));
-        let models = Models { devices, folder: deep_model(&folder), adapter: None, draft: None, options };
+        let models = Models {
+            devices,
+            folder: deep_model(&folder),
+            adapter: None,
+            switchable: Vec::new(),
+            draft: None,
+            options,
+        };
         let (room, plan, _) = models.plan(budget).unwrap();
         assert_eq!((plan.devices.len(), room.holds(&plan.needs())), (cards, fits), "{plan:?}");
         assert_eq!((room.main().name(), plan.host.layers), ("sim:gfx1201", 0));

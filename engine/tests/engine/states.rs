@@ -20,7 +20,7 @@ pub fn sliding() -> Value {
 }
 
 /// With inputs for each layer, and two wide layers that attend to the keys and values of the first two.
-fn sharing() -> Value {
+pub fn sharing() -> Value {
     let changes = json!({
         "model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": true,
         "layer_types": (["sliding_attention", "full_attention"].repeat(2)), "attention_k_eq_v": false,

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use lanefuse::DType;
 use lanefuse::internal::Random;
-use lanefuse_engine::files::ModelFolder;
-use lanefuse_engine::formats::{Floats, SHARD_BYTES, TensorSpec, write_model_weights};
+use lanefuse_engine::files::{Adapter, LoraConfig, ModelFolder};
+use lanefuse_engine::formats::{Floats, SHARD_BYTES, TensorSpec, write_model_weights, write_safetensors};
 use serde_json::{Value, json};
 
 /// A character's id is its ASCII code, and the template's three tokens follow.
@@ -56,4 +56,21 @@ pub fn write_model(folder: &Path, changes: Value, seed: u64) -> ModelFolder {
     write_shape(folder, changes);
     let mut random = Random::new(seed);
     write_weights(folder, |name, _| f32::from(name.contains("norm")) + (random.uniform() as f32 - 0.5) / 2.0)
+}
+
+/// Writes a peft adapter with random weights for the model in `base`, which is strong enough to change its replies.
+pub fn write_adapter(folder: &Path, base: &ModelFolder, rank: usize, targets: &[&str], seed: u64) {
+    let (config, mut specs) = (LoraConfig::new(rank, 8.0, 0.0, targets).unwrap(), Vec::new());
+    for of in base.config().all_projections().filter(|of| config.rank_and_scale(&of.module).is_some()) {
+        let shapes = Adapter::tensor_names(&of.module).into_iter().zip([[rank, of.inputs], [of.outputs, rank]]);
+        specs.extend(shapes.map(|(name, shape)| TensorSpec { name, dtype: DType::F32, shape: shape.into() }));
+    }
+    fs::create_dir_all(folder).unwrap();
+    config.write(folder, base.name()).unwrap();
+    let mut random = Random::new(seed);
+    let data = |index: usize| {
+        let values = (0..specs[index].shape.iter().product::<usize>()).map(|_| (random.uniform() as f32 - 0.5) / 2.0);
+        Ok(DType::F32.encode(&Vec::from_iter(values)))
+    };
+    write_safetensors(&folder.join(Adapter::WEIGHTS_FILE), &specs, data).unwrap();
 }

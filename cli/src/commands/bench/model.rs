@@ -117,7 +117,15 @@ impl Model {
         }
         let (config, dtype) = self.types(folder.config(), Float::or_default(self.dtype, &device))?;
         let source = weights.as_ref().map_or(Source::Random(0), Source::Saved);
-        let blueprint = Blueprint { config: &config, dtype, positions, source, lora: None, gradients: Gradients::None };
+        let blueprint = Blueprint {
+            config: &config,
+            dtype,
+            positions,
+            source,
+            lora: None,
+            switchable: &[],
+            gradients: Gradients::None,
+        };
         let split = self.split.split(&config)?.unwrap_or_default();
         let portions = devices.room(None)?.portions;
         let model = model::Model::over(&portions, blueprint, split)?;

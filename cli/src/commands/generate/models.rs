@@ -115,7 +115,7 @@ impl ModelFlags {
             draft_tokens,
             memory: self.memory,
         };
-        Ok(Models { devices, folder, adapter, draft, options })
+        Ok(Models { devices, folder, adapter, switchable: Vec::new(), draft, options })
     }
 
     /// Whether the flags ask for a type of cache or for speculation, which only generating uses.

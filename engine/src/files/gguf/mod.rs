@@ -1,5 +1,6 @@
-//! A model and its tokenizer in a GGUF file.
+//! A model and its tokenizer in a GGUF file, or an adapter in one.
 
+mod adapter;
 mod fused;
 mod origin;
 mod reader;
@@ -9,4 +10,5 @@ mod splitting;
 mod tokenizer;
 pub(crate) mod vocabulary;
 
+pub(super) use adapter::GgufAdapter;
 pub(super) use reader::GgufModel;

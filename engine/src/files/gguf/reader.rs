@@ -175,7 +175,12 @@ fn later_parts(first: &Path, settings: &Settings) -> Result<Vec<PathBuf>, String
 }
 
 /// Adds the tensors of the last of `parts`.
-fn add_tensors(all: &mut BTreeMap<String, Entry>, parts: &[Shard], mut listed: Vec<Listed>, whole: bool) -> Result<()> {
+pub(super) fn add_tensors(
+    all: &mut BTreeMap<String, Entry>,
+    parts: &[Shard],
+    mut listed: Vec<Listed>,
+    whole: bool,
+) -> Result<()> {
     let (shard, mut end) = (parts.len() - 1, 0);
     listed.sort_by_key(|tensor| tensor.start);
     for Listed { name, shape, kind, start } in listed {

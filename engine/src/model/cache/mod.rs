@@ -82,6 +82,8 @@ pub struct Run<'a> {
     pub tokens: &'a [u32],
     /// How many of the last are draft tokens, which a recurrent state does not take in.
     pub draft_tokens: usize,
+    /// The switchable adapters that it uses: each one's index, and a scale.
+    pub adapters: &'a [(usize, f32)],
 }
 
 impl Run<'_> {

@@ -4,6 +4,7 @@
 //! trained in f32, as peft does, and multiplied as a copy in the model's type.
 
 mod experts;
+pub mod switchable;
 mod table;
 
 use std::ops::Range;

@@ -88,6 +88,7 @@ fn tokens_that_stop_before_the_sharing_layers_change_no_logit() {
     let (cache, tokens) = (Cache::new(&model, size).unwrap(), Vec::from_iter(1..=30));
     let pages = [[0], [1], [2]];
     let runs = [0, 1, 2].map(|slot| Run {
+        adapters: &[],
         slot,
         pages: &pages[slot],
         cached: 0,

@@ -52,7 +52,15 @@ pub fn twins(changes: Value) -> (TempDir, [ModelFolder; 2]) {
 }
 
 pub fn blueprint<'a>(config: &'a ModelConfig, source: Source<'a>) -> Blueprint<'a> {
-    Blueprint { config, dtype: DType::F32, positions: 32, source, lora: None, gradients: Gradients::None }
+    Blueprint {
+        config,
+        dtype: DType::F32,
+        positions: 32,
+        source,
+        lora: None,
+        switchable: &[],
+        gradients: Gradients::None,
+    }
 }
 
 pub fn logits(model: &Model, tokens: u32) -> Vec<f32> {
@@ -61,8 +69,14 @@ pub fn logits(model: &Model, tokens: u32) -> Vec<f32> {
             .unwrap(),
         Vec::from_iter(1..=tokens),
     );
-    let run =
-        Run { slot: 0, draft_tokens: 0, pages: &Vec::from_iter(0..cache.pages() as u32), cached: 0, tokens: &tokens };
+    let run = Run {
+        slot: 0,
+        draft_tokens: 0,
+        pages: &Vec::from_iter(0..cache.pages() as u32),
+        cached: 0,
+        tokens: &tokens,
+        adapters: &[],
+    };
     model.infer(&cache, &[run], &Vec::from_iter(0..tokens.len() as u32)).unwrap().to_vec().unwrap()
 }
 
