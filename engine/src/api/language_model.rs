@@ -154,7 +154,8 @@ impl LanguageModel {
         }
         let tokenizer = &self.running.borrow_owner().tokenizer;
         let template = tokenizer.template()?;
-        let prompt = template.render_prompt(&Vec::from_iter(messages.iter().map(|turn| turn.0.clone())).into())?;
+        let conversation = Vec::from_iter(messages.iter().map(|turn| turn.0.clone())).into();
+        let prompt = template.render_history(&conversation, true)?;
         self.start(tokenizer.encode_rendered(&prompt)?, Thinking::after(&prompt, template), options)
     }
 

@@ -7,7 +7,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::reply::{MARKS, Shape};
+use crate::reply::{MARKS, Shape, ThoughtBudget};
 use crate::text::Tokenizer;
 use crate::{Error, Result, cancel};
 
@@ -43,7 +43,7 @@ impl Vocabulary {
     pub fn constraint(&self, grammar: String) -> Result<Constraint> {
         let factory = self.factory()?;
         let matcher = Some(compile(factory, grammar)?);
-        Ok(Constraint { matcher, tokens: factory.tok_env().clone(), is_strict: true })
+        Ok(Constraint { matcher, tokens: factory.tok_env().clone(), is_strict: true, budget: None })
     }
 
     /// What keeps a reply to `shape`, unless any text will do. The reply's own schema is enforced or refused. Of a tool's
@@ -70,6 +70,21 @@ impl Vocabulary {
             }
         }
         outcome
+    }
+
+    /// `constraint`, made to end the thoughts of a reply of this `shape` after so many `tokens`.
+    pub fn limit_thoughts(
+        &self,
+        constraint: Option<Constraint>,
+        shape: &Shape,
+        tokens: usize,
+    ) -> Result<Option<Constraint>> {
+        let Some(format) = shape.thinking.format() else { return Ok(constraint) };
+        let environment = self.factory()?.tok_env();
+        let closing = environment.tok_trie().greedy_tokenize(format.interruption().as_bytes());
+        let any_text = || Constraint { matcher: None, tokens: environment.clone(), is_strict: true, budget: None };
+        let budget = Some(ThoughtBudget::new(shape, tokens, closing));
+        Ok(Some(Constraint { budget, ..constraint.unwrap_or_else(any_text) }))
     }
 
     fn factory(&self) -> Result<&ParserFactory> {
@@ -113,11 +128,12 @@ fn compile(factory: &ParserFactory, grammar: String) -> Result<Matcher> {
 /// A grammar, and how far a reply has come in it.
 #[derive(Clone)]
 pub struct Constraint {
-    /// `None` once it has given up, after which any text is allowed.
+    /// `None` allows any text, as it does once the grammar has been given up.
     matcher: Option<Matcher>,
     tokens: TokEnv,
     /// Some schemas prove too costly, or impossible, only in the middle of a reply. Whether that is an error.
     is_strict: bool,
+    budget: Option<ThoughtBudget>,
 }
 
 impl Constraint {
@@ -125,12 +141,18 @@ impl Constraint {
     pub fn try_push(&mut self, token: u32) -> Result<bool> {
         let trie = self.tokens.tok_trie();
         let is_text = token < trie.eos_token() && !trie.token(token).is_empty();
-        Ok(is_text && self.ask(|matcher| matcher.try_consume_tokens(&[token]))?.is_none_or(|consumed| consumed == 1))
+        let is_taken = is_text
+            && self.forced().is_none_or(|forced| forced == token)
+            && self.ask(|matcher| matcher.try_consume_tokens(&[token]))?.is_none_or(|consumed| consumed == 1);
+        if let Some(budget) = self.budget.as_mut().filter(|_| is_taken) {
+            budget.push(self.tokens.tok_trie().token(token));
+        }
+        Ok(is_taken)
     }
 
     /// Whether the reply may end here.
     pub fn may_end(&mut self) -> Result<bool> {
-        Ok(self.ask(Matcher::is_accepting)?.unwrap_or(true))
+        Ok(self.forced().is_none() && self.ask(Matcher::is_accepting)?.unwrap_or(true))
     }
 
     /// Whether nothing can follow.
@@ -140,9 +162,10 @@ impl Constraint {
 
     /// Rules out each token that cannot come next.
     pub(super) fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let (allowed, trie) = (self.ask(Matcher::compute_mask)?, self.tokens.tok_trie());
+        let (allowed, forced, trie) = (self.ask(Matcher::compute_mask)?, self.forced(), self.tokens.tok_trie());
         let is_allowed = |token: u32| {
             token < trie.eos_token()
+                && forced.is_none_or(|forced| forced == token)
                 && allowed.as_ref().map_or_else(|| !trie.token(token).is_empty(), |allowed| allowed.is_allowed(token))
         };
         let ruled_out = logits.iter_mut().zip(0..).filter(|&(_, token)| !is_allowed(token));
@@ -157,6 +180,10 @@ impl Constraint {
         }
         tracing::warn!("the rest of a reply is not kept to its tools' schemas: {cause}");
         Ok(())
+    }
+
+    fn forced(&self) -> Option<u32> {
+        self.budget.as_ref()?.forced()
     }
 
     fn ask<T, E: ToString>(&mut self, question: impl FnOnce(&mut Matcher) -> Result<T, E>) -> Result<Option<T>> {

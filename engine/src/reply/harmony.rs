@@ -113,6 +113,10 @@ impl Reader {
         Self { state, tools, has_schema, keeps_thoughts: false, gaps: [Gap::NothingYet; 2] }
     }
 
+    pub(super) fn is_thinking(&self) -> bool {
+        matches!(self.state, State::Body(Kind::Thoughts))
+    }
+
     /// Moves what is settled from `text` to `parts`.
     pub(super) fn read(&mut self, text: &mut &str, parts: &mut Vec<Part>) {
         while let Some(next) = self.advance(text, parts) {

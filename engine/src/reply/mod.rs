@@ -16,10 +16,12 @@ mod mistral;
 mod parser;
 mod rules;
 mod schema;
+mod thought_budget;
 
 pub use complexity::MAX_SCHEMA_DEPTH;
 pub use parser::{Parser, Part};
 use serde_json::{Value, json};
+pub(crate) use thought_budget::ThoughtBudget;
 
 use crate::text::harmony::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
 use crate::text::{ChatTemplate, Message, Role, Thinking, ToolCall};

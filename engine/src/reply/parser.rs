@@ -124,6 +124,15 @@ impl Parser {
         }
     }
 
+    /// Whether the reply is in its thoughts, and not in the middle of what may be a mark.
+    pub(super) fn can_end_thoughts(&self) -> bool {
+        let is_thinking = match &self.state {
+            State::Harmony(reader) => reader.is_thinking(),
+            state => matches!(state, State::Thoughts(_)),
+        };
+        is_thinking && self.held.trim_start().is_empty()
+    }
+
     /// What is still held back when the reply ends.
     pub fn finish(&mut self) -> Option<Part> {
         let rest = std::mem::take(&mut self.held);

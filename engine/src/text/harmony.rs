@@ -57,29 +57,43 @@ fn describe(schema: &mut Value) {
     }
 }
 
-/// `conversation` with its thoughts where they do no harm, if `template` is one of two kinds that released files hold:
-///
-/// - Unsloth's writes an earlier answer that has thoughts into the analysis channel.
-/// - The earliest write one that has none without a channel, and take a call's thoughts only from its text.
+/// How a template that released files hold goes wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    /// Unsloth's writes an earlier answer that has thoughts into the analysis channel.
+    Unsloths,
+    /// The earliest write an answer without thoughts in no channel, and take a call's thoughts only from its text.
+    Earliest,
+}
+
+impl Fault {
+    pub(super) fn of(template: &ChatTemplate) -> Option<Self> {
+        if !template.is_harmony() {
+            return None;
+        }
+        let [question, answer, thought, _] = PROBES;
+        let writes_answer = |thought: Option<&str>| {
+            let answered =
+                Message { reasoning_content: thought.map(String::from), ..Message::new(Role::Assistant, answer) };
+            let messages = vec![Message::new(Role::User, question), answered, Message::new(Role::User, question)];
+            template.render_prompt(&messages.into()).is_ok_and(|text| text.contains(&[FINAL, answer].concat()))
+        };
+        match (writes_answer(Some(thought)), writes_answer(None)) {
+            (true, false) => Some(Self::Earliest),
+            (false, true) => Some(Self::Unsloths),
+            _ => None,
+        }
+    }
+}
+
+/// `conversation` with its thoughts where they do no harm, if `template` has a [`Fault`].
 pub(super) fn for_faulty_template(
     template: &ChatTemplate,
     conversation: &Conversation,
     add_generation_prompt: bool,
 ) -> Option<Conversation> {
-    if !template.is_harmony() {
-        return None;
-    }
-    let [question, answer, thought, _] = PROBES;
-    let writes_answer = |thought: Option<&str>| {
-        let answered =
-            Message { reasoning_content: thought.map(String::from), ..Message::new(Role::Assistant, answer) };
-        let messages = vec![Message::new(Role::User, question), answered, Message::new(Role::User, question)];
-        template.render_prompt(&messages.into()).is_ok_and(|text| text.contains(&[FINAL, answer].concat()))
-    };
-    let is_earliest = writes_answer(Some(thought));
-    if is_earliest == writes_answer(None) {
-        return None;
-    }
+    let is_earliest = template.traits().harmony_fault? == Fault::Earliest;
+    let [_, _, thought, _] = PROBES;
     let mut changed = fitted(conversation);
     let mut is_answered = false;
     for (later, message) in changed.messages.iter_mut().rev().enumerate().filter(|(_, of)| of.role == Role::Assistant) {

@@ -71,10 +71,19 @@ pub struct ChatTemplate {
     opening: Arc<str>,
     /// What it takes for today, if not the clock's date.
     date: Option<NaiveDate>,
+    /// For the default template and the one for tools.
+    traits: Arc<BTreeMap<&'static str, Traits>>,
+}
+
+/// What every rendering needs to know about a source.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Traits {
+    pub thought_format: Option<ThoughtFormat>,
+    pub harmony_fault: Option<harmony::Fault>,
 }
 
 impl ChatTemplate {
-    /// A source is compiled at its first use, so that a broken template does not stop work on plain text.
+    /// A broken source fails only when it is used, so that it does not stop work on plain text.
     pub(super) fn new(sources: TemplateSources, special_tokens: &BTreeMap<String, String>, opening: &str) -> Self {
         let variables = special_tokens.iter().map(|(name, text)| (name.clone(), Value::from(text))).collect();
         let sources = Arc::new(sources);
@@ -85,14 +94,32 @@ impl ChatTemplate {
             variables: Arc::new(variables),
             opening: opening.into(),
             date: None,
+            traits: Arc::default(),
         }
+        .examined()
+    }
+
+    /// This template with its traits. The format is stored first, since the renderings that look for a fault need it.
+    fn examined(mut self) -> Self {
+        for name in [TemplateSources::DEFAULT, TemplateSources::TOOL_USE] {
+            let thought_format = self.sources.0.get(name).and_then(|source| ThoughtFormat::in_source(source));
+            let mut traits = Traits { thought_format, harmony_fault: None };
+            Arc::make_mut(&mut self.traits).insert(name, traits);
+            traits.harmony_fault = harmony::Fault::of(&Self { name, ..self.clone() });
+            Arc::make_mut(&mut self.traits).insert(name, traits);
+        }
+        self
+    }
+
+    pub(super) fn traits(&self) -> Traits {
+        self.traits[self.name]
     }
 
     /// This template with another [`source`](Self::source).
     pub fn with_source(&self, source: &str) -> Self {
         let mut sources = self.sources.clone();
         Arc::make_mut(&mut sources).0.insert(self.name.into(), source.into());
-        Self { environment: environment(sources.clone()), sources, ..self.clone() }
+        Self { environment: environment(sources.clone()), sources, ..self.clone() }.examined()
     }
 
     /// This template with a variable set, such as `enable_thinking`.

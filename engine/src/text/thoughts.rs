@@ -21,11 +21,13 @@ impl ThoughtFormat {
 
     /// The one that `template` knows, if any.
     pub(crate) fn of(template: &ChatTemplate) -> Option<Self> {
-        Self::ALL.into_iter().find(|format| format.is_known_to(template))
+        template.traits().thought_format
     }
 
-    fn is_known_to(self, template: &ChatTemplate) -> bool {
-        template.source().contains(if self.has_own_closing() { self.closing() } else { self.opening() })
+    /// The one whose mark is in a template's `source`.
+    pub(super) fn in_source(source: &str) -> Option<Self> {
+        let mark = |format: Self| if format.has_own_closing() { format.closing() } else { format.opening() };
+        Self::ALL.into_iter().find(|&format| source.contains(mark(format)))
     }
 
     /// Whether the closing mark ends nothing but thoughts. Harmony's ends any message, and Phi's turns too.
@@ -69,6 +71,11 @@ impl ThoughtFormat {
         [self.padding(), self.closing(), self.gap()].concat()
     }
 
+    /// What ends the thoughts, and leaves the model free to answer or to call a tool.
+    pub(crate) fn interruption(self) -> String {
+        if self == Self::Harmony { [self.closing(), harmony::ASSISTANT].concat() } else { self.end() }
+    }
+
     /// What templates put between the closing mark and the answer.
     pub(crate) fn gap(self) -> &'static str {
         match self {
@@ -101,7 +108,7 @@ impl Thinking {
             _ if prompt.ends_with(format.opening()) => Some(Self::Open(format)),
             _ if prompt.ends_with(harmony::FINAL) => Some(Self::No),
             _ if prompt.ends_with(format.closing()) && format.has_own_closing() => Some(Self::No),
-            _ => format.is_known_to(template).then_some(Self::Maybe(format)),
+            _ => (ThoughtFormat::of(template) == Some(format)).then_some(Self::Maybe(format)),
         });
         by_format.unwrap_or_default()
     }

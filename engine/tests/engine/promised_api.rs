@@ -198,6 +198,22 @@ fn thoughts_come_apart_from_the_answer_in_a_folder_and_in_gguf() {
 }
 
 #[test]
+fn a_system_turn_reaches_a_template_that_rejects_that_role() {
+    let workspace = Workspace::new();
+    let template =
+        "{% for turn in messages %}{{ raise_exception('No.') if turn.role == 'system' else turn.content }}{% endfor %}";
+    write_json(
+        workspace.path("model/tokenizer_config.json"),
+        &json!({"eos_token": "<end>", "chat_template": template}),
+    );
+    let mut model = workspace.open("model");
+    let mut reply = |messages: &[ChatMessage]| model.chat(messages, &greedy()).unwrap().text().unwrap();
+    let instructed = reply(&[ChatMessage::system("Be brief."), ChatMessage::user("sky")]);
+    assert_eq!(instructed, reply(&[ChatMessage::user("Be brief.\n\nsky")]));
+    assert_ne!(instructed, reply(&[ChatMessage::user("sky")]));
+}
+
+#[test]
 fn bad_requests_are_refused_and_the_model_goes_on() {
     let workspace = Workspace::new();
     assert_refused(LanguageModel::open(&Device::cpu(), workspace.path("absent")), &["absent", "no such folder"]);
