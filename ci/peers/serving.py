@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -116,10 +116,11 @@ class Server:
             time.sleep(0.01)
 
 
-def events(response: http.client.HTTPResponse) -> Iterator[Any]:
+def events(response: Iterable[bytes]) -> Iterator[Any]:
     """The JSON of each event of a stream, and `[DONE]` as text."""
     for line in response:
-        if data := line.removeprefix(b"data: ").strip():
+        if line.startswith(b"data: "):
+            data = line.removeprefix(b"data: ").strip()
             yield "[DONE]" if data == b"[DONE]" else json.loads(data)
 
 

@@ -5,6 +5,8 @@
 //! the scheduler's requests, so that neither a long prompt nor a large schema holds up anybody's tokens.
 
 mod access;
+mod anthropic;
+mod blocks;
 mod body;
 mod completion;
 mod connections;
@@ -13,6 +15,7 @@ mod generation;
 mod lanes;
 mod openai;
 mod page;
+mod responses;
 mod routes;
 mod status;
 mod thinking;

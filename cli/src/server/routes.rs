@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use serde_json::{Value, json};
 
 use super::access::{Access, refuse_other_pages, require_key};
 use super::body::{Body, with_body};
 use super::completion::complete;
-use super::error::{ApiError, Result, json_response};
+use super::error::{ApiError, Result, json_response, reshaped};
 use super::openai::{self, Api};
-use super::{PageFlags, Server, status, tokens};
+use super::{PageFlags, Server, anthropic, responses, status, tokens};
 
 type Shared = State<Arc<Server>>;
 
@@ -24,6 +25,7 @@ pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Rou
             complete(server, request, move |server, body| openai::prepare(server, api, body))
         })
     };
+    let respond = post(|State(server): Shared, request| complete(server, request, responses::prepare));
     let report =
         |make: fn(&Server) -> Value| get(move |State(server): Shared| async move { json_response(&make(&server)) });
     let metrics = |State(server): Shared| async move {
@@ -36,6 +38,10 @@ pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Rou
         .route("/v1/completions", completion(Api::Completions))
         .route("/completion", completion(Api::Native))
         .route("/completions", completion(Api::Native))
+        .route("/v1/messages", post(|State(server): Shared, request| complete(server, request, anthropic::prepare)))
+        .route("/v1/messages/count_tokens", tool(anthropic::count_tokens))
+        .route("/v1/responses", respond.clone())
+        .route("/responses", respond)
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", tool(tokens::detokenize))
         .route("/apply-template", tool(openai::apply_template))
@@ -52,7 +58,19 @@ pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Rou
         .method_not_allowed_fallback(not_allowed)
         .layer(access.clone().cors())
         .layer(from_fn_with_state(access, refuse_other_pages))
+        .layer(from_fn(errors_by_protocol))
         .with_state(server)
+}
+
+/// Gives an error its protocol's shape, even if it was raised before the request reached a route.
+async fn errors_by_protocol(request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let shape = match path.strip_prefix("/v1").unwrap_or(path).split('/').nth(1) {
+        Some("messages") => anthropic::error,
+        Some("responses") => responses::error,
+        _ => return next.run(request).await,
+    };
+    reshaped(next.run(request).await, shape)
 }
 
 /// A route that needs no slot.

@@ -90,7 +90,7 @@ impl ThinkingFlags {
 
 /// What OpenRouter's `reasoning`, Anthropic's `thinking` or Ollama's `think` asks for.
 #[derive(Default, Deserialize)]
-struct Wish {
+pub struct Wish {
     enabled: Option<bool>,
     #[serde(rename = "type")]
     kind: Option<String>,
@@ -101,6 +101,10 @@ struct Wish {
 }
 
 impl Wish {
+    pub fn new(enabled: Option<bool>, effort: Option<String>) -> Self {
+        Self { enabled, effort, ..Self::default() }
+    }
+
     /// From an object, or from a switch or an effort alone.
     fn of(body: &Body, name: &str) -> Result<Self> {
         let mut wish = Self::default();
@@ -120,11 +124,17 @@ impl Wish {
 }
 
 /// The server's `variables`, with what the request says on top.
-pub fn for_request(mut variables: Variables, body: &Body) -> Result<Variables> {
+pub fn for_request(variables: Variables, body: &Body) -> Result<Variables> {
+    with_wish(variables, body, Wish::of(body, "thinking")?)
+}
+
+/// The same for a protocol that has read the member `thinking` itself.
+pub fn with_wish(mut variables: Variables, body: &Body, thinking: Wish) -> Result<Variables> {
     let (mut is_on, mut effort) = (body.get::<bool>(ENABLE)?, body.get::<String>(EFFORT)?);
     let mut budgets = Vec::new();
-    for name in ["thinking", "reasoning", "think"] {
-        let wish = Wish::of(body, name)?;
+    for (name, wish) in
+        [("thinking", thinking), ("reasoning", Wish::of(body, "reasoning")?), ("think", Wish::of(body, "think")?)]
+    {
         (is_on, effort) = (is_on.or(wish.enabled), effort.or(wish.effort));
         budgets.push((format!("the budget of `{name}`"), wish.budget_tokens));
     }

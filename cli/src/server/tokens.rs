@@ -6,7 +6,6 @@ use axum::extract::{Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use lanefuse_engine::text::Encoded;
 use serde_json::{Value, json};
 
 use super::Server;
@@ -47,10 +46,7 @@ fn encode(server: &Arc<Server>, body: &Body) -> Result<(Vec<u32>, bool)> {
         // The first use lists the tokens, which must not happen on the thread that serves all connections.
         server.vocabulary.bytes(0)?;
     }
-    match server.tokenizer.encode_within(text, body.flag("add_special")?, usize::MAX)? {
-        Encoded::Whole(tokens) => Ok((tokens, with_pieces)),
-        Encoded::TooLong(_) => unreachable!("there is no limit"),
-    }
+    Ok((server.encode_whole(text, body.flag("add_special")?)?, with_pieces))
 }
 
 pub fn detokenize(server: &Server, body: &Body) -> Result<Value> {

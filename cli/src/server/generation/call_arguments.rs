@@ -1,4 +1,4 @@
-//! The arguments of a call in a client's history, which come as JSON inside a string.
+//! The arguments of a call, from JSON inside a string that may have been cut off.
 
 use serde_json::{Value, json};
 
@@ -22,6 +22,11 @@ pub fn parse(given: Value, body: &Body) -> Result<Value, String> {
         object @ Value::Object(_) => object,
         other => json!({"arguments": other}),
     })
+}
+
+/// The arguments that the model has written, as an object even if a limit has cut them off.
+pub fn of_reply(text: &str) -> Value {
+    closed(text).unwrap_or_else(|| json!({}))
 }
 
 /// The longest start of `text` that is JSON once its open string, lists and objects are closed.

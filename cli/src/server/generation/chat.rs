@@ -31,6 +31,18 @@ pub enum ToolChoice {
     Named(String),
 }
 
+impl ToolChoice {
+    /// From one of the words that both of OpenAI's protocols have for it.
+    pub fn of_word(word: &Value) -> Result<Self> {
+        match word.as_str() {
+            Some("none") => Ok(Self::None),
+            Some("auto") => Ok(Self::Auto),
+            Some("required") => Ok(Self::Required),
+            _ => Err(ApiError::invalid("`tool_choice` must be none, auto, required, or name a function")),
+        }
+    }
+}
+
 impl Chat {
     /// Whether the last message is the start of the reply.
     pub fn has_begun_reply(&self) -> bool {

@@ -2,6 +2,7 @@
 
 pub mod call_arguments;
 mod chat;
+pub mod history;
 mod sampling;
 mod unsupported;
 
@@ -13,7 +14,7 @@ use lanefuse_engine::reply::{Parser, Shape};
 use lanefuse_engine::text::{Encoded, StopStrings};
 
 pub use self::chat::{Chat, ToolChoice};
-pub use self::unsupported::refuse_unsupported;
+pub use self::unsupported::{refuse_beside_chat, refuse_unsupported};
 use super::body::Body;
 use super::completion::Delivery;
 use super::error::Result;
@@ -30,6 +31,8 @@ pub struct Generation {
     pub stops: Vec<String>,
     /// How many of the likeliest tokens to report beside each one that is drawn.
     pub logprobs: Option<usize>,
+    /// The tokens after which thoughts are ended.
+    pub thought_budget: Option<usize>,
 }
 
 /// The scheduler's request, and what a protocol needs to answer it.
@@ -43,7 +46,7 @@ pub struct Prepared {
 impl Server {
     /// Completes `generation` with the members of `body` that all protocols spell alike, such as `temperature`.
     pub fn prepare(&self, generation: Generation, body: &Body) -> Result<Prepared> {
-        let Generation { prompt, shape, max_tokens, stops, logprobs } = generation;
+        let Generation { prompt, shape, max_tokens, stops, logprobs, thought_budget } = generation;
         let sampling = body.sampling(&self.sampling)?;
         let limit = body.get("n_predict")?.or(max_tokens).filter(|&limit| limit >= 0).unwrap_or(self.n_predict);
         let mut request = Request {
@@ -56,6 +59,9 @@ impl Server {
         };
         request.check(self.budget.context(), self.config.vocabulary)?;
         request.constraint = self.vocabulary.constraint_for(&shape)?;
+        if let Some(tokens) = thought_budget {
+            request.constraint = self.vocabulary.limit_thoughts(request.constraint, &shape, tokens)?;
+        }
         if request.logprobs.is_some() {
             // The first use lists the tokens, which must not happen on the thread that serves all connections.
             self.vocabulary.bytes(0)?;
@@ -70,6 +76,14 @@ impl Server {
             parser = parser.keeping_thoughts();
         }
         Ok(Prepared { request, parser, delivery, sampling })
+    }
+
+    /// The tokens of a text of any length.
+    pub fn encode_whole(&self, text: &str, is_plain: bool) -> Result<Vec<u32>> {
+        match self.tokenizer.encode_within(text, is_plain, usize::MAX)? {
+            Encoded::Whole(tokens) => Ok(tokens),
+            Encoded::TooLong(_) => unreachable!("there is no limit"),
+        }
     }
 
     /// The tokens of a text that follows `before` others in a prompt. One that is far too long is not read to its end.

@@ -29,8 +29,21 @@ pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
     [of_openai, of_llama_server, of_vllm].iter().try_for_each(|members| refuse_set(body, members))
 }
 
+/// For the protocols beside OpenAI's chat completions. This also refuses their `own` members that are not built, and those
+/// that only chat completions read.
+pub fn refuse_beside_chat(body: &Body, own: &Value) -> Result<()> {
+    let of_chat = json!({
+        "n": 1, "n_cmpl": 1, "echo": false, "stop": [], "max_completion_tokens": null, "response_format": null,
+        "json_schema": null, "logprobs": false, "top_logprobs": 0, "n_probs": 0, "continue_final_message": null,
+        "add_generation_prompt": true,
+    });
+    refuse_set(body, own)?;
+    refuse_set(body, &of_chat)?;
+    refuse_unsupported(body, true)
+}
+
 /// Refuses the first of `members` that has another value in `body`. A name such as `text.verbosity` is a nested member's.
-pub fn refuse_set(body: &Body, members: &Value) -> Result<()> {
+fn refuse_set(body: &Body, members: &Value) -> Result<()> {
     for (name, off) in members.as_object().into_iter().flatten() {
         let is_off = |value: &Value| match (name.as_str(), value.as_f64()) {
             ("top_n_sigma" | "t_max_predict_ms", Some(number)) => number <= 0.0,

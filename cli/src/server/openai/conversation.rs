@@ -108,11 +108,7 @@ fn message(given: GivenMessage, body: &Body) -> Result<Message, String> {
 
 fn tool_choice(body: &Body) -> Result<ToolChoice> {
     let Some(choice) = body.value("tool_choice") else { return Ok(ToolChoice::Auto) };
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("auto"), _) => Ok(ToolChoice::Auto),
-        (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
-        _ => Err(ApiError::invalid("`tool_choice` must be none, auto, required, or name a function")),
-    }
+    choice["function"]["name"]
+        .as_str()
+        .map_or_else(|| ToolChoice::of_word(choice), |name| Ok(ToolChoice::Named(name.into())))
 }
