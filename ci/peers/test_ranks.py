@@ -265,3 +265,10 @@ def test_without_rccl_and_a_launcher_the_mpirun_line_is_printed(runs, tmp_path):
     assert "RCCL does not run on cpu, and no MPI launcher has started this process" in done.stderr
     assert f"mpirun -n 2 {BINARY} train" in done.stderr
     assert f"'--output-dir={tmp_path}/a b'" in done.stderr
+    assert "rank 1:" not in done.stderr
+
+
+def test_a_rank_that_fails_before_it_connects_ends_the_run(runs, tmp_path):
+    status, _, log = finish(start("mpich", "-n", "2", *runs.command(tmp_path, 2, device="cpu,hip:7")), timeout=60)
+    assert status != 0
+    assert "rank 1: error:" in log

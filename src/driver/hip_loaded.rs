@@ -12,8 +12,9 @@ pub fn already_loaded() -> Option<&'static PathBuf> {
     FOUND.get_or_init(find).as_ref()
 }
 
+/// The runtime that is loaded now, whoever loaded it.
 #[cfg(target_os = "linux")]
-fn find() -> Option<PathBuf> {
+pub(super) fn find() -> Option<PathBuf> {
     use std::ffi::{CStr, OsStr, c_int, c_void};
     use std::os::unix::ffi::OsStrExt;
     use std::path::Path;
@@ -35,13 +36,13 @@ fn find() -> Option<PathBuf> {
 
 /// Given a bare name, Windows' loader returns the loaded library of that name, wherever it came from.
 #[cfg(windows)]
-fn find() -> Option<PathBuf> {
+pub(super) fn find() -> Option<PathBuf> {
     let is_loaded = |name: &&&str| libloading::os::windows::Library::open_already_loaded(name).is_ok();
     super::hip::LIBRARY_NAMES.iter().find(is_loaded).map(PathBuf::from)
 }
 
 /// HIP exists for no other system.
 #[cfg(not(any(target_os = "linux", windows)))]
-fn find() -> Option<PathBuf> {
+pub(super) fn find() -> Option<PathBuf> {
     None
 }

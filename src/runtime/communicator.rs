@@ -80,25 +80,30 @@ impl Communicator {
         if let Some(mpi) = &mut self.mpi {
             mpi.run(Collective::Broadcast(0), DType::U8, &mut id.0).map_err(|error| error.to_string())?;
         }
-        let stream = NcclStream::connect(library, &driver, id, self.rank, self.size).map_err(|error| error.to_string());
-        self.nccl = Some(self.on_all_ranks(stream)?);
-        let tried = match self.sums_correctly() {
-            Ok(true) => Ok(library.name),
-            Ok(false) => Err(format!("{} gives a wrong sum", library.name)),
-            Err(error) => Err(error.to_string()),
-        };
-        // Dropping a stream waits for it, and this one may never end.
-        self.on_all_ranks(tried).inspect_err(|_| std::mem::forget(self.nccl.take()))
+        let connected = NcclStream::connect(library, &driver, id, self.rank, self.size);
+        let connected = connected.map(|stream| self.nccl = Some(stream)).map_err(|error| error.to_string());
+        let tried = self.on_all_ranks(connected).and_then(|()| self.try_a_sum(library.name));
+        if tried.is_err() {
+            self.nccl.take().into_iter().for_each(NcclStream::abort);
+            self.in_flight.clear();
+        }
+        tried.map(|()| library.name)
     }
 
-    fn sums_correctly(&mut self) -> Result<bool> {
+    fn try_a_sum(&mut self, library: &str) -> Result<(), String> {
         const LENGTH: usize = 1 << 16;
         let values =
             |offset: usize, factor: usize| Vec::from_iter((0..LENGTH).map(|at| (at % 251 * factor + offset) as f32));
-        let tensor = Tensor::from_slice(&self.device, &[LENGTH], &values(self.rank, 1))?;
-        self.start(&[(Collective::AllReduce, tensor.clone())])?;
-        self.wait()?;
-        Ok(tensor.to_vec::<f32>()? == values((0..self.size).sum(), self.size))
+        let queued = Tensor::from_slice(&self.device, &[LENGTH], &values(self.rank, 1))
+            .and_then(|tensor| self.start(&[(Collective::AllReduce, tensor.clone())]).map(|()| tensor));
+        // In a chipset's slot, the sum fails to start on that rank alone. The others would wait for it for ever.
+        let tensor = self.on_all_ranks(queued.map_err(|error| error.to_string()))?;
+        let checked = match self.wait().and_then(|()| tensor.to_vec::<f32>()) {
+            Ok(sums) if sums == values((0..self.size).sum(), self.size) => Ok(()),
+            Ok(_) => Err(format!("{library} gives a wrong sum")),
+            Err(error) => Err(error.to_string()),
+        };
+        self.on_all_ranks(checked)
     }
 
     /// Makes one rank's failure everybody's, if there is MPI to tell them.

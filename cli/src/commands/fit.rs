@@ -82,6 +82,11 @@ impl FitTraining {
             _ => global.device_names().iter().map(alone).collect::<Result<_>>()?,
         };
         let size = ranks.len();
+        if (1..size).any(|rank| ranks[..rank].iter().any(|earlier| earlier.main() == ranks[rank].main())) {
+            tracing::warn!(
+                "a device that is listed several times is planned as that many devices, each with all its memory"
+            );
+        }
         let plan_of = |devices| self.plan(&model, &machine(global, devices, step.memory)?, size);
         let plans = ranks.into_iter().map(plan_of).collect::<Result<_>>()?;
         let TrainingFit { least, plan, shortage } = TrainingFit::of_ranks(plans);

@@ -96,7 +96,7 @@ impl Recipe<'_> {
         let mut learner = Learner::over(&twins, self, Source::Blank, None, pass_tokens)?;
         let lasting = Vec::from_iter(twins.iter().map(|twin| twin.device.memory_use().in_use));
         // At worst, every token is labelled.
-        let row = |length| Example { tokens: vec![0; length], labelled: (0..length).map(|at| at > 0).collect() };
+        let row = |length| Example::labelled_throughout(vec![0; length]);
         let longest = self.longest_row;
         let width = self.settings.objective.sequences_per_row();
         let positions = pass_tokens / width;

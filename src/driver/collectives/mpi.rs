@@ -13,6 +13,7 @@ use half::bf16;
 use super::launch::{Launch, MpiAbi};
 use super::{Collective, open_first};
 use crate::driver::{Handle, Status, from_c_string, function_table};
+use crate::dtype::as_bytes_mut;
 use crate::{DType, Error, Result};
 
 /// Any thread may call, one at a time.
@@ -39,7 +40,6 @@ function_table!(Functions {
 /// The library, started for all the ranks of a launch. Its methods take `&mut self`, since calls must not overlap.
 pub struct Mpi {
     functions: Functions,
-    rank: usize,
     size: usize,
     world: Handle,
     byte: Handle,
@@ -56,7 +56,7 @@ impl Mpi {
         let abi = launch.mpi.ok_or("no MPI launcher has started this process")?;
         // SAFETY: a library of these names is MPI.
         let find =
-            unsafe { open_first(libraries(abi)) }.map_err(|reason| format!("MPI cannot be loaded ({reason})"))?;
+            unsafe { open_first(libraries(abi)) }.map_err(|reason| format!("MPI cannot be loaded ({reason}); put the launcher's folder on PATH, or its library's on LD_LIBRARY_PATH"))?;
         // SAFETY: so its functions have MPI's signatures, and it is never unloaded.
         let functions = unsafe { Functions::load(&find, 0)? };
         let constant = |mpich: Handle, open_mpi: &str| match abi {
@@ -68,7 +68,6 @@ impl Mpi {
         let errors_return = constant(0x5400_0001, "ompi_mpi_errors_return")?;
         let mut mpi = Self {
             functions,
-            rank: launch.rank,
             size: launch.size,
             world: constant(0x4400_0000, "ompi_mpi_comm_world")?,
             byte: constant(0x4c00_010d, "ompi_mpi_byte")?,
@@ -104,16 +103,15 @@ impl Mpi {
             matches!(dtype, DType::F32 | DType::BF16) && bytes.as_ptr().addr().is_multiple_of(dtype.size());
         assert!(is_summable || matches!(collective, Collective::Broadcast(_)));
         let (length, elements) = (count(bytes.len()), count(bytes.len() / dtype.size()));
+        // MPICH 4.0, which Debian 12 has, crashes in a reduction in place, unless its root is rank 0.
+        let addends = if matches!(collective, Collective::Reduce(_)) { aligned_copy(bytes) } else { Vec::new() };
         let (buffer, in_place) = (bytes.as_mut_ptr(), without_provenance(self.in_place));
-        // SAFETY: each count and type covers no more than `bytes`, which is borrowed until the call returns.
+        // SAFETY: each count and type covers no more than `bytes` or its copy, which last until the call returns.
         self.check(unsafe {
             match collective {
                 Collective::AllReduce => (functions.all_reduce)(in_place, buffer, elements, kind, sum, world),
-                Collective::Reduce(root) if root == self.rank => {
-                    (functions.reduce)(in_place, buffer, elements, kind, sum, count(root), world)
-                }
                 Collective::Reduce(root) => {
-                    (functions.reduce)(buffer, null_mut(), elements, kind, sum, count(root), world)
+                    (functions.reduce)(addends.as_ptr().cast(), buffer, elements, kind, sum, count(root), world)
                 }
                 Collective::Broadcast(root) => (functions.broadcast)(buffer, length, byte, count(root), world),
             }
@@ -149,6 +147,12 @@ impl Mpi {
         };
         Err(Error::Driver { call: "MPI".into(), code, description })
     }
+}
+
+fn aligned_copy(bytes: &[u8]) -> Vec<f32> {
+    let mut copy = vec![0.0; bytes.len().div_ceil(size_of::<f32>())];
+    as_bytes_mut(&mut copy)[..bytes.len()].copy_from_slice(bytes);
+    copy
 }
 
 fn count(number: usize) -> c_int {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{Collective, open_first};
 use crate::driver::resources::{Event, Stream, WITHOUT_TIMING};
-use crate::driver::{Driver, Handle, Status, Stopwatch, from_c_string, function_table, hip};
+use crate::driver::{Driver, Handle, Status, Stopwatch, from_c_string, function_table, hip_loaded};
 use crate::{DType, Error, Result};
 
 const SUM: c_int = 0;
@@ -26,6 +26,8 @@ function_table!(Functions {
     unique_id: fn(*mut UniqueId) -> Status = ["ncclGetUniqueId"];
     init: fn(*mut Handle, c_int, UniqueId, c_int) -> Status = ["ncclCommInitRank"];
     destroy: fn(Handle) -> Status = ["ncclCommDestroy"];
+    abort: fn(Handle) -> Status = ["ncclCommAbort"];
+    last_error: fn(Handle) -> *const c_char = ["ncclGetLastError"];
     async_error: fn(Handle, *mut Status) -> Status = ["ncclCommGetAsyncError"];
     error_string: fn(Status) -> *const c_char = ["ncclGetErrorString"];
     group_start: fn() -> Status = ["ncclGroupStart"];
@@ -43,11 +45,12 @@ pub struct NcclLibrary {
 }
 
 impl NcclLibrary {
-    /// NCCL for an NVIDIA GPU. Otherwise RCCL, from where HIP is looked for and in the same order.
+    /// NCCL for an NVIDIA GPU. Otherwise the RCCL that lies beside the HIP runtime in use: another ROCm's would bring its
+    /// own runtime, which knows nothing of our streams.
     pub fn open(is_nvidia: bool) -> Result<Self, String> {
         let (name, paths) = match is_nvidia {
             true => ("NCCL", vec![PathBuf::from("libnccl.so.2")]),
-            false => ("RCCL", hip::libraries().map(|hip| hip.path().with_file_name("librccl.so.1")).collect()),
+            false => ("RCCL", Vec::from_iter(hip_loaded::find().map(|hip| hip.with_file_name("librccl.so.1")))),
         };
         if cfg!(windows) {
             return Err(format!("{name} has no build for Windows"));
@@ -79,8 +82,11 @@ impl NcclLibrary {
         if code == 0 {
             return Ok(());
         }
-        // SAFETY: returns a static string for any code.
-        let description = unsafe { from_c_string((self.functions.error_string)(code)) };
+        // SAFETY: both return strings in static memory, and the second ignores its communicator.
+        let (kind, cause) = unsafe {
+            (from_c_string((self.functions.error_string)(code)), from_c_string((self.functions.last_error)(0)))
+        };
+        let description = if cause.trim().is_empty() { kind } else { format!("{kind}: {}", cause.trim()) };
         Err(Error::Driver { call: self.name.into(), code, description })
     }
 }
@@ -190,6 +196,16 @@ impl NcclStream {
     /// Waits for both streams. Gives the time of the collectives since the last call, and of the kernels' waits for them.
     pub fn take_times(&mut self) -> Result<(Duration, Duration)> {
         Ok((self.busy.take_laps(&self.own)?.iter().sum(), self.stalled.take_laps(&self.work)?.iter().sum()))
+    }
+
+    /// Closes the communicator, and ends the collectives that still wait for other ranks.
+    pub fn abort(self) {
+        self.shared.handle.lock().unwrap().take();
+        // SAFETY: nothing can reach the communicator any more.
+        if self.shared.library.call(&self.own, |functions| unsafe { (functions.abort)(self.handle) }).is_err() {
+            // Dropping a stream waits for it, and this one may never end.
+            std::mem::forget(self);
+        }
     }
 
     /// Closes the communicator, once its collectives are done.

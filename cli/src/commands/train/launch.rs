@@ -1,9 +1,10 @@
 //! How a run comes to have several processes: a launcher starts them, or for a list of devices this one does.
 
+use std::cell::Cell;
 use std::env;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ use crate::gpus::GpuFlags;
 use crate::values::count;
 use crate::{interrupt, log};
 
-/// Is set for the ranks that rank 0 has started. Their standard input closes when it ends.
+/// Is set for the ranks that rank 0 has started. Their standard input closes when it ends, after a byte if it has
+/// reported an error of its own.
 const STARTED_BY_RANK_0: &str = "LANEFUSE_STARTED_BY_RANK_0";
 /// Most errors are the same on all ranks. The others hold theirs back for this long, so that rank 0's ends the run.
 const DEFERENCE: Duration = Duration::from_secs(2);
@@ -47,8 +49,15 @@ enum Backend {
 /// This process's place in its run.
 pub struct Place {
     launch: Option<Launch>,
-    /// Each waits for a rank that this process has started.
-    children: Vec<JoinHandle<()>>,
+    has_tried_to_join: Cell<bool>,
+    children: Vec<Child>,
+}
+
+/// A rank that this process has started.
+struct Child {
+    input: ChildStdin,
+    /// Ends this process if that one fails.
+    watcher: JoinHandle<()>,
 }
 
 impl Place {
@@ -62,13 +71,20 @@ impl Place {
         let starts_others = launched.is_none() && devices > 1;
         let launch = if starts_others { Some(Launch::first_of(devices, free_address()?)) } else { launched };
         let Some(Launch { rank, size, address, .. }) = launch.clone() else {
-            return Ok(Self { launch, children: Vec::new() });
+            if env::var("WORLD_SIZE").is_ok_and(|size| size != "1") {
+                tracing::warn!("WORLD_SIZE is set without both RANK and LOCAL_RANK, so this process trains alone");
+            }
+            return Ok(Self { launch, has_tried_to_join: true.into(), children: Vec::new() });
         };
+        ensure!(rank < size, "the launcher's variables make this rank {rank} of only {size}");
         log::speak_as_rank(rank);
-        // Ranks on one machine need not listen on any other interface.
-        for (name, value) in
-            [("NCCL_COMM_ID", address.as_deref()), ("NCCL_SOCKET_IFNAME", starts_others.then_some("lo"))]
-        {
+        for (name, value) in [
+            ("NCCL_COMM_ID", address.as_deref()),
+            // Ranks on one machine need not listen on any other interface.
+            ("NCCL_SOCKET_IFNAME", starts_others.then_some("lo")),
+            // Without this, RCCL refuses an Instinct whose firmware is old.
+            ("HSA_NO_SCRATCH_RECLAIM", Some("1")),
+        ] {
             if let Some(value) = value.filter(|_| env::var_os(name).is_none()) {
                 // SAFETY: the caller vouches that no other thread reads the environment.
                 unsafe { env::set_var(name, value) };
@@ -76,12 +92,15 @@ impl Place {
         }
         if env::var_os(STARTED_BY_RANK_0).is_some() {
             thread::spawn(|| {
-                let _ = io::stdin().read_to_end(&mut Vec::new());
-                give_up("rank 0 has died or failed");
+                if let Ok(1..) = io::stdin().read_to_end(&mut Vec::new()) {
+                    signal_hook::low_level::exit(1);
+                }
+                give_up("rank 0 has died");
             });
         }
         let others = (1..size).filter(|_| starts_others && !is_dry_run);
-        Ok(Self { launch, children: others.map(|rank| start_rank(rank, size)).collect::<Result<_>>()? })
+        let children = others.map(|rank| start_rank(rank, size)).collect::<Result<_>>()?;
+        Ok(Self { launch, has_tried_to_join: is_dry_run.into(), children })
     }
 
     pub fn size(&self) -> usize {
@@ -101,37 +120,64 @@ impl Place {
              --tensor-split, or start one process without a launcher"
         );
         let names = global.device_names();
-        let numbered =
-            |kinds: &[&str]| kinds.iter().find_map(|kind| Device::open(&format!("{kind}:{local_rank}")).ok());
+        if names.len() > size {
+            tracing::warn!("--device names {} devices, but there are only {size} ranks", names.len());
+        }
         let device = match names[..] {
-            // A launcher may show each rank only its own GPU, so there need not be one of this number.
-            ["auto"] => numbered(&["hip", "cuda"]),
-            [kind @ ("hip" | "cuda")] => numbered(&[kind]),
-            [_] => None,
-            _ if local_rank < names.len() => Some(Device::open(names[local_rank])?),
+            [name @ ("auto" | "hip" | "cuda")] => gpu_of_rank(name, local_rank)?,
+            [name] => Device::open(name)?,
+            _ if local_rank < names.len() => Device::open(names[local_rank])?,
             _ => bail!("--device names {} devices, but this machine has more ranks", names.len()),
         };
-        Ok(Devices::one(&global.prepare(device.map_or_else(|| Device::open(&global.device), Ok)?)))
+        Ok(Devices::one(&global.prepare(device)))
     }
 
     /// Waits for the other ranks.
     pub fn join(&self, flags: &RankFlags, device: &Device) -> Result<Ranks> {
         let Some(launch) = &self.launch else { return Ok(Ranks::default()) };
+        if let Some(variable) = launch.variable {
+            tracing::info!("{variable} is {}, so this process waits for the other ranks", launch.size);
+        }
         let (only_mpi, timeout) = (flags.ddp_backend == Backend::Mpi, Duration::from_secs(flags.ddp_timeout as u64));
-        Ok(Ranks::join(launch, device, Connection { only_mpi, timeout, give_up }, &mpi_remedy(launch.size))?)
+        let remedy = if launch.has_mpi() { String::new() } else { format!(". {}", mpi_remedy(launch.size)) };
+        self.has_tried_to_join.set(true);
+        Ok(Ranks::join(launch, device, Connection { only_mpi, timeout, give_up }, &remedy)?)
     }
 
     /// Waits for the ranks that this process has started, which must have left the run.
     pub fn wait_for_children(&mut self) {
-        self.children.drain(..).for_each(|child| drop(child.join()));
+        self.children.drain(..).for_each(|child| drop(child.watcher.join()));
     }
 
     /// Comes before this rank reports an error.
-    pub fn defer_to_rank_0(&self) {
+    pub fn prepare_to_fail(mut self) {
+        self.launch.iter().filter(|_| !self.has_tried_to_join.get()).for_each(Launch::check_in);
+        for mut child in self.children.drain(..) {
+            let _ = child.input.write_all(b"\n");
+            // It must stay open until this process ends. Otherwise the child's exit would pass for the cause.
+            std::mem::forget(child);
+        }
         if !self.is_first() {
             thread::sleep(DEFERENCE);
         }
     }
+}
+
+/// Of the kind of device that `name` stands for, the one with the rank's number on its machine.
+fn gpu_of_rank(name: &str, local_rank: usize) -> Result<Device> {
+    let mut kinds = ["hip", "cuda"].into_iter().filter(|kind| name == "auto" || name == *kind);
+    if let Some(gpu) = kinds.find_map(|kind| Device::open(&format!("{kind}:{local_rank}")).ok()) {
+        return Ok(gpu);
+    }
+    // A launcher may show each rank only its own GPU.
+    let names_one = |kind: &str| env::var(format!("{kind}_VISIBLE_DEVICES")).is_ok_and(|list| !list.contains(','));
+    let device = Device::open(name)?;
+    ensure!(
+        device.target().is_none() || ["ROCR", "HIP", "CUDA"].into_iter().any(names_one),
+        "GPU {local_rank} of this machine cannot be opened, so this rank has none of its own; start one rank for each \
+         GPU, or list the GPUs in --device"
+    );
+    Ok(device)
 }
 
 fn free_address() -> Result<String> {
@@ -139,21 +185,19 @@ fn free_address() -> Result<String> {
     Ok(listener.local_addr()?.to_string())
 }
 
-/// Runs this command again as another rank. The thread that it returns ends this process if that one fails.
-fn start_rank(rank: usize, size: usize) -> Result<JoinHandle<()>> {
+/// Runs this command again as another rank.
+fn start_rank(rank: usize, size: usize) -> Result<Child> {
     let mut command = Command::new(env::current_exe()?);
     let place = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", size), (STARTED_BY_RANK_0, 1)];
     command.args(env::args_os().skip(1)).envs(place.map(|(name, number)| (name, number.to_string())));
     let mut child = command.stdin(Stdio::piped()).spawn().with_context(|| format!("cannot start rank {rank}"))?;
-    Ok(thread::spawn(move || {
-        // Waiting would close it.
-        let _input = child.stdin.take();
-        match child.wait() {
-            Ok(status) if status.success() || status.code() == Some(interrupt::EXIT_CODE.into()) => {}
-            Ok(status) => give_up(&format!("rank {rank} has died or failed, with {status}")),
-            Err(error) => give_up(&format!("rank {rank} is lost: {error}")),
-        }
-    }))
+    let input = child.stdin.take().expect("it is piped");
+    let watcher = thread::spawn(move || match child.wait() {
+        Ok(status) if status.success() || status.code() == Some(interrupt::EXIT_CODE.into()) => {}
+        Ok(status) => give_up(&format!("rank {rank} has died or failed, with {status}")),
+        Err(error) => give_up(&format!("rank {rank} is lost: {error}")),
+    });
+    Ok(Child { input, watcher })
 }
 
 /// Ends the process from any thread, while the main one may be stuck in a collective.

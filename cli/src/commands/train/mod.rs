@@ -40,7 +40,7 @@ impl Train {
         }
         let outcome = self.run_at(&place, global);
         match &outcome {
-            Err(error) if !error.is::<Interrupted>() => place.defer_to_rank_0(),
+            Err(error) if !error.is::<Interrupted>() => place.prepare_to_fail(),
             _ => place.wait_for_children(),
         }
         outcome

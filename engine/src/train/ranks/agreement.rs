@@ -32,7 +32,16 @@ impl Ranks {
         for (name, value) in settings.as_object().into_iter().flatten() {
             facts[Setting(name).to_string()] = value.clone();
         }
-        self.agree(facts)
+        self.agree(facts)?;
+        let targets = self.gather(job.device.target().map(String::from))?;
+        if !job.settings.shard && targets.iter().any(|target| *target != targets[0]) {
+            tracing::warn!(
+                "the ranks' GPUs are of different kinds, so rounding can make their copies of the weights drift apart; \
+                 with {} they stay equal",
+                Setting("shard")
+            );
+        }
+        Ok(())
     }
 }
 

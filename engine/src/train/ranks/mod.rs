@@ -50,7 +50,7 @@ impl Ranks {
         let watchdog = Watchdog::start(connection);
         let _watch = watchdog.watch();
         let communicator = Communicator::open(launch, device, connection.only_mpi)
-            .map_err(|reason| Error::Ranks(format!("the {} ranks cannot connect: {reason}. {remedy}", launch.size)))?;
+            .map_err(|reason| Error::Ranks(format!("the {} ranks cannot connect: {reason}{remedy}", launch.size)))?;
         tracing::info!("{} ranks; the collectives are those of {}", launch.size, communicator.description());
         watchdog.poll(communicator.to_watch());
         let communicator = Box::leak(Box::new(Mutex::new(Some(communicator))));
@@ -58,6 +58,7 @@ impl Ranks {
         // This comes first, since another version may go on with other exchanges.
         ranks.agree(json!({"the version of lanefuse": env!("CARGO_PKG_VERSION")}))?;
         ranks.agree(json!({"whether the device is a GPU": device.target().is_some()}))?;
+        tracing::info!("the ranks' devices: {}", ranks.gather(device.name().to_owned())?.join(", "));
         Ok(ranks)
     }
 
