@@ -17,16 +17,23 @@ GENERATED = 160
 ROUNDS = 7
 
 
-def reply(programs: Programs, question: str, method: str) -> Any:
-    flags = f"--chat -n {GENERATED} --temp 0 --spec-type {method} --device {programs.device} --json"
+def reply(programs: Programs, question: str, temperature: float, method: str) -> Any:
+    flags = (
+        f"--chat -n {GENERATED} --temp {temperature} --seed 1 --spec-type {method} --device {programs.device} --json"
+    )
     return json.loads(
         programs.run(programs.binary, "generate", "--model", programs.model, "--prompt", question, *flags.split())
     )
 
 
 def speculation(programs: Programs) -> Iterator[Row]:
-    for work, question, target in [("a repeated passage", REPEAT, None), ("a new story", INVENT, 0.95)]:
-        rounds = [[reply(programs, question, method) for method in ("none", "ngram-simple")] for _ in range(ROUNDS)]
+    # Without sampling, a small model's story soon goes round in circles.
+    for work, question, temperature, target in [
+        ("a repeated passage", REPEAT, 0, None),
+        ("a new story", INVENT, 0.8, 0.95),
+    ]:
+        methods = ("none", "ngram-simple")
+        rounds = [[reply(programs, question, temperature, method) for method in methods] for _ in range(ROUNDS)]
         without, ours = (
             statistics.median(run["timings"]["predicted_per_second"] for run in runs)
             for runs in zip(*rounds, strict=True)
