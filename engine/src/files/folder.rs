@@ -118,6 +118,7 @@ impl ModelFolder {
         if template.is_empty() {
             return Err(Error::file(path, "is empty, but must hold a chat template in Jinja"));
         }
+        template.check().map_err(|problem| Error::file(path, problem))?;
         Ok(Self { template: Some(template), ..self })
     }
 

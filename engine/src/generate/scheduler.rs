@@ -36,7 +36,7 @@ pub struct Load {
     pub longest: usize,
     /// The size of the conversations that wait in the host's memory.
     pub prompt_cache_bytes: usize,
-    /// The most that has been taken of the device's.
+    /// The most that has been taken of each device's, summed.
     pub peak_bytes: usize,
 }
 
@@ -148,7 +148,7 @@ impl<'a> Scheduler<'a> {
             slots: slots.collect(),
             waiting: self.waiting.len(),
             prompt_cache_bytes: self.target.prompt_cache_bytes(),
-            peak_bytes: self.target.model.device().memory_use().peak,
+            peak_bytes: self.target.model.peak_bytes(),
             ..self.history.clone()
         }
     }

@@ -171,6 +171,12 @@ impl Model {
         (self.split.host_layers > 0).then(|| &self.stages[0].device)
     }
 
+    /// The sum of the most memory that each of its devices has held, without the [`host`](Self::host).
+    pub(crate) fn peak_bytes(&self) -> usize {
+        let devices = self.stages.iter().map(|stage| &stage.device).filter(|&device| Some(device) != self.host());
+        devices.map(|device| device.memory_use().peak).sum()
+    }
+
     /// How many of its layers are on `device`.
     pub fn layers_on(&self, device: &Device) -> usize {
         self.stages.iter().filter(|stage| stage.device == *device).map(|stage| stage.layers.len()).sum()

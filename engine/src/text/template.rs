@@ -39,6 +39,24 @@ impl TemplateSources {
         !self.0.contains_key(Self::DEFAULT)
     }
 
+    /// Says what is wrong with a default template that no conversation could get through: its syntax, or a name that Jinja
+    /// lacks. Any other failure may be the fault of the conversation.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        use ErrorKind::{SyntaxError, TemplateNotFound, UnknownFilter, UnknownFunction, UnknownTest};
+        let messages = ["user", "assistant"].map(|role| serde_json::json!({"role": role, "content": "Hello"}));
+        let mut environment = Arc::unwrap_or_clone(environment(Arc::new(self.clone())));
+        environment.set_fuel(Some(step_limit(&messages, &[])));
+        let context = minijinja::context! { messages };
+        let rendered = python::within_limit(|| {
+            environment.get_template(Self::DEFAULT)?.render_captured_to(context, LimitedText(Vec::new())).map(drop)
+        });
+        let is_broken = |cause: &minijinja::Error| {
+            matches!(cause.kind(), SyntaxError | TemplateNotFound | UnknownFilter | UnknownFunction | UnknownTest)
+        };
+        let cause = rendered.and_then(Result::err).filter(is_broken);
+        cause.map_or(Ok(()), |cause| Err(format!("the chat template {}", stop(&cause))))
+    }
+
     /// All but the default one.
     pub(crate) fn others(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().filter(|(name, _)| *name != Self::DEFAULT).map(|(name, source)| (&**name, &**source))
@@ -246,12 +264,14 @@ fn failure(cause: &minijinja::Error, steps: u64) -> Error {
     match cause.kind() {
         ErrorKind::OutOfFuel => past_limit(&format!("takes more than {steps} steps")),
         ErrorKind::WriteFailure => past_limit(&format!("writes more than {} MiB", MAX_TEXT_BYTES >> 20)),
-        kind => {
-            let what = cause.detail().map_or_else(|| kind.to_string(), String::from);
-            let line = cause.line().unwrap_or(1);
-            Error::Template(format!("the model's chat template stops at its line {line}: {what}"))
-        }
+        _ => Error::Template(format!("the model's chat template {}", stop(cause))),
     }
+}
+
+/// Where a template has stopped, and why.
+fn stop(cause: &minijinja::Error) -> String {
+    let what = cause.detail().map_or_else(|| cause.kind().to_string(), String::from);
+    format!("stops at its line {}: {what}", cause.line().unwrap_or(1))
 }
 
 fn past_limit(what: &str) -> Error {

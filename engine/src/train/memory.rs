@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::learner::{EVALUATED_ROWS, Learner, Recipe};
 use crate::data::Example;
-use crate::devices::Room;
+use crate::devices::{Layers, Room};
 use crate::memory::{activation_bytes, conversion_bytes, counting_twins};
 use crate::model::{Portion, Source};
 use crate::{Bytes, Result};
@@ -82,7 +82,7 @@ impl fmt::Display for MemoryPlan {
         )?;
         for (plan, Portion { device, .. }) in self.devices.iter().zip(&self.room.portions) {
             if self.devices.len() > 1 {
-                write!(f, "; {} layers in {} on {}", plan.layers, Bytes(plan.total_bytes), device.name())?;
+                write!(f, "; {} in {} on {}", Layers(plan.layers), Bytes(plan.total_bytes), device.name())?;
             }
         }
         Ok(())

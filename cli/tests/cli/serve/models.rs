@@ -40,6 +40,18 @@ fn a_models_own_defaults_hold_unless_a_flag_or_a_request_says_otherwise() {
 }
 
 #[test]
+#[cfg(all(feature = "sim", target_os = "linux", target_arch = "x86_64"))]
+fn the_peak_memory_of_a_split_model_is_that_of_all_its_cards() {
+    let folder = TempDir::new().unwrap();
+    tiny_model::write_model(folder.path(), json!({"num_hidden_layers": 3}), 1);
+    let flags = "-c 32 -np 1 --device sim:gfx1031,sim:gfx1201 --tensor-split 2,1";
+    let plan = command(folder.path(), "", &format!("fit --model . --json {flags}")).output().unwrap().stdout;
+    let plan = serde_json::from_slice::<Value>(&plan).unwrap();
+    let peak = super::speculation::peak_bytes(&Server::new(&folder, flags));
+    assert!(peak >= plan["weights_bytes"].as_u64().unwrap() + plan["kv_bytes"].as_u64().unwrap(), "{peak}: {plan}");
+}
+
+#[test]
 fn weights_that_are_not_finite_give_an_error_and_the_server_lives_on() {
     for damaged in ["model.layers.0.mlp.down_proj.weight", "lm_head.weight"] {
         let folder = model(CHATML);

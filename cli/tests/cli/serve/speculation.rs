@@ -2,6 +2,11 @@
 
 use super::*;
 
+pub fn peak_bytes(server: &Server) -> u64 {
+    let metrics = server.call("GET /metrics", "", "").text;
+    metrics.lines().find_map(|line| line.strip_prefix("llamacpp:device_peak_bytes ")?.parse().ok()).unwrap()
+}
+
 #[test]
 fn each_of_llama_servers_methods_with_ngrams_saves_passes_and_changes_no_reply() {
     let folder = model(CHATML);
@@ -45,7 +50,6 @@ fn the_plan_has_room_for_every_slots_guesses() {
     for stream in [(); 4].map(|()| server.send("POST /completion", "", &request)) {
         assert!(read_response(stream).json()["timings"]["draft_n_accepted"].as_u64() > Some(150));
     }
-    let metrics = server.call("GET /metrics", "", "").text;
-    let peak = metrics.lines().find_map(|line| line.strip_prefix("llamacpp:device_peak_bytes ")?.parse::<u64>().ok());
-    assert!(peak.unwrap() <= bytes, "{peak:?} against {bytes}");
+    let peak = peak_bytes(&server);
+    assert!(peak <= bytes, "{peak} against {bytes}");
 }

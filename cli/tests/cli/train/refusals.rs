@@ -58,6 +58,19 @@ fn a_bad_model_or_row_is_refused_before_anything_is_written() {
 
 /// One bit of this file is flipped, which makes the Parquet reader panic.
 #[test]
+fn a_broken_template_file_is_named_and_no_row_is_blamed() {
+    let workspace = Workspace::new();
+    for (source, cause) in [("{% for turn in messages %}", "line 1"), ("\n{{ messages | nonesuch }}", "line 2")] {
+        fs::write(workspace.path("broken.jinja"), source).unwrap();
+        for command in ["train --dry-run", "eval"] {
+            let run = format!("{command} --model model --data rows.jsonl --chat-template-file broken.jinja");
+            let message = workspace.refused(&run, &["broken.jinja", cause]);
+            assert!(!message.contains("rows.jsonl"), "{message}");
+        }
+    }
+}
+
+#[test]
 fn a_damaged_parquet_file_prints_no_panic() {
     let workspace = Workspace::new();
     fs::write(workspace.path("damaged.parquet"), include_bytes!("damaged.parquet")).unwrap();
