@@ -91,7 +91,7 @@ def llama_server(model: Path, **more: object) -> Iterator[LlamaServer]:
         **more,
     }
     line = [str(llama_program("server")), "--host", "127.0.0.1", "--flash-attn", "off"]
-    line += [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    line += [str(word) for name, value in options.items() for word in (f"--{name}", value) if word is not True]
     log, server = model.with_suffix(".log"), LlamaServer(port)
     with log.open("w") as output, subprocess.Popen(line, stdout=output, stderr=output) as process:
         try:

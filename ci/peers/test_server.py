@@ -167,7 +167,7 @@ def test_a_wrong_key_gets_401_and_a_long_prompt_400(server, chat):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"temperature": "hot"}, "`temperature`"),
         ({"repeat_penalty": 0}, "repeat_penalty"),
-        ({"n": 2}, "`n` is not supported"),
+        ({"n": 129}, "`n` is 129"),
         ({"logit_bias": {"9999": 1}}, "token 9999"),
         ({"stop": ["x"] * 257}, "256 stop strings"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "snow"}}}, "snow"),

@@ -36,11 +36,17 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    /// For what this server's model or flags do not allow.
+    pub fn not_supported(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_IMPLEMENTED, message)
+    }
+
     pub fn kind(&self) -> &'static str {
         match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::NOT_IMPLEMENTED => "not_supported_error",
             StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
             status if status.is_client_error() => "invalid_request_error",
             _ => "server_error",

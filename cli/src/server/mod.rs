@@ -10,11 +10,13 @@ mod blocks;
 mod body;
 mod completion;
 mod connections;
+mod embeddings;
 mod error;
 mod generation;
 mod lanes;
 mod openai;
 mod page;
+mod prompts;
 mod responses;
 mod routes;
 mod status;
@@ -30,13 +32,16 @@ use clap::ValueEnum;
 use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::generate::{Load, SamplingSettings, Vocabulary};
 use lanefuse_engine::loader::CacheBudget;
-use lanefuse_engine::text::{ChatTemplate, Tokenizer};
+use lanefuse_engine::text::{ChatTemplate, InfillLayout, Infiller, Tokenizer};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 pub use self::access::AccessFlags;
 pub use self::connections::{Timeouts, listen};
+use self::embeddings::Embedder;
+pub use self::embeddings::EmbeddingFlags;
 use self::lanes::Lanes;
+pub use self::openai::infill_layout;
 pub use self::page::PageFlags;
 pub use self::routes::router;
 pub use self::thinking::ThinkingFlags;
@@ -73,6 +78,10 @@ pub struct Server {
     pub vocabulary: Vocabulary,
     /// The chat template, or why there is none.
     pub template: Result<ChatTemplate, String>,
+    /// What writes the prompts of `/infill`, or why there is none.
+    pub infiller: Result<Infiller, String>,
+    pub infill_layout: InfillLayout,
+    pub embedder: Option<Embedder>,
     pub template_variables: Variables,
     pub reasoning_format: ReasoningFormat,
     pub sampling: SamplingSettings,

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use super::access::{Access, refuse_other_pages, require_key};
 use super::body::{Body, with_body};
-use super::completion::complete;
+use super::completion::{complete, complete_choices};
+use super::embeddings::embed;
 use super::error::{ApiError, Result, json_response, reshaped};
 use super::openai::{self, Api};
 use super::{PageFlags, Server, anthropic, responses, status, tokens};
@@ -22,10 +23,11 @@ type Shared = State<Arc<Server>>;
 pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Router {
     let completion = |api| {
         post(move |State(server): Shared, request| {
-            complete(server, request, move |server, body| openai::prepare(server, api, body))
+            complete_choices(server, request, move |server, body| openai::prepare(server, api, body))
         })
     };
     let respond = post(|State(server): Shared, request| complete(server, request, responses::prepare));
+    let embeddings = |is_openai| post(move |State(server): Shared, request| embed(server, request, is_openai));
     let report =
         |make: fn(&Server) -> Value| get(move |State(server): Shared| async move { json_response(&make(&server)) });
     let metrics = |State(server): Shared| async move {
@@ -42,6 +44,10 @@ pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Rou
         .route("/v1/messages/count_tokens", tool(anthropic::count_tokens))
         .route("/v1/responses", respond.clone())
         .route("/responses", respond)
+        .route("/infill", completion(Api::Infill))
+        .route("/v1/embeddings", embeddings(true))
+        .route("/embeddings", embeddings(false))
+        .route("/embedding", embeddings(false))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", tool(tokens::detokenize))
         .route("/apply-template", tool(openai::apply_template))

@@ -1,6 +1,9 @@
 //! Steps the scheduler, and carries its events to the requests' connections.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::iter::Enumerate;
+use std::rc::Rc;
 use std::sync::PoisonError;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -14,22 +17,29 @@ use super::Server;
 /// How often an idle server looks whether it should stop.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+/// The scheduler's requests for one of a client's. Each is made when its turn comes.
+pub type Requests = Box<dyn ExactSizeIterator<Item = Request> + Send>;
+
+/// A client's request.
 pub struct Job {
-    pub request: Request,
-    pub client: Client,
+    pub requests: Enumerate<Requests>,
+    /// Each event has the index of its request. A reply is no longer than the context, which bounds what a slow reader
+    /// leaves here.
+    pub events: UnboundedSender<(usize, Event)>,
+    pub _place: OwnedSemaphorePermit,
 }
 
-pub struct Client {
-    /// A reply is no longer than the context, which bounds what a slow reader leaves here.
-    pub events: UnboundedSender<Event>,
-    pub place: OwnedSemaphorePermit,
-}
+/// The job of each request that the scheduler has, and its index there. A job ends with the last of these.
+type Running = HashMap<RequestId, (Rc<RefCell<Job>>, usize)>;
 
-impl Client {
-    /// The place is given up first, so that a client's next request finds it free.
-    fn finish(self, last: Event) {
-        drop(self.place);
-        self.events.send(last).ok();
+/// Gives the scheduler up to `count` more of a job's requests.
+fn submit(job: Rc<RefCell<Job>>, count: usize, scheduler: &mut Scheduler, running: &mut Running) {
+    let Job { requests, events, .. } = &mut *job.borrow_mut();
+    for (index, request) in requests.take(count) {
+        match scheduler.submit(request) {
+            Ok(id) => drop(running.insert(id, (job.clone(), index))),
+            Err(error) => drop(events.send((index, Event::Failed(error)))),
+        }
     }
 }
 
@@ -44,16 +54,14 @@ impl Server {
 }
 
 pub fn work(scheduler: &mut Scheduler, server: &Server, inbox: &Receiver<Job>, should_stop: impl Fn() -> bool) {
-    let mut clients = HashMap::<RequestId, Client>::new();
+    let mut running = Running::new();
     while !should_stop() {
         let awaited = if scheduler.is_idle() { inbox.recv_timeout(PATIENCE).ok() } else { None };
-        for Job { request, client } in awaited.into_iter().chain(inbox.try_iter()) {
-            match scheduler.submit(request) {
-                Ok(id) => drop(clients.insert(id, client)),
-                Err(error) => client.finish(Event::Failed(error)),
-            }
+        for job in awaited.into_iter().chain(inbox.try_iter()) {
+            // No more than the slots can run, so that later clients do not wait for all of a long list.
+            submit(Rc::new(job.into()), server.budget.slots, scheduler, &mut running);
         }
-        for (id, _) in clients.extract_if(|_, client| client.events.is_closed()) {
+        for (id, _) in running.extract_if(|_, (job, _)| job.borrow().events.is_closed()) {
             scheduler.cancel(id);
             tracing::info!("request {}: its client has left", id.0);
         }
@@ -63,7 +71,8 @@ pub fn work(scheduler: &mut Scheduler, server: &Server, inbox: &Receiver<Job>, s
             match &event {
                 Event::Token(_) => {
                     // A client that has left is noticed before the next step.
-                    clients[&id].events.send(event).ok();
+                    let (job, index) = &running[&id];
+                    job.borrow().events.send((*index, event)).ok();
                     continue;
                 }
                 Event::Failed(error) => tracing::error!("request {}: {error}", id.0),
@@ -77,7 +86,11 @@ pub fn work(scheduler: &mut Scheduler, server: &Server, inbox: &Receiver<Job>, s
                     outcome.timings.predicted_rate()
                 ),
             }
-            clients.remove(&id).expect("a request ends once").finish(event);
+            let (job, index) = running.remove(&id).expect("a request ends once");
+            let events = job.borrow().events.clone();
+            // A job that has ended gives up its place first, so that its client's next request finds that free.
+            submit(job, 1, scheduler, &mut running);
+            events.send((index, event)).ok();
         }
     }
 }

@@ -55,7 +55,7 @@ pub struct ModelFlags {
     ubatch_size: NonZero<usize>,
     /// Another bound on the same; the lower one counts
     #[arg(long, short, value_name = "N", default_value = "2048")]
-    batch_size: NonZero<usize>,
+    pub batch_size: NonZero<usize>,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]

@@ -31,7 +31,6 @@ const LOADING: &str = "experts on the host stay mapped, and all else is copied";
 const PLAIN_PAGE: &str = "the chat page has no configuration, and connects to nothing but this server";
 const NO_TOOLS: &str = "the server runs no tools of its own";
 const TEXT_ONLY: &str = "models take text only";
-const GENERATES: &str = "models only generate text";
 const ONE_MODEL: &str = "the server has the one model that --model names";
 const NO_SAMPLER: &str = "there is no such sampler";
 const ORDER: &str = "the samplers have llama.cpp's default order";
@@ -99,9 +98,7 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
         Value,
         NoEffect(TEXT_ONLY),
     ),
-    ("embedding embeddings rerank reranking", Nothing, Refused(GENERATES)),
-    ("embd-normalize pooling", Value, NoEffect("there is no route for embeddings")),
-    ("spm-infill", Nothing, NoEffect("there is no route for infilling")),
+    ("rerank reranking", Nothing, Refused("there is no route for reranking")),
     // The cache
     ("kv-offload", Nothing, NoEffect(BESIDE_ITS_LAYER)),
     ("no-kv-offload", Nothing, Refused(BESIDE_ITS_LAYER)),

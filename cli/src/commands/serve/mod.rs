@@ -12,7 +12,7 @@ use clap::Args;
 use lanefuse::Device;
 use lanefuse_engine::formats::read_text;
 use lanefuse_engine::generate::Vocabulary;
-use lanefuse_engine::text::{ChatTemplate, Tokenizer};
+use lanefuse_engine::text::{ChatTemplate, Infiller, Tokenizer};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
@@ -24,7 +24,7 @@ use crate::global::Global;
 use crate::interrupt::Interrupt;
 use crate::log;
 use crate::sampling::SamplingFlags;
-use crate::server::{self, AccessFlags, PageFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts};
+use crate::server::{self, AccessFlags, EmbeddingFlags, PageFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts};
 
 #[derive(Args)]
 #[command(args_override_self = true, version, display_name = "lanefuse")]
@@ -67,6 +67,11 @@ pub struct Serve {
     /// Where thoughts go
     #[arg(long, value_enum, default_value_t = ReasoningFormat::Deepseek)]
     reasoning_format: ReasoningFormat,
+    #[command(flatten)]
+    embedding: EmbeddingFlags,
+    /// Put the suffix before the prefix in the prompts of /infill
+    #[arg(long)]
+    spm_infill: bool,
     /// List the devices, and exit
     #[arg(long, exclusive = true)]
     list_devices: bool,
@@ -95,7 +100,8 @@ impl Serve {
             tracing::warn!("anyone who can reach {address} can use the model; give an --api-key");
         }
 
-        let opened = self.models.open(global)?;
+        let mut opened = self.models.open(global)?;
+        let embedder = self.embedding.embedder(&mut opened.models.folder)?;
         let (budget, (jobs, inbox)) = (self.budget.budget(opened.config())?, mpsc::channel());
         let server = Arc::new(Server {
             template: self.template(&opened.tokenizer)?,
@@ -111,6 +117,14 @@ impl Serve {
             lanes: Default::default(),
             tokenizer: opened.tokenizer.clone(),
             vocabulary: Vocabulary::new(opened.tokenizer.clone()),
+            infiller: Infiller::new(opened.tokenizer.clone()).map_err(|error| error.to_string()),
+            infill_layout: server::infill_layout(
+                budget.context(),
+                self.models.batch_size.get(),
+                self.n_predict,
+                self.spm_infill,
+            ),
+            embedder,
             template_variables,
             reasoning_format: self.reasoning_format,
             sampling: self.sampling.settings(&opened.models.folder)?,

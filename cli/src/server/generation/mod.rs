@@ -9,15 +9,15 @@ mod unsupported;
 use std::time::Duration;
 
 use lanefuse_engine::Error;
-use lanefuse_engine::generate::{Request, SamplingSettings};
+use lanefuse_engine::generate::{LineLimits, Request, SamplingSettings};
 use lanefuse_engine::reply::{Parser, Shape};
 use lanefuse_engine::text::{Encoded, StopStrings};
 
 pub use self::chat::{Chat, ToolChoice};
-pub use self::unsupported::{refuse_beside_chat, refuse_unsupported};
+pub use self::unsupported::{refuse_beside_chat, refuse_set, refuse_unsupported};
 use super::body::Body;
 use super::completion::Delivery;
-use super::error::Result;
+use super::error::{ApiError, Result};
 use super::{ReasoningFormat, Server};
 
 /// The parts of a request that each protocol spells in its own way.
@@ -29,6 +29,8 @@ pub struct Generation {
     /// The server's limit applies if this is absent or negative.
     pub max_tokens: Option<i64>,
     pub stops: Vec<String>,
+    /// Tokens that end the reply, besides the model's own.
+    pub end_tokens: Vec<u32>,
     /// How many of the likeliest tokens to report beside each one that is drawn.
     pub logprobs: Option<usize>,
     /// The tokens after which thoughts are ended.
@@ -46,11 +48,20 @@ pub struct Prepared {
 impl Server {
     /// Completes `generation` with the members of `body` that all protocols spell alike, such as `temperature`.
     pub fn prepare(&self, generation: Generation, body: &Body) -> Result<Prepared> {
-        let Generation { prompt, shape, max_tokens, stops, logprobs, thought_budget } = generation;
+        let Generation { prompt, shape, max_tokens, stops, end_tokens, logprobs, thought_budget } = generation;
+        if self.embedder.is_some_and(|embedder| !embedder.has_head) {
+            return Err(ApiError::not_supported(
+                "the model was saved without an output head, so it only gives embeddings",
+            ));
+        }
+        let max_time = body.get::<f64>("t_max_predict_ms")?.filter(|&time| time > 0.0);
+        let max_time = max_time.and_then(|time| Duration::try_from_secs_f64(time / 1e3).ok());
         let sampling = body.sampling(&self.sampling)?;
         let limit = body.get("n_predict")?.or(max_tokens).filter(|&limit| limit >= 0).unwrap_or(self.n_predict);
         let mut request = Request {
             stops: StopStrings::new(stops)?,
+            end_tokens,
+            line_limits: LineLimits::new(body.get("n_indent")?.unwrap_or(0), max_time),
             ignore_end: body.flag("ignore_eos")?,
             logit_bias: body.value("logit_bias").map_or(Ok(Vec::new()), |given| self.logit_bias(given))?,
             logprobs,

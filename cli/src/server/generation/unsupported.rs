@@ -8,13 +8,13 @@ use crate::server::error::{ApiError, Result};
 /// Refuses the first of them that is set. Clients send many with a value that is off.
 pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
     let of_openai = json!({
-        "n": 1, "best_of": 1, "echo": false, "suffix": "", "functions": [], "function_call": "none", "audio": null,
+        "best_of": 1, "suffix": "", "functions": [], "function_call": "none", "audio": null,
         "modalities": ["text"], "web_search_options": null, "verbosity": "medium",
     });
     let of_llama_server = json!({
-        "n_cmpl": 1, "grammar": "", "lora": [], "mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0,
+        "grammar": "", "lora": [], "mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0,
         "dynatemp_range": 0, "top_n_sigma": -1, "adaptive_target": -1, "min_keep": 0, "post_sampling_probs": false,
-        "n_indent": 0, "t_max_predict_ms": -1, "response_fields": [], "preserved_tokens": [], "grammar_triggers": [],
+        "preserved_tokens": [], "grammar_triggers": [],
         "reasoning_budget_message": "", "image_data": [], "tfs_z": 1,
     });
     let of_vllm = json!({
@@ -35,7 +35,7 @@ pub fn refuse_beside_chat(body: &Body, own: &Value) -> Result<()> {
     let of_chat = json!({
         "n": 1, "n_cmpl": 1, "echo": false, "stop": [], "max_completion_tokens": null, "response_format": null,
         "json_schema": null, "logprobs": false, "top_logprobs": 0, "n_probs": 0, "continue_final_message": null,
-        "add_generation_prompt": true,
+        "add_generation_prompt": true, "response_fields": [],
     });
     refuse_set(body, own)?;
     refuse_set(body, &of_chat)?;
@@ -43,10 +43,10 @@ pub fn refuse_beside_chat(body: &Body, own: &Value) -> Result<()> {
 }
 
 /// Refuses the first of `members` that has another value in `body`. A name such as `text.verbosity` is a nested member's.
-fn refuse_set(body: &Body, members: &Value) -> Result<()> {
+pub fn refuse_set(body: &Body, members: &Value) -> Result<()> {
     for (name, off) in members.as_object().into_iter().flatten() {
         let is_off = |value: &Value| match (name.as_str(), value.as_f64()) {
-            ("top_n_sigma" | "t_max_predict_ms", Some(number)) => number <= 0.0,
+            ("top_n_sigma", Some(number)) => number <= 0.0,
             ("adaptive_target", Some(number)) => number < 0.0,
             // One token is always kept.
             ("min_keep", Some(number)) => number <= 1.0,

@@ -2,9 +2,12 @@
 //! members.
 
 mod conversation;
+mod infill;
+mod logprobs;
 mod request;
 mod response;
 
+pub use self::infill::infill_layout;
 pub use conversation::apply_template;
 pub use request::prepare;
 pub use response::Api;

@@ -2,16 +2,24 @@
 
 use std::sync::Arc;
 
-use lanefuse_engine::generate::Request;
-use serde::Deserialize;
+use lanefuse_engine::generate::{Readout, Request, random_seed};
 use serde_json::{Value, json};
 
 use super::conversation::chat;
+use super::infill::infill;
 use super::response::{Api, Options, Reply};
-use crate::server::Server;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
-use crate::server::generation::{Generation, Prepared, refuse_unsupported};
+use crate::server::generation::{Generation, Prepared, refuse_set, refuse_unsupported};
+use crate::server::worker::Requests;
+use crate::server::{Server, now};
+
+/// The most choices for one prompt.
+const MAX_CHOICES: usize = 128;
+/// The most tokens that a response echoes, with their alternatives.
+const MAX_ECHOED: usize = 1 << 20;
+/// The most entries of `response_fields`.
+const MAX_FIELDS: usize = 64;
 
 impl Body {
     fn schema(&self) -> Result<Option<Value>> {
@@ -27,6 +35,21 @@ impl Body {
         }
     }
 
+    fn choices(&self) -> Result<usize> {
+        match self.get("n_cmpl")?.or(self.get("n")?).unwrap_or(1) {
+            count @ 1..=MAX_CHOICES => Ok(count),
+            count => Err(ApiError::invalid(format!("`n` is {count}, but must be from 1 to {MAX_CHOICES}"))),
+        }
+    }
+
+    fn response_fields(&self) -> Result<Vec<String>> {
+        let fields: Vec<String> = self.get("response_fields")?.unwrap_or_default();
+        if fields.len() > MAX_FIELDS {
+            return Err(ApiError::invalid(format!("`response_fields` may have up to {MAX_FIELDS} entries")));
+        }
+        Ok(fields)
+    }
+
     fn logprobs(&self, api: Api) -> Result<Option<usize>> {
         let asked = match api {
             Api::Chat if self.flag("logprobs")? => Some(self.get("top_logprobs")?.unwrap_or(0)),
@@ -40,12 +63,23 @@ impl Body {
     }
 }
 
-/// The scheduler's request for `body`, and what answers it.
-pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Request, Reply)> {
+/// The scheduler's requests for `body`, and what answers each: the choices of the first prompt, and then the next one's.
+pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Requests, Vec<Reply>)> {
     refuse_unsupported(body, api == Api::Chat)?;
+    if api != Api::Completions {
+        refuse_set(body, &json!({"echo": false}))?;
+    }
+    if !api.is_native() {
+        refuse_set(body, &json!({"response_fields": []}))?;
+    }
+    let (choices, mut prompts) = (body.choices()?, Vec::new());
     let mut generation = match api {
         Api::Chat => server.next_turn(chat(&server, body)?)?,
-        _ => Generation { prompt: server.prompt(body.require("prompt")?)?, ..Generation::default() },
+        Api::Infill => infill(&server, body)?,
+        Api::Completions | Api::Native => {
+            prompts = server.prompts("prompt", body.require("prompt")?, choices)?;
+            Generation { prompt: prompts.remove(0), ..Generation::default() }
+        }
     };
     generation.shape.schema = body.schema()?;
     generation.max_tokens = body.get("max_completion_tokens")?.or(body.get("max_tokens")?);
@@ -54,37 +88,39 @@ pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Request, R
         _ => body.get("stop")?.unwrap_or_default(),
     };
     generation.logprobs = body.logprobs(api)?;
-    let Prepared { request, parser, delivery, sampling } = server.prepare(generation, body)?;
-    let options = Options {
+    let Prepared { mut request, parser, delivery, sampling } = server.prepare(generation, body)?;
+    let prompts = [std::mem::take(&mut request.prompt)].into_iter().chain(prompts);
+    let prompts = Vec::from_iter(prompts.flat_map(|prompt| std::iter::repeat_n(Arc::<[u32]>::from(prompt), choices)));
+    let echo = body.flag("echo")?;
+    if echo {
+        let tokens: usize = prompts.iter().map(|prompt| prompt.len()).sum();
+        let entries = tokens * (1 + request.logprobs.unwrap_or(0));
+        if entries > MAX_ECHOED {
+            return Err(ApiError::invalid(format!(
+                "`echo` would list {entries} tokens and alternatives, and the limit is {MAX_ECHOED}"
+            )));
+        }
+        request.readout = Some(Readout::Echo);
+    }
+    let options = Arc::new(Options {
         api,
         delivery,
+        id: format!("chatcmpl-{:016x}{:016x}", random_seed(), random_seed()),
+        created: now(),
+        choices,
+        echo,
+        has_logprobs: request.logprobs.is_some(),
         include_usage: body.value("stream_options").is_some_and(|given| given["include_usage"] == true),
         return_tokens: body.flag("return_tokens")?,
+        response_fields: body.response_fields()?,
         sampling,
-    };
-    let reply = Reply::new(server, options, parser, request.prompt.clone());
-    Ok((request, reply))
-}
-
-impl Server {
-    /// Text, or a list of token ids and texts.
-    fn prompt(&self, prompt: &Value) -> Result<Vec<u32>> {
-        let parts = match prompt.as_array().map(Vec::as_slice) {
-            Some([Value::Array(only)]) => only,
-            Some(parts) => parts,
-            None => std::slice::from_ref(prompt),
-        };
-        let wrong = || ApiError::invalid("`prompt` must be one text, or one list of token ids");
-        if parts.len() > 1 && parts.iter().all(Value::is_string) {
-            return Err(wrong());
-        }
-        let mut tokens = Vec::new();
-        for (index, part) in parts.iter().enumerate() {
-            match part {
-                Value::String(text) => tokens.extend(self.encode(text, index == 0, tokens.len())?),
-                id => tokens.push(u32::deserialize(id).map_err(|_| wrong())?),
-            }
-        }
-        Ok(tokens)
-    }
+    });
+    let reply = |(index, prompt)| Reply::new(server.clone(), options.clone(), index, parser.clone(), prompt);
+    let replies = prompts.iter().cloned().enumerate().map(reply).collect();
+    let requests = prompts.into_iter().enumerate().map(move |(index, prompt)| Request {
+        prompt: prompt.to_vec(),
+        sampler: request.sampler.for_choice(index % choices),
+        ..request.clone()
+    });
+    Ok((Box::new(requests), replies))
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use lanefuse_engine::generate::{Finish, Logprobs, Outcome, SamplingSettings, Token, random_seed};
+use lanefuse_engine::generate::{Finish, Outcome, SamplingSettings, Timings, Token, random_seed};
 use lanefuse_engine::reply::{Parser, Part};
 use serde_json::{Value, json};
 
+use super::logprobs::Entries;
 use crate::server::completion::{Delivery, Responder, server_events};
 use crate::server::error::Result;
-use crate::server::{BUILD, Server, now};
+use crate::server::{BUILD, Server};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Api {
@@ -18,14 +19,30 @@ pub enum Api {
     Completions,
     /// llama-server's own `/completion`
     Native,
+    /// Its `/infill`, which answers in the same shape
+    Infill,
+}
+
+impl Api {
+    pub fn is_native(self) -> bool {
+        matches!(self, Self::Native | Self::Infill)
+    }
 }
 
 /// What a request says about its response.
 pub struct Options {
     pub api: Api,
     pub delivery: Delivery,
+    pub id: String,
+    pub created: u64,
+    /// For each prompt.
+    pub choices: usize,
+    pub echo: bool,
+    pub has_logprobs: bool,
     pub include_usage: bool,
     pub return_tokens: bool,
+    /// The members that llama-server's last object is cut down to, such as `timings/prompt_n`. Without any it is whole.
+    pub response_fields: Vec<String>,
     pub sampling: SamplingSettings,
 }
 
@@ -37,26 +54,29 @@ struct Unsent {
     /// Each with its index, and at a call's start its id and name.
     calls: Vec<Value>,
     tokens: Vec<u32>,
-    logprobs: Vec<Value>,
+    logprobs: Entries,
 }
 
-/// Gathers a reply. A stream is sent what is unsent after each token, and any other response all of it at the end.
+/// Gathers one choice. A stream is sent what is unsent after each token, and any other response all of it at the end.
 pub struct Reply {
     server: Arc<Server>,
-    options: Options,
+    options: Arc<Options>,
+    index: usize,
     parser: Parser,
-    id: String,
-    created: u64,
-    prompt: Vec<u32>,
+    prompt: Arc<[u32]>,
+    /// The prompt's tokens that are still to be echoed.
+    unechoed: usize,
+    /// Of its text so far.
+    characters: usize,
     predicted: usize,
     calls: usize,
     unsent: Unsent,
 }
 
 impl Reply {
-    pub fn new(server: Arc<Server>, options: Options, parser: Parser, prompt: Vec<u32>) -> Self {
-        let (id, created) = (format!("chatcmpl-{:016x}{:016x}", random_seed(), random_seed()), now());
-        Self { server, options, parser, id, created, prompt, predicted: 0, calls: 0, unsent: Unsent::default() }
+    pub fn new(server: Arc<Server>, options: Arc<Options>, index: usize, parser: Parser, prompt: Arc<[u32]>) -> Self {
+        let (unechoed, unsent) = (if options.echo { prompt.len() } else { 0 }, Unsent::default());
+        Self { server, options, index, parser, prompt, unechoed, characters: 0, predicted: 0, calls: 0, unsent }
     }
 
     /// A stream's chunk of what is unsent, if that is anything.
@@ -64,17 +84,19 @@ impl Reply {
         let Unsent { content, reasoning, calls, tokens, logprobs } = std::mem::take(&mut self.unsent);
         let is_empty = content.is_empty() && reasoning.is_empty() && calls.is_empty() && logprobs.is_empty();
         let chosen = match self.options.api {
-            Api::Native if !is_empty || !tokens.is_empty() => return Some(self.native(content, tokens, logprobs)),
+            api if api.is_native() && (!is_empty || !tokens.is_empty()) => {
+                return Some(self.native(content, tokens, &logprobs));
+            }
             _ if is_empty => return None,
             Api::Chat => {
                 let members = [("content", json!(content)), ("reasoning_content", json!(reasoning))];
                 let members = members.into_iter().chain([("tool_calls", json!(calls))]);
                 let delta = members.filter(|(_, value)| value != "" && *value != json!([])).collect();
-                choice("delta", delta, Some(logprobs), None)
+                self.choice("delta", delta, &logprobs, None)
             }
-            _ => choice("text", json!(content), Some(logprobs), None),
+            _ => self.choice("text", json!(content), &logprobs, None),
         };
-        Some(self.envelope(json!([chosen])))
+        Some(self.envelope([chosen]))
     }
 
     /// The chunks that end a stream.
@@ -85,12 +107,11 @@ impl Reply {
             chunks.push(self.whole(outcome));
             return chunks;
         }
-        let mut last = self.envelope(json!([choice("delta", json!({}), None, Some(self.reason(outcome)))]));
-        if self.options.include_usage {
-            chunks.push(std::mem::replace(&mut last, self.envelope(json!([]))));
-            last["usage"] = usage(outcome);
+        let reason = Some(self.reason(outcome));
+        let mut last = self.envelope([self.choice("delta", json!({}), &Entries::default(), reason)]);
+        if !self.options.include_usage {
+            last["timings"] = outcome.timings.to_json();
         }
-        last["timings"] = outcome.timings.to_json();
         chunks.push(last);
         chunks
     }
@@ -122,11 +143,31 @@ impl Reply {
         }
     }
 
-    fn logprob(&self, id: u32, logprob: f32) -> Result<Value> {
-        let bytes = self.server.vocabulary.bytes(id)?;
-        // JSON has no infinity.
-        let logprob = logprob.max(f32::MIN);
-        Ok(json!({"id": id, "token": String::from_utf8_lossy(bytes), "bytes": bytes, "logprob": logprob}))
+    fn choice(&self, key: &str, reply: Value, entries: &Entries, finish_reason: Option<&str>) -> Value {
+        let mut choice = json!({"index": self.index, key: reply, "logprobs": null, "finish_reason": finish_reason});
+        if !entries.is_empty() {
+            if self.options.api == Api::Completions {
+                choice["logprobs"] = entries.lists(&self.server.vocabulary);
+            }
+            choice["logprobs"]["content"] = entries.content(&self.server.vocabulary);
+        }
+        choice
+    }
+
+    /// Adds the sums over some choices' `outcomes` to a response. A prompt counts once, however many choices it has.
+    fn with_usage(&self, mut response: Value, outcomes: &[Outcome]) -> Value {
+        let [all, of_prompts] = [1, self.options.choices].map(|step| {
+            let mut sum = Timings::default();
+            outcomes.iter().step_by(step).for_each(|outcome| sum.add(&outcome.timings));
+            sum
+        });
+        let prompt = of_prompts.cached + of_prompts.prompt;
+        response["usage"] = json!({
+            "completion_tokens": all.predicted, "prompt_tokens": prompt, "total_tokens": prompt + all.predicted,
+            "prompt_tokens_details": {"cached_tokens": of_prompts.cached},
+        });
+        response["timings"] = all.to_json();
+        response
     }
 
     fn reason(&self, outcome: &Outcome) -> &'static str {
@@ -137,25 +178,27 @@ impl Reply {
         }
     }
 
-    fn envelope(&self, choices: Value) -> Value {
+    fn envelope(&self, choices: impl IntoIterator<Item = Value>) -> Value {
         let object = match self.options.api {
             Api::Chat if self.options.delivery.stream => "chat.completion.chunk",
             Api::Chat => "chat.completion",
             _ => "text_completion",
         };
-        json!({
-            "choices": choices, "created": self.created, "id": self.id, "model": self.server.name,
+        let mut response = json!({
+            "choices": [], "created": self.options.created, "id": self.options.id, "model": self.server.name,
             "system_fingerprint": BUILD, "object": object,
-        })
+        });
+        response["choices"] = choices.into_iter().collect();
+        response
     }
 
-    fn native(&self, content: String, tokens: Vec<u32>, logprobs: Vec<Value>) -> Value {
+    fn native(&self, content: String, tokens: Vec<u32>, logprobs: &Entries) -> Value {
         let mut response = json!({
-            "index": 0, "content": content, "tokens": tokens, "stop": false, "id_slot": -1,
+            "index": self.index, "content": content, "tokens": tokens, "stop": false, "id_slot": -1,
             "tokens_predicted": self.predicted, "tokens_evaluated": self.prompt.len(),
         });
         if !logprobs.is_empty() {
-            response["completion_probabilities"] = json!(logprobs);
+            response["completion_probabilities"] = logprobs.content(&self.server.vocabulary);
         }
         response
     }
@@ -180,7 +223,11 @@ impl Reply {
         ] {
             response[key] = value;
         }
-        response
+        if self.options.response_fields.is_empty() {
+            return response;
+        }
+        let field = |path: &String| Some((path.clone(), response.pointer(&format!("/{path}"))?.clone()));
+        self.options.response_fields.iter().filter_map(field).collect()
     }
 }
 
@@ -192,38 +239,44 @@ impl Responder for Reply {
     fn opening(&mut self) -> String {
         let role = json!({"role": "assistant", "content": null});
         server_events(
-            (self.options.api == Api::Chat).then(|| self.envelope(json!([choice("delta", role, None, None)]))),
+            (self.options.api == Api::Chat)
+                .then(|| self.envelope([self.choice("delta", role, &Entries::default(), None)])),
         )
     }
 
     fn add(&mut self, token: Token) -> Result<()> {
-        self.predicted += 1;
-        self.unsent.tokens.push(token.id);
-        if let Some(Logprobs { drawn, top }) = token.logprobs {
-            let mut entry = self.logprob(token.id, drawn)?;
-            entry["top_logprobs"] =
-                top.iter().map(|&(id, logprob)| self.logprob(id, logprob)).collect::<Result<_>>()?;
-            self.unsent.logprobs.push(entry);
+        let (offset, is_echo) = (self.characters, self.unechoed > 0);
+        self.characters += token.characters;
+        if is_echo {
+            self.unechoed -= 1;
+            self.unsent.content += &token.text;
+        } else {
+            self.predicted += 1;
+            self.unsent.tokens.push(token.id);
+            self.parser.push(&token.text).into_iter().for_each(|part| self.add_part(part));
         }
-        self.parser.push(&token.text).into_iter().for_each(|part| self.add_part(part));
+        if self.options.has_logprobs {
+            self.unsent.logprobs.add(token, offset, is_echo);
+        }
         Ok(())
     }
 
     fn unsent(&mut self) -> String {
-        server_events(self.chunk())
+        // An echo is one chunk.
+        if self.unechoed > 0 { String::new() } else { server_events(self.chunk()) }
     }
 
     fn closing(&mut self, outcome: &Outcome) -> String {
-        server_events(self.last_chunks(outcome)) + if self.options.api == Api::Native { "" } else { "data: [DONE]\n\n" }
+        server_events(self.last_chunks(outcome))
     }
 
     fn whole(&mut self, outcome: &Outcome) -> Value {
         self.flush();
         let Unsent { content, reasoning, calls, tokens, logprobs } = std::mem::take(&mut self.unsent);
         let (key, reply) = match self.options.api {
-            Api::Native => {
+            Api::Native | Api::Infill => {
                 let tokens = if self.options.return_tokens { tokens } else { Vec::new() };
-                return self.native_end(self.native(content, tokens, logprobs), outcome);
+                return self.native_end(self.native(content, tokens, &logprobs), outcome);
             }
             Api::Completions => ("text", json!(content)),
             Api::Chat => {
@@ -237,22 +290,23 @@ impl Responder for Reply {
                 ("message", message)
             }
         };
-        let mut response = self.envelope(json!([choice(key, reply, Some(logprobs), Some(self.reason(outcome)))]));
-        response["usage"] = usage(outcome);
-        response["timings"] = outcome.timings.to_json();
-        response
+        let response = self.envelope([self.choice(key, reply, &logprobs, Some(self.reason(outcome)))]);
+        self.with_usage(response, std::slice::from_ref(outcome))
     }
-}
 
-fn choice(key: &str, reply: Value, logprobs: Option<Vec<Value>>, finish_reason: Option<&str>) -> Value {
-    let logprobs = logprobs.filter(|entries| !entries.is_empty()).map(|entries| json!({"content": entries}));
-    json!({"index": 0, key: reply, "logprobs": logprobs, "finish_reason": finish_reason})
-}
+    fn ending(&self, outcomes: &[Outcome]) -> String {
+        if self.options.api.is_native() {
+            return String::new();
+        }
+        // The last chunk of a plain completion has the usage of its own choice anyway.
+        let has_usage = self.options.include_usage && (self.options.api == Api::Chat || outcomes.len() > 1);
+        server_events(has_usage.then(|| self.with_usage(self.envelope([]), outcomes))) + "data: [DONE]\n\n"
+    }
 
-fn usage(Outcome { timings, .. }: &Outcome) -> Value {
-    let prompt = timings.cached + timings.prompt;
-    json!({
-        "completion_tokens": timings.predicted, "prompt_tokens": prompt, "total_tokens": prompt + timings.predicted,
-        "prompt_tokens_details": {"cached_tokens": timings.cached},
-    })
+    fn join(&self, wholes: Vec<Value>, outcomes: &[Outcome]) -> Value {
+        if self.options.api.is_native() {
+            return wholes.into();
+        }
+        self.with_usage(self.envelope(wholes.into_iter().map(|mut whole| whole["choices"][0].take())), outcomes)
+    }
 }
