@@ -2,8 +2,9 @@
 """Times lanefuse beside its peers, and prints the ratios as a Markdown table. Run it on an idle machine.
 
 On a GPU the parts are matmul, attention, optimizer, decoding, passes, experts, long_context, training, adapters,
-memory, serving and fitting. They need a PyTorch for that GPU, transformers and peft. Weights are random, of real
-shapes. `memory`, `experts` and `long_context` need a card with 80 GB, and `serving` 20 GB for temporary files.
+served_adapters, memory, serving and fitting. They need a PyTorch for that GPU, transformers and peft. Weights are
+random, of real shapes. `memory`, `experts` and `long_context` need a card with 80 GB, and `serving` 20 GB for temporary
+files.
 
 Each binary gets a column, and the targets are for the first. On NVIDIA the default is the three that ci/build-pipelines
 makes: RDNA 4's pipeline, RDNA 3's, and NVIDIA's own.
@@ -20,7 +21,7 @@ import os
 import shutil
 from pathlib import Path
 
-from comparisons import Programs, adapters, cpu, fit, gpu, passes, side_by_side, speculation
+from comparisons import Programs, adapters, cpu, fit, gpu, passes, served_adapters, side_by_side, speculation
 
 TARGET = Path(__file__).parents[1] / "target"
 PIPELINES = {"RDNA 4's pipeline": "rdna4", "RDNA 3's": "rdna3", "NVIDIA's own": "nvidia"}
@@ -44,7 +45,7 @@ def main() -> None:
     parser.add_argument("--model", default=cpu.MODEL, help="for speculation: a GGUF file, a folder or a hub id")
     parser.add_argument("parts", nargs="*", help="all of the device's by default")
     arguments = parser.parse_args()
-    on_gpu = gpu.PARTS + passes.PARTS + adapters.PARTS + fit.PARTS
+    on_gpu = gpu.PARTS + passes.PARTS + adapters.PARTS + served_adapters.PARTS + fit.PARTS
     setting, found = (cpu.setting, cpu.PARTS) if arguments.device == "cpu" else (gpu.setting, on_gpu)
     parts = {part.__name__: part for part in found + speculation.PARTS}
     if unknown := set(arguments.parts) - set(parts):

@@ -37,10 +37,11 @@ pub struct FitTraining {
 
 impl Fit {
     pub fn run(self, global: &Global) -> Result<()> {
-        let Serve { models, budget, foreign, .. } = &self.serve;
+        let Serve { models, lora, budget, foreign, .. } = &self.serve;
         foreign.refuse_unsupported()?;
         let devices = machine(global, models.gpus.open(global)?, models.memory)?;
-        let models = models.models(devices, |path| ModelFolder::open_header(path))?;
+        let mut models = models.models(devices, |path| ModelFolder::open_header(path))?;
+        models.switchable = lora.open(&models.folder)?;
         let budget = budget.budget(models.folder.config())?;
         let (room, plan, layout) = models.plan(budget)?;
         let (fits, host_caches) = (plan.fits(&room), plan.affordable(&layout, &room));

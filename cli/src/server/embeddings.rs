@@ -138,6 +138,7 @@ fn prepare(server: &Server, body: &Body, is_openai: bool) -> Result<(Requests, F
     let common = Request {
         readout: Some(Readout::Embedding(pooling)),
         reuse_cache: body.get("cache_prompt")?.unwrap_or(true),
+        adapters: server.adapters.choice_of(body)?,
         ..Request::new(Vec::new(), 0, Sampler::greedy())
     };
     let requests = inputs.into_iter().map(move |prompt| Request { prompt, ..common.clone() });

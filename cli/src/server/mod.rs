@@ -5,6 +5,7 @@
 //! the scheduler's requests, so that neither a long prompt nor a large schema holds up anybody's tokens.
 
 mod access;
+mod adapters;
 mod anthropic;
 mod blocks;
 mod body;
@@ -37,6 +38,7 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 pub use self::access::AccessFlags;
+pub use self::adapters::Adapters;
 pub use self::connections::{Timeouts, listen};
 use self::embeddings::Embedder;
 pub use self::embeddings::EmbeddingFlags;
@@ -67,6 +69,7 @@ pub struct Server {
     pub name: String,
     pub path: String,
     pub config: ModelConfig,
+    pub adapters: Adapters,
     pub budget: CacheBudget,
     pub has_draft: bool,
     pub started: u64,

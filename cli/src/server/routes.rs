@@ -16,7 +16,7 @@ use super::completion::{complete, complete_choices};
 use super::embeddings::embed;
 use super::error::{ApiError, Result, json_response, reshaped};
 use super::openai::{self, Api};
-use super::{PageFlags, Server, anthropic, responses, status, tokens};
+use super::{PageFlags, Server, adapters, anthropic, responses, status, tokens};
 
 type Shared = State<Arc<Server>>;
 
@@ -51,6 +51,7 @@ pub fn router(server: Arc<Server>, access: Arc<Access>, page: &PageFlags) -> Rou
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", tool(tokens::detokenize))
         .route("/apply-template", tool(openai::apply_template))
+        .route("/lora-adapters", report(adapters::list).post(adapters::set))
         .route("/props", report(status::props))
         .route("/slots", report(status::slots))
         .route("/metrics", get(metrics))

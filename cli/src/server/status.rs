@@ -12,10 +12,14 @@ pub fn models(server: &Server) -> Value {
         "n_vocab": config.vocabulary, "n_ctx": server.budget.context(), "n_ctx_train": config.max_positions,
         "n_embd": config.hidden, "n_params": parameters,
     });
+    let names = [name].into_iter().chain(server.adapters.names());
+    let for_openai =
+        |name| json!({"id": name, "object": "model", "created": server.started, "owned_by": "lanefuse", "meta": meta});
+    let for_ollama = |name| json!({"name": name, "model": name, "type": "model", "capabilities": ["completion"]});
     json!({
         "object": "list",
-        "data": [{"id": name, "object": "model", "created": server.started, "owned_by": "lanefuse", "meta": meta}],
-        "models": [{"name": name, "model": name, "type": "model", "capabilities": ["completion"]}],
+        "data": Value::from_iter(names.clone().map(for_openai)),
+        "models": Value::from_iter(names.map(for_ollama)),
     })
 }
 

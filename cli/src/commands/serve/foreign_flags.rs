@@ -71,8 +71,6 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("ple shard", Value, Refused("a split model's parts are found by their names")),
     ("cache-list", Nothing, Refused("downloads are in the cache of transformers")),
     ("override-kv", Value, Refused("a model's settings are as its file has them")),
-    ("lora lora-scaled", Value, Refused("--adapter takes a peft adapter's folder")),
-    ("lora-init-without-apply", Nothing, Refused("an adapter always applies")),
     ("control-vector control-vector-scaled", Value, Refused("there are no control vectors")),
     ("control-vector-layer-range", TwoValues, Refused("there are no control vectors")),
     ("models-dir models-preset", Value, Refused(ONE_MODEL)),

@@ -1,6 +1,7 @@
 //! `lanefuse serve`: llama-server's flags and routes.
 
 mod foreign_flags;
+mod lora;
 mod spellings;
 
 use std::net::TcpListener;
@@ -17,6 +18,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use self::foreign_flags::ForeignFlags;
+use self::lora::{LoraFlags, warn_of_templates};
 pub use self::spellings::{from_environment, spell_out};
 use super::generate::cache::CacheFlags;
 use super::generate::models::ModelFlags;
@@ -24,7 +26,9 @@ use crate::global::Global;
 use crate::interrupt::Interrupt;
 use crate::log;
 use crate::sampling::SamplingFlags;
-use crate::server::{self, AccessFlags, EmbeddingFlags, PageFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts};
+use crate::server::{
+    self, AccessFlags, Adapters, EmbeddingFlags, PageFlags, ReasoningFormat, Server, ThinkingFlags, Timeouts,
+};
 
 #[derive(Args)]
 #[command(args_override_self = true, version, display_name = "lanefuse")]
@@ -78,6 +82,8 @@ pub struct Serve {
     #[command(flatten)]
     pub models: ModelFlags,
     #[command(flatten)]
+    pub lora: LoraFlags,
+    #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
     pub foreign: ForeignFlags,
@@ -102,10 +108,15 @@ impl Serve {
 
         let mut opened = self.models.open(global)?;
         let embedder = self.embedding.embedder(&mut opened.models.folder)?;
+        opened.models.switchable = self.lora.open(&opened.models.folder)?;
         let (budget, (jobs, inbox)) = (self.budget.budget(opened.config())?, mpsc::channel());
+        let template = self.template(&opened.tokenizer)?;
+        warn_of_templates(&opened.models.switchable, template.as_ref().ok())?;
+        let name = self.alias.unwrap_or_else(|| opened.short_name());
         let server = Arc::new(Server {
-            template: self.template(&opened.tokenizer)?,
-            name: self.alias.unwrap_or_else(|| opened.short_name()),
+            template,
+            adapters: Adapters::new(&name, &opened.models.switchable, self.lora.choice()?),
+            name,
             path: opened.models.folder.name().into(),
             config: opened.config().clone(),
             budget,

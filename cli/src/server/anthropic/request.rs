@@ -56,7 +56,7 @@ pub fn prepare(server: Arc<Server>, body: &Body) -> Result<(Request, BlockReply<
         ..server.next_turn(chat(&server, body)?)?
     };
     let Prepared { request, parser, delivery, .. } = server.prepare(generation, body)?;
-    let message = Message::new(server.name.clone(), request.prompt.len());
+    let message = Message::new(server.name_for(body), request.prompt.len());
     Ok((request, BlockReply::new(message, parser, delivery)))
 }
 

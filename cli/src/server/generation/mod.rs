@@ -66,6 +66,7 @@ impl Server {
             logit_bias: body.value("logit_bias").map_or(Ok(Vec::new()), |given| self.logit_bias(given))?,
             logprobs,
             reuse_cache: body.get("cache_prompt")?.unwrap_or(true),
+            adapters: self.adapters.choice_of(body)?,
             ..Request::new(prompt, usize::try_from(limit).unwrap_or(usize::MAX), sampling.sampler()?)
         };
         request.check(self.budget.context(), self.config.vocabulary)?;

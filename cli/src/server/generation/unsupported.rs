@@ -12,7 +12,7 @@ pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
         "modalities": ["text"], "web_search_options": null, "verbosity": "medium",
     });
     let of_llama_server = json!({
-        "grammar": "", "lora": [], "mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0,
+        "grammar": "", "mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0,
         "dynatemp_range": 0, "top_n_sigma": -1, "adaptive_target": -1, "min_keep": 0, "post_sampling_probs": false,
         "preserved_tokens": [], "grammar_triggers": [],
         "reasoning_budget_message": "", "image_data": [], "tfs_z": 1,

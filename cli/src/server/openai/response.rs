@@ -35,6 +35,7 @@ pub struct Options {
     pub delivery: Delivery,
     pub id: String,
     pub created: u64,
+    pub model: String,
     /// For each prompt.
     pub choices: usize,
     pub echo: bool,
@@ -185,7 +186,7 @@ impl Reply {
             _ => "text_completion",
         };
         let mut response = json!({
-            "choices": [], "created": self.options.created, "id": self.options.id, "model": self.server.name,
+            "choices": [], "created": self.options.created, "id": self.options.id, "model": self.options.model,
             "system_fingerprint": BUILD, "object": object,
         });
         response["choices"] = choices.into_iter().collect();
@@ -212,7 +213,7 @@ impl Reply {
         for (key, value) in [
             ("stop", json!(true)),
             ("id_slot", json!(outcome.slot)),
-            ("model", json!(self.server.name)),
+            ("model", json!(self.options.model)),
             ("generation_settings", json!(self.options.sampling)),
             ("prompt", json!(self.server.tokenizer.decode(&self.prompt).ok())),
             ("truncated", json!(outcome.finish == Finish::Context)),

@@ -1,6 +1,7 @@
 //! `serve`, through a small HTTP client of the tests' own.
 
 mod access;
+mod adapters;
 mod flags;
 mod limits;
 mod models;
