@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,10 @@ import torch
 from safetensors.torch import save_file
 
 from . import Part, Programs, Row
-from .fit import Server, serve, write_tokenizer
 from .gpu import QWEN2_7B, folder_with
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "peers"))
+from serving import Server, serve, write_tokenizer
 
 CLIENTS, ADAPTERS, RANK = 8, 4, 16
 SHORT_PROMPT, LONG_PROMPT, GENERATED = 32, 512, 256

@@ -10,6 +10,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::fixtures::assert_refused;
+use crate::gguf::quantised;
 use crate::tiny_model::write_model;
 use crate::training::random_row;
 
@@ -19,15 +20,7 @@ fn with_blueprint(test: impl FnOnce(Blueprint)) {
     let folder = TempDir::new().unwrap();
     let model = write_model(folder.path(), json!({}), 1);
     let (config, source) = (model.config(), Source::Saved(&model.weights().unwrap()));
-    test(Blueprint {
-        config,
-        dtype: DType::F32,
-        positions: 32,
-        source,
-        lora: None,
-        switchable: &[],
-        gradients: Gradients::Whole,
-    });
+    test(Blueprint { gradients: Gradients::Whole, ..quantised::blueprint(config, source) });
 }
 
 fn output_for(model: &Model, row: &Example) -> Tensor {

@@ -4,7 +4,7 @@ mod damage;
 mod experts;
 mod families;
 mod gemma4;
-mod quantised;
+pub mod quantised;
 mod split;
 mod tokenizers;
 
