@@ -80,7 +80,7 @@ pub fn metrics(server: &Server) -> String {
         ("requests_deferred", "Requests that wait for a slot", waiting as f64),
         ("n_busy_slots_per_decode", "Mean requests in a pass", requests_in_passes as f64 / passes.max(1) as f64),
         ("host_cache_bytes", "Conversations that wait in the host's memory", prompt_cache_bytes as f64),
-        ("device_peak_bytes", "The most that has been taken of the device's memory", peak_bytes as f64),
+        ("device_peak_bytes", "The most that has been taken of each device's memory, summed", peak_bytes as f64),
     ];
     let all = counters.iter().map(|metric| ("counter", metric)).chain(gauges.iter().map(|metric| ("gauge", metric)));
     all.map(|(kind, (name, help, value))| {
