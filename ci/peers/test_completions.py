@@ -1,6 +1,7 @@
 """Embeddings, infilling, several choices and `echo`, beside transformers and llama-server."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,14 +12,14 @@ from tokenizers import processors
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from programs import lanefuse, llama_server
+from programs import BINARY, lanefuse, llama_server
 from serving import events, serve, write_model
 from test_server import HELLO, LETTERS, TOOLS, client_of, shape
 
 # OpenAI's client calls plain completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
-# Passes of 40 tokens cut the longest text, and its states then go through the head in two pieces.
+# Passes of 40 tokens cut the longest text.
 SMALL = ["--device", "cpu", "-t", 1, "-np", 2, "-c", 1024, "-ub", 40]
 TEXTS = ["Who purrs?", " ".join(turn["content"] for row in tiny.RAGGED for turn in row)[:180], "Café, naïvely.", "?"]
 FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
@@ -91,12 +92,28 @@ def test_embeddings_are_transformers(embedder, record_property):
             ({"input": ["a", [301]]}, "`input[1]`: token 301"),
             ({"input": ["a", "\n" * 512]}, "`input[1]`: "),
             ({"input": ["a"] * 2049}, "the limit is 2048"),
-            ({"input": []}, "empty"),
+            ({"input": []}, "the list is empty"),
+            ({"input": ["a", []]}, "`input[1]`: the list is empty"),
+            ({"input": "a", "normalize": False}, "`normalize` is not supported"),
+            ({"input": "a", "pooling": "mean"}, "`pooling` is not supported"),
             ({}, "`input` is required"),
         ]:
             status, message = refusal(server, "/v1/embeddings", body)
             assert status == 400
             assert words in message
+        assert server.call("/v1/embeddings", {"input": "a", "normalize": True})[0] == 200
+        assert "`encoding_format`" in refusal(server, "/embeddings", {"input": "a", "encoding_format": "base64"})[1]
+
+
+def test_an_input_that_starts_with_the_opening_token_is_closed_too(embedder, tmp_path):
+    folder = shutil.copytree(embedder, tmp_path / "opened")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    path, text = folder / "tokenizer_config.json", "<|im_start|>Who purrs?"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"bos_token": "<|im_start|>"}))
+    with serve("-m", folder, *SMALL, "--embeddings") as server:
+        of_text, of_ids = (server.call("/v1/embeddings", {"input": it})[1] for it in (text, tokenizer.encode(text)))
+    assert of_text["usage"] == of_ids["usage"]
+    assert error_of(of_text["data"][0]["embedding"], of_ids["data"][0]["embedding"]) < 1e-5
 
 
 def test_other_poolings_of_a_model_without_its_own_head(tiny_model, tmp_path):
@@ -120,6 +137,21 @@ def test_a_step_after_the_pooling_is_not_ignored(embedder, tmp_path):
     (folder / "modules.json").write_text(json.dumps([*modules, dense]))
     with pytest.raises(RuntimeError, match=r"models\.Dense"), serve("-m", folder, *SMALL, "--embeddings"):
         pass
+    assert_exported_without_pooling(folder, "models.Dense")
+
+
+def test_an_unknown_pooling_does_not_stop_an_export(embedder, tmp_path):
+    folder = shutil.copytree(embedder, tmp_path / "weighted")
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_weightedmean_tokens": True}))
+    assert_exported_without_pooling(folder, "weightedmean")
+
+
+def assert_exported_without_pooling(folder, cause):
+    file = folder.with_suffix(".gguf")
+    line = [BINARY, "export", "--model", folder, "--output", file, "--type", "f32"]
+    log = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert re.search(f"gets no pooling.*{cause}", log)
+    assert b"pooling_type" not in file.read_bytes()
 
 
 def test_an_exported_embedder_answers_as_in_llama_server(embedder, tmp_path, monkeypatch):
@@ -259,6 +291,29 @@ def test_infill_by_the_files_own_tokens_with_the_suffix_first_and_no_repository(
         assert_infills_alike(server, peer)
 
 
+@pytest.mark.parametrize(("flags", "reply"), [(["-b", 128], 128), ([], 128), (["-b", 128, "-n", 0], 1), (["-n", 9], 9)])
+def test_an_infill_leaves_room_for_its_reply(coder, flags, reply):
+    long = "x = 1 + 2\n" * 300
+    gap = {"input_prefix": long, "input_suffix": long, "input_extra": [{"text": long}], "n_predict": 1}
+    with serve("-m", coder, *SMALL, *flags) as server:
+        for line in ["", "a" * 200]:
+            status, answer = server.call("/infill", gap | {"prompt": line})
+            assert status == 200, answer
+            assert 256 < answer["tokens_evaluated"] <= 512 - reply
+
+
+def test_the_size_of_several_replies_is_limited(coder):
+    with serve("-m", coder, "--device", "cpu", "-t", 1, "-c", 16384) as server:
+        body = {"prompt": "a", "logit_bias": [[ord("b"), 99]], "stop": "b"}
+        for more in [{"n": 128}, {"logprobs": 100}, {"n": 2, "logprobs": 100, "max_tokens": 9}]:
+            assert server.call("/v1/completions", body | more)[0] == 200
+        for more, words in [
+            ({"n": 2, "logprobs": 100}, f"{2 * 16383 * 101} tokens and alternatives, and the limit is 1048576"),
+            ({"prompt": ["a"] * 2048}, "the limit is 16777216"),
+        ]:
+            assert words in refusal(server, "/v1/completions", body | more)[1]
+
+
 def test_what_ends_a_middle(server, peer):
     # These are the fields that llama.vim sends.
     gap = {"input_prefix": "a", "input_suffix": "", "n_predict": 9, "samplers": ["top_k", "top_p", "infill"]}
@@ -339,6 +394,8 @@ def test_a_long_list_shares_the_slots_and_ends_when_its_client_leaves(server):
     ("route", "body", "status", "words"),
     [
         ("/v1/completions", {"prompt": "a", "n": 0}, 400, "from 1 to 128"),
+        ("/v1/completions", {"prompt": "a", "n": 2, "n_cmpl": 3}, 400, "`n` and `n_cmpl` differ"),
+        ("/v1/completions", {"prompt": []}, 400, "the list is empty"),
         ("/v1/completions", {"prompt": ["a"] * 17, "n": 128}, 400, "the limit is 2048"),
         ("/v1/completions", {"prompt": ["a", {}]}, 400, "`prompt[1]`"),
         ("/v1/completions", {"prompt": "a" * 99, "n": 128, "echo": True, "logprobs": 100}, 400, "`echo` would list"),
@@ -348,7 +405,7 @@ def test_a_long_list_shares_the_slots_and_ends_when_its_client_leaves(server):
         ("/infill", {"input_prefix": "a" * (1 << 20), "input_suffix": "b"}, 400, "the limit is 1048576"),
         ("/v1/embeddings", {"input": "a"}, 501, "--embeddings"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_requests_are_refused_by_name(server, route, body, status, words):
     found, message = refusal(server, route, body)

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use axum::extract::{Request, State};
 use axum::response::Response;
@@ -26,8 +26,11 @@ pub struct Adapters {
     paths: Vec<String>,
     /// The name of each, and then that of the bare base. Without adapters there is none.
     names: Vec<String>,
+    /// The name of the model itself.
+    model: String,
     /// For requests that make no choice.
-    usual: Mutex<AdapterChoice>,
+    default_choice: Mutex<AdapterChoice>,
+    unknown_model_warning: Once,
 }
 
 #[derive(Deserialize)]
@@ -38,7 +41,7 @@ struct Scale {
 
 impl Adapters {
     /// `model` is the name of the model itself.
-    pub fn new(model: &str, adapters: &[SwitchableAdapter], usual: AdapterChoice) -> Self {
+    pub fn new(model: &str, adapters: &[SwitchableAdapter], default_choice: AdapterChoice) -> Self {
         let mut names = Vec::new();
         let base = (!adapters.is_empty()).then(|| BASE.to_string());
         for wanted in base.into_iter().chain(adapters.iter().map(|adapter| short_name(adapter.path()))) {
@@ -51,9 +54,15 @@ impl Adapters {
         names.rotate_left(usize::from(!adapters.is_empty()));
         let paths = Vec::from_iter(adapters.iter().map(|adapter| adapter.path().display().to_string()));
         for (id, (name, path)) in names.iter().zip(&paths).enumerate() {
-            tracing::info!("adapter {id} is {name:?}, from {path}, with a scale of {}", usual.scale(id));
+            tracing::info!("adapter {id} is {name:?}, from {path}, with a scale of {}", default_choice.scale(id));
         }
-        Self { paths, names, usual: usual.into() }
+        Self {
+            paths,
+            names,
+            model: model.into(),
+            default_choice: default_choice.into(),
+            unknown_model_warning: Once::new(),
+        }
     }
 
     /// The values of `model` that choose an adapter, or none.
@@ -66,12 +75,31 @@ impl Adapters {
         let scales: Vec<Scale> = body.get("lora")?.unwrap_or_default();
         match (self.named_by(body), &scales[..]) {
             (Some(id), []) if id < self.paths.len() => Ok(AdapterChoice::only(id)),
-            (Some(id), _) if id < self.paths.len() => Err(ApiError::invalid(format!(
-                "`model` names the adapter {:?}, and `lora` chooses adapters too; give only one of them",
+            (Some(_), []) => Ok(AdapterChoice::default()),
+            (Some(id), _) => Err(ApiError::invalid(format!(
+                "`model` chooses {:?}, and `lora` chooses adapters too; give only one of them",
                 self.names[id]
             ))),
-            (None, []) => Ok(self.usual().clone()),
-            _ => self.with_scales(&scales),
+            (None, []) => {
+                self.warn_of_unknown_model(body);
+                Ok(self.default_choice().clone())
+            }
+            (None, _) => self.with_scales(&scales),
+        }
+    }
+
+    /// For a `body` that chooses no adapter. Its `model` may be a misspelt one, but many clients send a name of their own,
+    /// so it is not refused. The log never holds a request's text.
+    fn warn_of_unknown_model(&self, body: &Body) {
+        if !self.names.is_empty() && body.value("model").is_some_and(|name| name != self.model.as_str()) {
+            self.unknown_model_warning.call_once(|| {
+                tracing::warn!(
+                    "a request's `model` is neither {:?} nor one of {:?}, so it gets the adapters at the server's scales; \
+                     this is logged only once",
+                    self.model,
+                    self.names
+                );
+            });
         }
     }
 
@@ -93,8 +121,8 @@ impl Adapters {
         Ok(AdapterChoice::from_scales(&Vec::from_iter(scales.into_iter().map(Option::unwrap_or_default)))?)
     }
 
-    fn usual(&self) -> MutexGuard<'_, AdapterChoice> {
-        self.usual.lock().unwrap_or_else(PoisonError::into_inner)
+    fn default_choice(&self) -> MutexGuard<'_, AdapterChoice> {
+        self.default_choice.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -113,8 +141,8 @@ fn short_name(path: &Path) -> String {
 }
 
 pub fn list(server: &Server) -> Value {
-    let (Adapters { paths, names, .. }, usual) = (&server.adapters, server.adapters.usual());
-    let entry = |(id, (path, name))| json!({"id": id, "path": path, "scale": usual.scale(id), "task_name": "", "prompt_prefix": "", "name": name});
+    let (Adapters { paths, names, .. }, default_choice) = (&server.adapters, server.adapters.default_choice());
+    let entry = |(id, (path, name))| json!({"id": id, "path": path, "scale": default_choice.scale(id), "task_name": "", "prompt_prefix": "", "name": name});
     paths.iter().zip(names).enumerate().map(entry).collect()
 }
 
@@ -129,6 +157,6 @@ pub async fn set(State(server): State<Arc<Server>>, request: Request) -> Result<
     }
     let scales: Vec<Scale> = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
         .map_err(|cause| ApiError::invalid(format!("the body must be a list of `id` and `scale`: {cause}")))?;
-    *server.adapters.usual() = server.adapters.with_scales(&scales)?;
+    *server.adapters.default_choice() = server.adapters.with_scales(&scales)?;
     Ok(json_response(&json!({"success": true})))
 }

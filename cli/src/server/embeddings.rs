@@ -16,6 +16,7 @@ use super::body::Body;
 use super::completion::{off_thread, submit};
 use super::error::{ApiError, JSON, Result};
 use super::generation::refuse_set;
+use super::prompts::Purpose;
 use super::worker::Requests;
 
 /// The most numbers in a response.
@@ -118,14 +119,22 @@ fn prepare(server: &Server, body: &Body, is_openai: bool) -> Result<(Requests, F
             "this route needs one embedding for each input; start the server with --pooling last or --pooling mean",
         ));
     }
-    refuse_set(body, &json!({"truncate_prompt_tokens": null, "add_special_tokens": true, "image_data": []}))?;
+    let norm = Some(body.get("embd_normalize")?.unwrap_or(norm)).filter(|&norm| norm >= 0 && pooling != Pooling::None);
+    let of_other_servers = json!({
+        "truncate_prompt_tokens": null, "add_special_tokens": true, "image_data": [], "pooling": null,
+        "normalize": norm == Some(2), "use_activation": norm == Some(2), "embed_dtype": "float32", "endianness": "native",
+    });
+    refuse_set(body, &of_other_servers)?;
+    if !is_openai {
+        refuse_set(body, &json!({"encoding_format": "float"}))?;
+    }
     let (width, encoding) = (server.config.hidden, body.get("encoding_format")?.unwrap_or(Encoding::Float));
     let dimensions = body.get("dimensions")?.unwrap_or(width);
     if !(1..=width).contains(&dimensions) {
         return Err(ApiError::invalid(format!("`dimensions` is {dimensions}, but must be from 1 to {width}")));
     }
     let name = if body.value("input").is_none() && body.value("content").is_some() { "content" } else { "input" };
-    let inputs = server.prompts(name, body.require(name)?, 1)?;
+    let inputs = server.prompts(name, body.require(name)?, Purpose::Embedding)?;
     let tokens = inputs.iter().map(Vec::len).sum();
     let values = width * if pooling == Pooling::None { tokens } else { inputs.len() };
     if values > MAX_VALUES {
@@ -133,7 +142,6 @@ fn prepare(server: &Server, body: &Body, is_openai: bool) -> Result<(Requests, F
             "the embeddings would have {values} numbers; the limit is {MAX_VALUES}"
         )));
     }
-    let norm = Some(body.get("embd_normalize")?.unwrap_or(norm)).filter(|&norm| norm >= 0 && pooling != Pooling::None);
     let model = body.get("model")?.unwrap_or_else(|| server.name.clone());
     let common = Request {
         readout: Some(Readout::Embedding(pooling)),

@@ -71,7 +71,7 @@ pub struct Server {
     pub config: ModelConfig,
     pub adapters: Adapters,
     pub budget: CacheBudget,
-    pub has_draft: bool,
+    pub speculates: bool,
     pub started: u64,
     pub timeouts: Timeouts,
     pub ping_seconds: i32,

@@ -46,7 +46,7 @@ pub fn props(server: &Server) -> Value {
 pub fn slots(server: &Server) -> Value {
     let slots = server.load().slots.into_iter().enumerate().map(|(id, slot)| {
         let mut about = json!({
-            "id": id, "n_ctx": server.budget.context(), "speculative": server.has_draft,
+            "id": id, "n_ctx": server.budget.context(), "speculative": server.speculates,
             "is_processing": slot.request.is_some(), "n_past": slot.held,
         });
         if let Some((request, decoded)) = slot.request {

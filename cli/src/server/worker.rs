@@ -23,8 +23,8 @@ pub type Requests = Box<dyn ExactSizeIterator<Item = Request> + Send>;
 /// A client's request.
 pub struct Job {
     pub requests: Enumerate<Requests>,
-    /// Each event has the index of its request. A reply is no longer than the context, which bounds what a slow reader
-    /// leaves here.
+    /// Each event has the index of its request. What a slow reader leaves here is bounded by the context for one
+    /// reply, and by the limits that a route sets on the total for several replies or embeddings.
     pub events: UnboundedSender<(usize, Event)>,
     pub _place: OwnedSemaphorePermit,
 }

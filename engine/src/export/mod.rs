@@ -173,7 +173,7 @@ fn other_metadata(
         None => model.hub_id().map(|id| ("general.source.repo_url".into(), url(id))),
     });
     metadata.extend(model.sampling_defaults()?.metadata());
-    metadata.extend(model.pooling()?.map(|pooling| pooling.metadata(model.config().family.name)));
+    metadata.extend(model.exported_pooling().map(|pooling| pooling.metadata(model.config().family.name)));
     metadata.extend(match tokenizer {
         None => vocabulary::none(),
         Some(tokenizer) => vocabulary::metadata(tokenizer, model.config().vocabulary)?.ok_or_else(|| {

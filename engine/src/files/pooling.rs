@@ -74,6 +74,14 @@ impl ModelFolder {
         Pooling::from_json(&json::read_object(&path)?).map(Some).map_err(|problem| Error::file(&path, problem))
     }
 
+    /// The pooling for its GGUF file. If that file cannot give the folder's embeddings, it gets none, with a warning.
+    pub(crate) fn exported_pooling(&self) -> Option<Pooling> {
+        self.check_embeddings().and_then(|()| self.pooling()).unwrap_or_else(|error| {
+            tracing::warn!("the file gets no pooling, since it cannot give this model's embeddings: {error}");
+            None
+        })
+    }
+
     /// Refuses a folder whose embeddings are more than the pooled states of a causal model.
     pub(super) fn check_embeddings(&self) -> Result<()> {
         let is_built = |module: &&Module| ["Transformer", "Pooling", "Normalize"].iter().any(|kind| module.is(kind));

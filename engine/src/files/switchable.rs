@@ -35,6 +35,16 @@ impl SwitchableAdapter {
                 return refuse("adapts the routed experts (`target_parameters`)");
             }
             Source::Peft(adapter.into())
+        } else if matches!(path.try_exists(), Ok(false)) {
+            return Err(Error::file(
+                path,
+                "does not exist; give a local peft folder or GGUF file, as a hub id is not taken",
+            ));
+        } else if path.extension().is_some_and(|end| end == "safetensors" || end == "bin" || end == "json") {
+            return Err(Error::file(
+                path,
+                "is not a whole adapter; give the peft folder, which holds adapter_config.json",
+            ));
         } else {
             let stored = if model.is_gguf() { config } else { &config.as_exported() };
             Source::Gguf(GgufAdapter::open(path, stored)?)

@@ -2,6 +2,9 @@
 
 use crate::{Error, Result};
 
+/// The largest magnitude of a scale. It is far past any useful one, and a much larger one overflows.
+const MAX_SCALE: f32 = 1000.0;
+
 /// Some adapters, each with a scale. Their updates add up, and the default is none of them.
 ///
 /// What a model computes for some tokens depends on this, so sequences share a cached prefix only if theirs are equal.
@@ -12,10 +15,10 @@ impl AdapterChoice {
     /// From a scale for each adapter in order. A scale of 0 leaves that adapter out.
     pub fn from_scales(scales: &[f32]) -> Result<Self> {
         let chosen = Vec::from_iter(scales.iter().copied().enumerate().filter(|&(_, scale)| scale != 0.0));
-        match chosen.iter().find(|(_, scale)| !scale.is_finite()) {
-            Some((id, scale)) => {
-                Err(Error::Setting(format!("the scale of adapter {id} is {scale}, but must be finite")))
-            }
+        match chosen.iter().find(|(_, scale)| !(-MAX_SCALE..=MAX_SCALE).contains(scale)) {
+            Some((id, scale)) => Err(Error::Setting(format!(
+                "the scale of adapter {id} is {scale:?}, but must be a finite number from -{MAX_SCALE} to {MAX_SCALE}"
+            ))),
             None => Ok(Self(chosen)),
         }
     }

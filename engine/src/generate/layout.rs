@@ -15,6 +15,8 @@ pub struct Layout {
     pub capacity: usize,
     /// The most prompt tokens in a pass, which bounds its memory and the pause between other replies' tokens.
     pub prompt_chunk: usize,
+    /// How many tokens of a [`Readout`](super::Readout) go through the head at a time, which bounds the memory of their logits.
+    pub readout_rows: usize,
     /// Of the keys, and of the values.
     pub cache_types: [CacheType; 2],
     /// What is kept on the host.
@@ -41,6 +43,7 @@ impl Layout {
             context,
             capacity: context,
             prompt_chunk: 512,
+            readout_rows: 1,
             cache_types,
             host_caches: HostCacheLimits::default(),
         }

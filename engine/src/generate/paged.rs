@@ -42,7 +42,7 @@ struct Held {
     checkpoints: StateCheckpoints,
     /// The lengths that should stay within reach, in order.
     marks: Vec<usize>,
-    /// Whether its request has ended, and it has not been swapped out since.
+    /// Whether it holds a conversation whose request has ended, and has not been swapped out since.
     may_swap_out: bool,
 }
 
@@ -122,8 +122,8 @@ impl<'a> PagedModel<'a> {
         adopted
     }
 
-    /// Notes that the slot's request has ended.
-    pub fn leave(&mut self, slot: usize) {
+    /// Notes that the slot's request has ended, and that its tokens are worth keeping on the host.
+    pub fn allow_swap_out(&mut self, slot: usize) {
         self.slots[slot].may_swap_out = true;
     }
 

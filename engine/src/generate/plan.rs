@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use lanefuse::{PAGE_TOKENS, Tensor};
+use lanefuse::PAGE_TOKENS;
 
 use super::layout::{HostCacheLimits, Layout, longest_step};
 use super::readout;
@@ -12,6 +12,9 @@ use crate::devices::Room;
 use crate::memory::{activation_bytes, conversion_bytes, counting_twins};
 use crate::model::{Blueprint, Cache, Model, Portion, Run, Source, Split, StateParts};
 use crate::{Bytes, Result};
+
+/// More rows of a readout at a time would save little.
+const MAX_READOUT_ROWS: usize = 32;
 
 /// What a scheduler is to run.
 #[derive(Clone, Copy)]
@@ -52,6 +55,8 @@ pub struct ServingPlan {
     pub host: Share,
     /// The most that one snapshot of each model takes.
     pub snapshot_bytes: usize,
+    /// The [`Layout::readout_rows`] that fit in this memory. It is never made larger for them.
+    pub readout_rows: usize,
     /// The pinned memory that snapshots pass through, if any are kept.
     pinned_bytes: usize,
 }
@@ -102,7 +107,7 @@ impl Service<'_> {
     /// Plans its memory on `portions`, without loading any weights.
     pub fn measure(&self, portions: &[Portion]) -> Result<ServingPlan> {
         let (twins, devices) = (counting_twins(portions)?, vec![Share::default(); portions.len()]);
-        let mut plan = ServingPlan { portions: portions.into(), devices, ..ServingPlan::default() };
+        let mut plan = ServingPlan { portions: portions.into(), devices, readout_rows: 1, ..ServingPlan::default() };
         let (main, mut held, mut conversion) = (&twins[twins.len() - 1].device, Vec::new(), 0);
         let in_use = || Vec::from_iter(twins.iter().map(|twin| twin.device.memory_use().in_use));
         for (index, (blueprint, split)) in [self.target].into_iter().chain(self.draft).enumerate() {
@@ -129,21 +134,45 @@ impl Service<'_> {
             held.push((model, cache));
         }
         let lasting = in_use();
-        for (index, (model, cache)) in held.iter().enumerate() {
-            self.rehearse(model, cache, self.has_readouts && index == 0)?;
+        for (model, cache) in &held {
+            self.rehearse(model, cache)?;
             plan.host.total += model.weight_bytes().host_experts + model.host().map_or(0, |cpu| cpu.memory_use().peak);
         }
-        for ((share, twin), lasting) in plan.devices.iter_mut().zip(&twins).zip(lasting) {
+        for ((share, twin), &lasting) in plan.devices.iter_mut().zip(&twins).zip(&lasting) {
             // Weights are converted before the cache is there.
             let converting = if share.weights > 0 { conversion.saturating_sub(share.cache) } else { 0 };
             share.total = lasting + activation_bytes(&twin.device, lasting).max(converting);
         }
+        if self.has_readouts {
+            let ((model, cache), last) = (&held[0], twins.len() - 1);
+            plan.readout_rows = self.readout_rows(model, cache, lasting[last], plan.devices[last].total)?;
+        }
         Ok(plan)
+    }
+
+    /// The most rows that can be read at a time after the longest prompt's pass, if the head's device has `total` bytes, of
+    /// which `lasting` are taken. One row always fits, since the plan has the logits of a draw and their copy.
+    fn readout_rows(&self, model: &Model, cache: &Cache, lasting: usize, total: usize) -> Result<usize> {
+        let length = self.layout.prompt_chunk.min(self.layout.context);
+        let (pages, tokens) = (vec![0; length.div_ceil(PAGE_TOKENS)], vec![0; length]);
+        let run = Run { slot: 0, pages: &pages, cached: 0, tokens: &tokens, draft_tokens: 0, adapters: &[] };
+        let states = model.hidden_states(cache, &[run], &Vec::from_iter(0..length as u32))?;
+        let need = || lasting + activation_bytes(model.device(), lasting);
+        // The need never falls, so the rows are tried in rising order, and are not blamed for what the pass took.
+        let (limit, mut rows) = (total.max(need()), 1);
+        while 2 * rows <= length.min(MAX_READOUT_ROWS) {
+            readout::rehearse(model, &states, 2 * rows)?;
+            if need() > limit {
+                break;
+            }
+            rows *= 2;
+        }
+        Ok(rows)
     }
 
     /// Runs passes at the end of a full context: every slot's reply, with prompts of several lengths in the first's place.
     /// Each uses all switchable adapters.
-    fn rehearse(&self, model: &Model, cache: &Cache, has_readouts: bool) -> Result<()> {
+    fn rehearse(&self, model: &Model, cache: &Cache) -> Result<()> {
         let Layout { slots, context, prompt_chunk, .. } = self.layout;
         let (pages, tokens) = (vec![0; context.div_ceil(PAGE_TOKENS)], vec![0; context]);
         let step =
@@ -164,11 +193,8 @@ impl Service<'_> {
             let rows = slots * (self.draft_tokens + 1);
             let draws = vec![Sampler::greedy().draw(&[], &[]); rows];
             // Requests that read their logits draw from a copy.
-            let draw = |logits: Tensor| draw_tokens(&logits.to_dtype(logits.dtype())?, &draws);
-            draw(model.infer(cache, &runs, &vec![0; rows])?)?;
-            if has_readouts {
-                draw(readout::rehearse(model, cache, &runs, rows)?)?;
-            }
+            let logits = model.infer(cache, &runs, &vec![0; rows])?;
+            draw_tokens(&logits.to_dtype(logits.dtype())?, &draws)?;
         }
         Ok(())
     }

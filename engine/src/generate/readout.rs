@@ -13,11 +13,8 @@ use super::task::Task;
 use super::{Logprobs, Sampler, Token};
 use crate::Result;
 use crate::files::Pooling;
-use crate::model::{Cache, Model, Run};
+use crate::model::Model;
 use crate::text::Tokenizer;
-
-/// A prompt goes through the final norm and the head this many tokens at a time, which bounds the memory of its logits.
-const ROWS_AT_A_TIME: usize = 32;
 
 /// What a request wants to know about its prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +48,11 @@ impl Reader {
             Some(Readout::Embedding(Pooling::Last)) => length - 1..length,
         };
         Self { readout, unread, likeliest: logprobs.unwrap_or(0), ..Self::default() }
+    }
+
+    /// Whether it ever needs hidden states, as an embedding or a scored prompt does.
+    pub fn reads_states(&self) -> bool {
+        self.unread.end > 0
     }
 
     /// The first position that has to run, since the cache does not keep hidden states.
@@ -110,6 +112,7 @@ pub(super) fn run_and_read(
     mut feeds: Vec<Feed>,
     plan: &[Work],
     tasks: &mut [Task],
+    rows_at_a_time: usize,
 ) -> Result<Tensor> {
     let (mut readings, mut drawing, mut rows) = (Vec::new(), Vec::new(), 0);
     for (feed, work) in feeds.iter_mut().zip(plan) {
@@ -128,21 +131,18 @@ pub(super) fn run_and_read(
     let (model, states) = (paged.model, paged.run_with(&feeds, Model::hidden_states)?);
     for (task, rows) in readings {
         let Task { reader, tokens, .. } = &mut tasks[task];
-        for start in rows.clone().step_by(ROWS_AT_A_TIME) {
-            reader.read(model, &states.narrow(0, start, ROWS_AT_A_TIME.min(rows.end - start))?, tokens)?;
+        for start in rows.clone().step_by(rows_at_a_time) {
+            reader.read(model, &states.narrow(0, start, rows_at_a_time.min(rows.end - start))?, tokens)?;
         }
     }
     model.logits(&states, Some(&Tensor::from_slice(model.device(), &[drawing.len()], &drawing)?))
 }
 
-/// For a memory plan: a pass in which every token is read, and `draws` rows are drawn from.
-pub(super) fn rehearse(model: &Model, cache: &Cache, runs: &[Run], draws: usize) -> Result<Tensor> {
-    let all = Vec::from_iter(0..runs.iter().map(|run| run.tokens.len() as u32).sum());
-    let (states, rows) = (model.hidden_states(cache, runs, &all)?, ROWS_AT_A_TIME.min(all.len()));
+/// For a memory plan: reads the first `rows` of `states` in each way.
+pub(super) fn rehearse(model: &Model, states: &Tensor, rows: usize) -> Result<()> {
     let first = states.narrow(0, 0, rows)?;
     model.normalised(&first)?;
-    score(&model.logits(&first, None)?, &vec![0; rows], 1)?;
-    model.logits(&states, Some(&Tensor::from_slice(model.device(), &[draws], &vec![0_u32; draws])?))
+    score(&model.logits(&first, None)?, &vec![0; rows], 1).map(drop)
 }
 
 /// The probability of each row's token, with the `likeliest` others. Evaluation harnesses ask for one of those, and then
@@ -162,7 +162,8 @@ fn score(logits: &Tensor, tokens: &[u32], likeliest: usize) -> Result<Vec<Logpro
     let mut scores = Vec::from_iter(losses_of(tokens)?.iter().map(|loss| Logprobs { drawn: -loss, top: Vec::new() }));
     if likeliest == 1 {
         let greedy = vec![Sampler::greedy().draw(&[], &[]); tokens.len()];
-        let best = draw_tokens(&logits.to_dtype(logits.dtype())?, &greedy)?;
+        // A greedy draw without penalties leaves the logits as they are.
+        let best = draw_tokens(logits, &greedy)?;
         for ((score, &token), loss) in scores.iter_mut().zip(&best).zip(losses_of(&best)?) {
             score.top.push((token, -loss));
         }

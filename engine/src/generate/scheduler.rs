@@ -94,7 +94,11 @@ impl<'a> Scheduler<'a> {
         tokenizer: &'a Tokenizer,
         layout: Layout,
     ) -> Result<Self> {
-        if layout.slots == 0 || layout.prompt_chunk == 0 || !(1..=layout.capacity).contains(&layout.context) {
+        if layout.slots == 0
+            || layout.prompt_chunk == 0
+            || layout.readout_rows == 0
+            || !(1..=layout.capacity).contains(&layout.context)
+        {
             return Err(Error::Setting(format!("{layout:?} leaves no room for a request")));
         }
         let speculator = Speculator::new(speculation.unwrap_or_default(), model, tokenizer.stop_tokens(), &layout)?;
@@ -125,7 +129,10 @@ impl<'a> Scheduler<'a> {
         self.waiting.retain(|(waiting, _)| *waiting != id);
         let task = self.tasks.remove(self.tasks.iter().position(|task| task.id == id)?);
         self.idle.push(task.slot);
-        self.target.leave(task.slot);
+        // An embedded or scored text is seldom continued, and many of them would push conversations out of the host's cache.
+        if !task.reader.reads_states() {
+            self.target.allow_swap_out(task.slot);
+        }
         self.speculator.leave(task.slot);
         self.history.totals.add(&task.timings);
         self.history.longest = self.history.longest.max(task.tokens.len());
@@ -198,7 +205,7 @@ impl<'a> Scheduler<'a> {
         let (mut plan, mut budget) = (Vec::new(), self.layout.prompt_chunk);
         let forgotten = if self.target.forgets_draft_tokens() { self.speculator.max } else { 0 };
         let tasks = self.tasks.len();
-        let is_waiting = Vec::from_iter((0..self.tasks.len()).map(|index| self.waits_for_twin(index)));
+        let is_waiting = Vec::from_iter((0..self.tasks.len()).map(|index| self.waits_for_same_prompt(index)));
         for (index, task) in self.tasks.iter_mut().enumerate() {
             victims.pop();
             let (slot, length) = (task.slot, task.tokens.len());
@@ -246,14 +253,16 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Whether a task that has not started should first let an earlier one read the same prompt into the cache.
-    fn waits_for_twin(&self, index: usize) -> bool {
+    fn waits_for_same_prompt(&self, index: usize) -> bool {
         let task = &self.tasks[index];
         let shareable = task.tokens.len() - 1;
-        let is_reading = |earlier: &Task| {
-            let is_twin = earlier.tokens == task.tokens && earlier.adapters == task.adapters;
-            is_twin && self.target.shared(earlier.slot, &task.tokens, &task.adapters) < shareable
+        let will_cache_it = |earlier: &Task| {
+            let has_same_prompt = earlier.tokens == task.tokens && earlier.adapters == task.adapters;
+            has_same_prompt && self.target.shared(earlier.slot, &task.tokens, &task.adapters) < shareable
         };
-        task.phase_start.is_none() && task.reusable().len() == shareable && self.tasks[..index].iter().any(is_reading)
+        task.phase_start.is_none()
+            && task.reusable().len() == shareable
+            && self.tasks[..index].iter().any(will_cache_it)
     }
 
     /// An error leaves the tasks as they were.
@@ -299,7 +308,7 @@ impl<'a> Scheduler<'a> {
             Feed { slot: work.slot, tokens, draft_tokens: work.draft_tokens.len(), wanted: work.rows() }
         };
         let feeds = plan.iter().map(feed).collect();
-        let logits = run_and_read(&mut self.target, feeds, plan, &mut self.tasks)?;
+        let logits = run_and_read(&mut self.target, feeds, plan, &mut self.tasks, self.layout.readout_rows)?;
         if logits.is_empty() {
             // Without this wait, a whole prompt would be queued before anyone could cancel it.
             logits.device().synchronize()?;

@@ -14,9 +14,10 @@ use crate::{Error, Result, Setting};
 
 const MAX_DRAFT_TOKENS: usize = 256;
 
-/// A token from n-grams is worth its row if its chance of being accepted is above what the row costs, as a share of a reply's
-/// step. These are the least chances with a margin, where a pass is bound by reading the weights and where it is not.
+/// Each draft token adds a row to the pass, so n-grams draft only tokens that are at least this likely to be accepted. A row is
+/// cheap while the pass spends its time on reading the weights.
 const MIN_CHANCE_OF_CHEAP_ROW: f32 = 0.3;
+/// The same for a pass whose time grows with its rows.
 const MIN_CHANCE_OF_COSTLY_ROW: f32 = 0.6;
 /// More replies than this share the reading of the weights so well that a further row is costly beside one reply's share.
 const MAX_REPLIES_WITH_CHEAP_ROWS: usize = 4;

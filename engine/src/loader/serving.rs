@@ -166,7 +166,8 @@ impl Models {
         let (setup, plan) = self.fit(&room, budget, plan)?;
         tracing::info!("plan: {}", places(&plan));
         let service = setup.service();
-        let layout = Layout { host_caches: plan.affordable(&service.layout, &room), ..service.layout };
+        let host_caches = plan.affordable(&service.layout, &room);
+        let layout = Layout { host_caches, readout_rows: plan.readout_rows, ..service.layout };
         folder.config().log_long_rope("a slot's context", layout.context);
         if layout.host_caches.prompt_cache_bytes < budget.host_caches.prompt_cache_bytes {
             let (setting, bytes) = (Setting("cache_ram"), Bytes(layout.host_caches.prompt_cache_bytes));

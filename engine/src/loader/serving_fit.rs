@@ -47,7 +47,15 @@ impl<'a> Setup<'a> {
             draft: self.draft.map(|(config, split)| (blueprint(config, None, &[]), split)),
             draft_tokens,
             has_readouts: budget.has_readouts,
-            layout: Layout { slots, context: positions, capacity, prompt_chunk, cache_types, host_caches },
+            layout: Layout {
+                slots,
+                context: positions,
+                capacity,
+                prompt_chunk,
+                readout_rows: 1,
+                cache_types,
+                host_caches,
+            },
         }
     }
 

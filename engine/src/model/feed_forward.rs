@@ -43,18 +43,18 @@ impl Dense {
         })
     }
 
-    /// Its weights, if it has nothing but two quantised matrices.
-    pub fn quantised(&self) -> Option<GatedWeights<'_>> {
+    /// Its weights, if it uses nothing but two quantised matrices in `pass`.
+    pub fn quantised(&self, pass: &Pass) -> Option<GatedWeights<'_>> {
         Some(GatedWeights {
-            gates: self.gate_up.bare_quantised(None)?,
+            gates: self.gate_up.bare_quantised(pass)?,
             ups: None,
-            downs: self.down.bare_quantised(None)?,
+            downs: self.down.bare_quantised(pass)?,
         })
     }
 
     pub fn record(&self, input: NormedInput, pass: &Pass) -> Result<Record> {
         let is_decoding = !pass.is_training() && input.input.shape()[0] == 1;
-        let Some(matrix) = self.gate_up.bare_quantised(Some(pass)).filter(|_| is_decoding) else {
+        let Some(matrix) = self.gate_up.bare_quantised(pass).filter(|_| is_decoding) else {
             return self.activate(self.gate_up.forward_normed(input, pass)?, pass);
         };
         let gated = empty_like(input.input, &[1, matrix.rows() / 2])?;

@@ -107,13 +107,13 @@ impl Layer {
             (&self.feed_forward, &self.post)
         {
             let (middle, mixed, mixer) = self.mix(input, pass)?;
-            return match both.decode(self.feed_forward_norm.of_stream(&middle))? {
+            return match both.decode(self.feed_forward_norm.of_stream(&middle), pass)? {
                 Some(fed) => post.feed_forward.onto(&fed, middle.values(), post.scale),
                 None => self.output(&self.record_after((middle, mixed, mixer), pass)?),
             };
         }
         let norm = self.feed_forward_norm.of(input.values());
-        let Some(experts) = self.feed_forward.fused(norm).filter(|_| self.post.is_none()) else {
+        let Some(experts) = self.feed_forward.fused(norm, pass).filter(|_| self.post.is_none()) else {
             return self.output(&self.record(input, pass)?);
         };
         let middle = self.mix(input, pass)?.0.finish()?;

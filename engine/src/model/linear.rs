@@ -115,7 +115,7 @@ impl Linear {
     /// While one token is decoded, quantised weights apply the norm themselves, which saves a launch.
     pub fn forward_normed(&self, mut normed: NormedInput, pass: &Pass) -> Result<(Tensor, Record)> {
         let all_quantised = self.matrices.iter().all(|(_, matrix)| matrix.quantised().is_some());
-        if !normed.can_fuse() || self.is_adapted(Some(pass)) || !all_quantised {
+        if !normed.can_fuse() || self.is_adapted(pass) || !all_quantised {
             return self.forward(normed.compute()?, pass, None);
         }
         let output = aligned_rows(normed.input, self.outputs)?;
@@ -128,16 +128,17 @@ impl Linear {
         Ok((output, Record { input: None, adapter: None, lora_rows: None }))
     }
 
-    /// Its weights, if they are one quantised matrix and it uses nothing else in `pass`, or without that in any pass.
-    pub fn bare_quantised(&self, pass: Option<&Pass>) -> Option<&QuantMatrix> {
+    /// Its weights, if they are one quantised matrix with no bias, and no adapter applies in `pass`. A fused kernel can then
+    /// take its place.
+    pub fn bare_quantised(&self, pass: &Pass) -> Option<&QuantMatrix> {
         match (&self.matrices[..], &self.bias) {
             ([(_, matrix)], None) if !self.is_adapted(pass) => matrix.quantised(),
             _ => None,
         }
     }
 
-    fn is_adapted(&self, pass: Option<&Pass>) -> bool {
-        self.adapter.is_some() || (self.switchable.is_some() && pass.is_none_or(|pass| pass.lora_rows.is_some()))
+    fn is_adapted(&self, pass: &Pass) -> bool {
+        self.adapter.is_some() || (self.switchable.is_some() && pass.lora_rows.is_some())
     }
 
     fn bias(&self) -> Option<&Tensor> {

@@ -95,9 +95,9 @@ impl FeedForward {
     }
 
     /// The norm and all of this in a few launches, if that can take an input like this one.
-    pub fn fused<'a>(&'a self, input: NormedInput<'a>) -> Option<experts::Fused<'a>> {
+    pub fn fused<'a>(&'a self, input: NormedInput<'a>, pass: &Pass) -> Option<experts::Fused<'a>> {
         let Self::Experts(experts) = self else { return None };
-        experts.quantised(input.norm).filter(|fused| fused.layer.can_decode(input.input))
+        experts.quantised(input.norm, pass).filter(|fused| fused.layer.can_decode(input.input))
     }
 
     pub fn output(&self, record: &FeedForwardRecord, residual: Option<&Tensor>) -> Result<Tensor> {

@@ -36,6 +36,8 @@ pub struct Gap<'a> {
 /// How a prompt is laid out, and how many tokens its parts may take.
 #[derive(Clone, Copy)]
 pub struct InfillLayout {
+    /// For the whole prompt. The other files give way first, and then the prefix and the suffix.
+    pub max_tokens: usize,
     /// The prefix gets three quarters of these, and the suffix and the gap's line share the rest.
     pub file_tokens: usize,
     /// For the other files.
@@ -95,15 +97,17 @@ impl Infiller {
             )));
         }
         let last = |mut tokens: Vec<u32>, most: usize| tokens.split_off(tokens.len().saturating_sub(most));
-        let (quarter, line) = (layout.file_tokens / 4, self.tokenizer.encode_rendered(gap.line)?);
+        let ([opening, _], line) = (self.tokenizer.frame()?, self.tokenizer.encode_rendered(gap.line)?);
+        let room = layout.max_tokens.saturating_sub(opening.len() + self.marks.len() + line.len());
+        let quarter = layout.file_tokens.min(room) / 4;
         let (prefix, mut suffix) = (last(self.encode(gap.prefix)?, 3 * quarter), self.encode(gap.suffix)?);
         suffix.truncate(quarter.saturating_sub(2 + line.len()));
+        let other_tokens = layout.other_tokens.min(room - prefix.len() - suffix.len());
 
         let [prefix_mark, suffix_mark, middle_mark] = self.marks.map(|mark| vec![mark]);
         let (before, after) = ([prefix_mark, prefix, line].concat(), [suffix_mark, suffix].concat());
         let (first, second) = if layout.is_suffix_first { (after, before) } else { (before, after) };
-        let [opening, _] = self.tokenizer.frame()?;
-        Ok([last(self.other_files(gap)?, layout.other_tokens), opening, first, second, middle_mark].concat())
+        Ok([last(self.other_files(gap)?, other_tokens), opening, first, second, middle_mark].concat())
     }
 
     /// A model that has tokens for it gets them as a repository, whose last file is the one with the gap.

@@ -119,6 +119,12 @@ impl Tokenizer {
         Ok(self.encode_plain(text)?.get_ids().to_vec())
     }
 
+    /// The closing tokens that [`encode`](Self::encode) leaves out, as it adds nothing to a `text` that starts with the
+    /// opening token. An embedding needs them all the same.
+    pub fn omitted_closing(&self, text: &str) -> Result<Vec<u32>> {
+        if self.is_opened(text) { self.frame().map(|[_, closing]| closing) } else { Ok(Vec::new()) }
+    }
+
     /// The ids of text that a chat template wrote, to which nothing is added.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.encode_with_offsets(text, false)?.get_ids().to_vec())

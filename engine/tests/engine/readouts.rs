@@ -3,6 +3,7 @@
 use lanefuse::{DType, Device};
 use lanefuse_engine::files::Pooling;
 use lanefuse_engine::generate::*;
+use lanefuse_engine::model::{Blueprint, Gradients, Portion, Source, Split};
 use serde_json::json;
 
 use crate::scheduler::*;
@@ -33,7 +34,8 @@ fn chunks_a_warm_cache_and_pauses_change_no_readout() {
     requests.extend([1, 3].map(|likeliest| reading(&prompt, Readout::Echo, Some(likeliest))));
     for setup in setups().into_iter().chain([setup()]) {
         // The first request grows until it needs the pages of those that are half read.
-        let layout = Layout { capacity: CONTEXT, prompt_chunk: 7, host_caches: KEEP, ..setup.layout(4) };
+        let layout =
+            Layout { capacity: CONTEXT, prompt_chunk: 7, readout_rows: 4, host_caches: KEEP, ..setup.layout(4) };
         let mut scheduler = Scheduler::new(&setup.model, None, &setup.tokenizer, layout).unwrap();
         let first = greedy(&[&prompt[..], &text(85, 2)].concat(), 20);
         for request in [&first].into_iter().chain(&requests) {
@@ -61,6 +63,42 @@ fn an_echo_has_the_probabilities_that_its_tokens_were_drawn_with() {
             assert_close(&numbers(echo), &numbers(drawn));
         }
     }
+}
+
+#[test]
+fn embedded_and_scored_texts_stay_out_of_the_hosts_cache() {
+    let (setup, conversation) = (setup(), text(70, 1));
+    let layout = Layout { host_caches: HostCacheLimits { prompt_cache_bytes: usize::MAX, ..KEEP }, ..setup.layout(1) };
+    let mut scheduler = Scheduler::new(&setup.model, None, &setup.tokenizer, layout).unwrap();
+    run(&mut scheduler, greedy(&conversation, 1));
+    let readouts = [Readout::Embedding(Pooling::Mean), Readout::Echo, Readout::Embedding(Pooling::Last), Readout::Echo];
+    let sizes = Vec::from_iter(readouts.into_iter().zip(2..).map(|(readout, seed)| {
+        run(&mut scheduler, reading(&text(70, seed), readout, Some(1)));
+        scheduler.load().prompt_cache_bytes
+    }));
+    assert!(sizes[0] > 0 && sizes == [sizes[0]; 4], "{sizes:?}");
+    assert_eq!(run(&mut scheduler, greedy(&conversation, 1)).timings().cached, 69);
+}
+
+#[test]
+fn readouts_take_as_many_rows_as_fit_in_a_plan_without_them() {
+    let setup = setup();
+    let rows = |vocabulary, prompt_chunk| {
+        let mut config = setup.model.config().clone();
+        config.vocabulary = vocabulary;
+        let (config, source, gradients) = (&config, Source::Blank, Gradients::None);
+        let blueprint =
+            Blueprint { config, dtype: DType::F32, positions: CONTEXT, source, lora: None, switchable: &[], gradients };
+        let (target, layout) = ((blueprint, Split::default()), Layout { prompt_chunk, ..setup.layout(1) });
+        let [without, with] = [false, true].map(|has_readouts| {
+            let service = Service { target, draft: None, draft_tokens: 0, has_readouts, layout };
+            service.measure(&[Portion::whole(&Device::cpu())]).unwrap()
+        });
+        assert_eq!(with.needs(), without.needs());
+        with.readout_rows
+    };
+    assert_eq!([rows(512, 128), rows(512, 1)], [32, 1]);
+    assert!(rows(1 << 20, 128) < 32);
 }
 
 #[test]

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use lanefuse::internal::profile;
-use lanefuse::{DType, Device};
+use lanefuse::{DType, Device, QuantType};
 use lanefuse_engine::files::{Adapter, ModelFolder, SwitchableAdapter};
 use lanefuse_engine::generate::*;
 use lanefuse_engine::model::{Blueprint, Gradients, Lora, Model, Portion, Source, Split};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::families::qwen35moe;
 use crate::fixtures::*;
 use crate::scheduler::*;
 use crate::states::{recurrent, sharing, sliding};
@@ -149,6 +150,32 @@ fn a_pass_takes_two_launches_for_each_linear_layer_however_many_adapters_it_uses
 }
 
 #[test]
+fn an_adapter_of_a_shared_expert_costs_other_requests_no_launch() {
+    let shape = json!({
+        "model_type": "qwen3_5_moe_text", "hidden_size": 64, "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    });
+    let (files, device) =
+        (Files::new(with(with(qwen35moe(), recurrent()), shape)), Device::open("sim:gfx1031").unwrap());
+    let config = files.base.config().in_quant_type(QuantType::Q8_0);
+    let adapter = [SwitchableAdapter::open(&files.adapter(0), &files.base).unwrap()];
+    let launches = |switchable, id| {
+        let (config, source, gradients) = (&config, Source::Random(1), Gradients::None);
+        let blueprint =
+            Blueprint { config, dtype: DType::F32, positions: CONTEXT, source, lora: None, switchable, gradients };
+        let setup = Setup { model: Model::new(&device, blueprint).unwrap(), ..setup() };
+        let mut scheduler = setup.scheduler(1, None);
+        scheduler.submit(choosing(id, &[1])).unwrap();
+        let (_, kernels) = profile(&device, || scheduler.step()).unwrap();
+        kernels.iter().map(|kernel| kernel.launches).sum::<usize>()
+    };
+    let bare = launches(&[], 4);
+    assert_eq!(launches(&adapter, 4), bare);
+    // With the adapter, the experts are not fused, which costs more than its own two launches for each linear layer.
+    assert!(launches(&adapter, 0) > bare + 2 * 4 * 2);
+}
+
+#[test]
 fn requests_with_one_prompt_and_different_adapters_do_not_wait_for_each_other() {
     let setup = Files::new(json!({})).with_all(&[Device::cpu()]);
     let mut scheduler = setup.scheduler(5, None);
@@ -159,9 +186,10 @@ fn requests_with_one_prompt_and_different_adapters_do_not_wait_for_each_other() 
 }
 
 #[test]
-fn an_unknown_adapter_or_a_scale_that_is_not_finite_is_refused() {
+fn an_unknown_adapter_or_a_scale_that_would_overflow_is_refused() {
     let setup = Files::new(json!({})).with_all(&[Device::cpu()]);
     let request = Request { adapters: AdapterChoice::only(4), ..plain(&[1]) };
     assert_refused(setup.scheduler(1, None).submit(request), &["no adapter 4"]);
     assert_refused(AdapterChoice::from_scales(&[1.0, f32::NAN]), &["adapter 1", "finite"]);
+    assert_refused(AdapterChoice::from_scales(&[-1e38]), &["-1e38", "from -1000 to 1000"]);
 }

@@ -10,7 +10,7 @@ use super::split::GpuLayers;
 
 #[derive(Args, Clone)]
 pub struct SpeculationFlags {
-    /// What guesses tokens ahead, which changes no reply; a list may have several [default: a draft model, if one is given]
+    /// What drafts tokens, which changes no reply; a list may have several [default: a draft model, if one is given]
     #[arg(long, value_enum, value_delimiter = ',', action = ArgAction::Set, value_name = "TYPE")]
     spec_type: Vec<SpecType>,
     /// The same as --spec-type ngram-simple
@@ -23,10 +23,10 @@ pub struct SpeculationFlags {
     #[arg(long, aliases = ["gpu-layers-draft", "spec-draft-ngl"], value_name = "N", allow_negative_numbers = true)]
     #[arg(value_parser = GpuLayers::parse)]
     pub n_gpu_layers_draft: Option<GpuLayers>,
-    /// The fewest tokens that the draft model guesses in a step
+    /// The fewest draft tokens that are worth running the draft model for
     #[arg(long, visible_alias = "spec-draft-n-min", alias = "draft-n-min", value_name = "N", default_value_t = 0)]
     draft_min: usize,
-    /// The most guesses in a step [default: 16 with a draft model, otherwise 15]
+    /// The most draft tokens in a step [default: 16 with a draft model, otherwise 15]
     #[arg(long, visible_alias = "spec-draft-n-max", aliases = ["draft", "draft-n"], value_name = "N")]
     draft_max: Option<usize>,
 }

@@ -35,8 +35,9 @@ const ONE_MODEL: &str = "the server has the one model that --model names";
 const NO_SAMPLER: &str = "there is no such sampler";
 const ORDER: &str = "the samplers have llama.cpp's default order";
 const PER_REQUEST: &str = "a request can set this, but the server has no default for it";
-const GUESSES: &str = "a draft model's guesses never change a reply, and their number follows how many were right";
-const NGRAMS: &str = "n-grams come from the context alone, and their lengths follow how many guesses were right";
+const DRAFT_TOKENS: &str = "draft tokens never change a reply, and their number follows how many were accepted";
+const NGRAMS: &str =
+    "n-grams come from the context alone, and their lengths follow how many draft tokens were accepted";
 const CORS: &str = "the origins that are allowed may use any method and header";
 
 /// A row's flags have spaces between them. The list is that of llama.cpp f5e6915, and a few that earlier ones had.
@@ -137,9 +138,9 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
         "draft-p-min spec-draft-p-min draft-p-split spec-draft-p-split spec-draft-sampling spec-draft-n-ubatch \
          ctx-size-draft",
         Value,
-        NoEffect(GUESSES),
+        NoEffect(DRAFT_TOKENS),
     ),
-    ("spec-draft-backend-sampling no-spec-draft-backend-sampling", Nothing, NoEffect(GUESSES)),
+    ("spec-draft-backend-sampling no-spec-draft-backend-sampling", Nothing, NoEffect(DRAFT_TOKENS)),
     (
         "cache-type-k-draft cache-type-v-draft spec-draft-type-k spec-draft-type-v",
         Value,
@@ -160,7 +161,7 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
         Value,
         NoEffect(NGRAMS),
     ),
-    ("spec-synth-len spec-synth-rates", Value, Refused("a guess stands only if it is right")),
+    ("spec-synth-len spec-synth-rates", Value, Refused("a draft token is accepted only if it is the model's own")),
     // Chat
     ("jinja", Nothing, NoEffect("chat templates are always Jinja")),
     ("no-jinja", Nothing, Refused("chat templates are always Jinja")),

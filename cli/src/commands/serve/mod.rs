@@ -120,7 +120,7 @@ impl Serve {
             path: opened.models.folder.name().into(),
             config: opened.config().clone(),
             budget,
-            has_draft: opened.models.speculates(),
+            speculates: opened.models.speculates(),
             started: server::now(),
             timeouts: Timeouts::new(self.timeout),
             ping_seconds: self.sse_ping_interval,

@@ -17,9 +17,13 @@ struct Extra<'a> {
 
 /// As llama-server shares out the context: a batch for the file, room for two of the longest replies, and the rest
 /// for other files. It counts "no limit" as the -1 that it is written as.
+///
+/// That can fill the whole context, so the prompt also leaves room for the longest reply, up to a quarter of the context.
 pub fn infill_layout(context: usize, batch: usize, n_predict: i64, is_suffix_first: bool) -> InfillLayout {
     let rest = context as i128 - batch as i128 - 2 * i128::from(n_predict);
-    InfillLayout { file_tokens: batch, other_tokens: usize::try_from(rest).unwrap_or(0), is_suffix_first }
+    let other_tokens = usize::try_from(rest).unwrap_or(0);
+    let reply_tokens = usize::try_from(n_predict).unwrap_or(usize::MAX).min(context / 4).max(1);
+    InfillLayout { max_tokens: context - reply_tokens, file_tokens: batch, other_tokens, is_suffix_first }
 }
 
 pub fn infill(server: &Server, body: &Body) -> Result<Generation> {

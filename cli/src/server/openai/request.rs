@@ -11,6 +11,7 @@ use super::response::{Api, Options, Reply};
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
 use crate::server::generation::{Generation, Prepared, refuse_set, refuse_unsupported};
+use crate::server::prompts::Purpose;
 use crate::server::worker::Requests;
 use crate::server::{Server, now};
 
@@ -18,6 +19,10 @@ use crate::server::{Server, now};
 const MAX_CHOICES: usize = 128;
 /// The most tokens that a response echoes, with their alternatives.
 const MAX_ECHOED: usize = 1 << 20;
+/// The most tokens that several replies to one request may have together.
+const MAX_GENERATED: usize = 1 << 24;
+/// The same with log-probabilities, which take far more memory. Each alternative counts as a token.
+const MAX_GENERATED_WITH_LOGPROBS: usize = 1 << 20;
 /// The most entries of `response_fields`.
 const MAX_FIELDS: usize = 64;
 
@@ -36,7 +41,11 @@ impl Body {
     }
 
     fn choices(&self) -> Result<usize> {
-        match self.get("n_cmpl")?.or(self.get("n")?).unwrap_or(1) {
+        let (n, n_cmpl): (Option<usize>, _) = (self.get("n")?, self.get("n_cmpl")?);
+        if n.is_some() && n_cmpl.is_some() && n != n_cmpl {
+            return Err(ApiError::invalid("`n` and `n_cmpl` differ; give only one of them"));
+        }
+        match n.or(n_cmpl).unwrap_or(1) {
             count @ 1..=MAX_CHOICES => Ok(count),
             count => Err(ApiError::invalid(format!("`n` is {count}, but must be from 1 to {MAX_CHOICES}"))),
         }
@@ -63,6 +72,22 @@ impl Body {
     }
 }
 
+/// Refuses several replies that could be too large together. The context bounds a single one.
+fn check_replies(request: &Request, prompts: &[Arc<[u32]>], context: usize) -> Result<()> {
+    let tokens: usize = prompts.iter().map(|prompt| request.max_tokens.min(context - prompt.len())).sum();
+    let (entries, what, limit) = match request.logprobs {
+        Some(count) => (tokens * (1 + count), "tokens and alternatives", MAX_GENERATED_WITH_LOGPROBS),
+        None => (tokens, "tokens", MAX_GENERATED),
+    };
+    if prompts.len() > 1 && entries > limit {
+        return Err(ApiError::invalid(format!(
+            "the {} replies could have {entries} {what}, and the limit is {limit}; set a lower `max_tokens`",
+            prompts.len()
+        )));
+    }
+    Ok(())
+}
+
 /// The scheduler's requests for `body`, and what answers each: the choices of the first prompt, and then the next one's.
 pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Requests, Vec<Reply>)> {
     refuse_unsupported(body, api == Api::Chat)?;
@@ -77,7 +102,7 @@ pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Requests, 
         Api::Chat => server.next_turn(chat(&server, body)?)?,
         Api::Infill => infill(&server, body)?,
         Api::Completions | Api::Native => {
-            prompts = server.prompts("prompt", body.require("prompt")?, choices)?;
+            prompts = server.prompts("prompt", body.require("prompt")?, Purpose::Replies(choices))?;
             Generation { prompt: prompts.remove(0), ..Generation::default() }
         }
     };
@@ -102,6 +127,7 @@ pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Requests, 
         }
         request.readout = Some(Readout::Echo);
     }
+    check_replies(&request, &prompts, server.budget.context())?;
     let options = Arc::new(Options {
         api,
         delivery,

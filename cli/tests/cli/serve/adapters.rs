@@ -50,7 +50,7 @@ fn a_request_chooses_by_model_or_by_lora_and_otherwise_gets_the_servers_scales()
     for (choice, expected) in [
         (json!({"model": "sql"}), &sql),
         (json!({"model": "m", "lora": [scale(1, 1.0)]}), &sql),
-        (json!({"model": "base", "lora": [scale(1, 0.25), scale(3, 0.75)]}), &sql),
+        (json!({"lora": [scale(1, 0.25), scale(3, 0.75)]}), &sql),
         (json!({"model": "base"}), &base),
         (json!({"lora": [scale(0, 0.0)]}), &base),
         (json!({"model": "m", "lora": []}), &usual),
@@ -70,13 +70,29 @@ fn a_request_chooses_by_model_or_by_lora_and_otherwise_gets_the_servers_scales()
         server.refuses(CHAT, &hello(json!({"lora": scales})), cause);
     }
     server.refuses(CHAT, &hello(json!({"lora": [{"id": 0, "scale": 1e39}]})), "finite");
-    server.refuses(CHAT, &hello(json!({"model": "sql", "lora": [scale(0, 1.0)]})), "only one");
+    server.refuses(CHAT, &hello(json!({"lora": [scale(0, 1e38)]})), "from -1000 to 1000");
+    for name in ["sql", "base"] {
+        server.refuses(CHAT, &hello(json!({"model": name, "lora": [scale(0, 1.0)]})), "only one");
+    }
     assert_eq!(server.column(LIST, "", "scale"), json!([0.0, 1.0, 0.0, 0.0]));
     assert_eq!(server.greedy_text(json!({})), sql);
 
     let waiting = Server::new(&folder, "--adapter sql --lora poems --lora-init-without-apply");
     assert_eq!((waiting.column(LIST, "", "scale"), waiting.greedy_text(json!({}))), (json!([0.0]), sql.clone()));
     assert_ne!(waiting.greedy_text(json!({"model": "poems"})), sql);
+}
+
+#[test]
+fn a_model_that_names_nothing_is_logged_once_and_without_its_name() {
+    let folder = model_with_adapters();
+    let server = Server::new(&folder, "--alias m --lora sql --log-file log.txt");
+    let warnings_after = |name| {
+        server.greedy_text(json!({"model": name}));
+        let log = std::fs::read_to_string(folder.path().join("log.txt")).unwrap();
+        assert!(!log.contains("misspelt"), "{log}");
+        log.matches("`model` is neither").count()
+    };
+    assert_eq!(["m", "sql", "base", "misspelt", "other"].map(warnings_after), [0, 0, 0, 1, 1]);
 }
 
 #[test]
@@ -141,6 +157,8 @@ fn what_is_not_an_adapter_for_this_model_is_refused_by_name() {
     for (flags, cause) in [
         ("--model . --lora q.gguf", "is not a LoRA adapter"),
         ("--model . --lora absent.gguf", "absent.gguf"),
+        ("--model . --lora org/name", "a hub id is not taken"),
+        ("--model . --lora sql/adapter_model.safetensors", "adapter_config.json"),
         ("--model . --lora old", "adapter_config.json"),
         ("--model . --lora-scaled sql", "a colon"),
         ("--model . --lora-scaled sql:nan", "finite"),

@@ -36,7 +36,7 @@ fn each_of_llama_servers_methods_with_ngrams_saves_passes_and_changes_no_reply()
 }
 
 #[test]
-fn the_plan_has_room_for_every_slots_guesses() {
+fn the_plan_has_room_for_every_slots_draft_tokens() {
     let folder = model(CHATML);
     let flags = "-c 1024 -np 4 -ub 4";
     let planned = |more: &str| {

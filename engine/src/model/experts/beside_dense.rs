@@ -82,8 +82,9 @@ impl BesideDense {
     }
 
     /// The output in a few launches, if all weights are quantised and on the device, and the input has few tokens.
-    pub fn decode(&self, input: NormedInput) -> Result<Option<Tensor>> {
-        let (stream, Some(routed), shared @ Some(_)) = (input.input, self.routed.quantised(), self.dense.quantised())
+    pub fn decode(&self, input: NormedInput, pass: &Pass) -> Result<Option<Tensor>> {
+        let (stream, Some(routed), shared @ Some(_)) =
+            (input.input, self.routed.quantised(), self.dense.quantised(pass))
         else {
             return Ok(None);
         };

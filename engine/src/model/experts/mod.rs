@@ -64,9 +64,9 @@ impl Experts {
         })
     }
 
-    /// With the norm before it, if every expert is quantised, on the device, and has no adapter.
-    pub fn quantised<'a>(&'a self, norm: RmsNormLayer<'a>) -> Option<Fused<'a>> {
-        let shared = if let Some(shared) = &self.shared { Some(shared.quantised()?) } else { None };
+    /// With the norm before it, if every expert is quantised, on the device, and has no adapter in `pass`.
+    pub fn quantised<'a>(&'a self, norm: RmsNormLayer<'a>, pass: &Pass) -> Option<Fused<'a>> {
+        let shared = if let Some(shared) = &self.shared { Some(shared.quantised(pass)?) } else { None };
         let layer = ExpertLayer {
             norm,
             router: self.router,
