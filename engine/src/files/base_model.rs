@@ -40,7 +40,7 @@ impl Adapter {
         if !Path::new(&base).exists() && !is_hub_id(&base) {
             return Err(refuse(format!("this folder is an adapter for {base:?}, which is not there. {remedy}")));
         }
-        tracing::info!("{} is an adapter, so its base is loaded: {base}", model.display());
+        tracing::info!("{} is an adapter, whose base is {base}", model.display());
         Ok((base.into(), Some(model.into())))
     }
 

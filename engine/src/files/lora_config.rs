@@ -11,7 +11,7 @@ use super::checkpoint::{NESTED, TEXT};
 use crate::architecture::{ModelConfig, WeightRole};
 use crate::formats::atomic;
 use crate::formats::json::{self, Object, one_or_many, optional, present, required};
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 pub(super) const FILE: &str = "adapter_config.json";
 
@@ -111,6 +111,13 @@ impl LoraConfig {
 
     /// Reads the config of the adapter in `folder`. An option that is set and not implemented is refused by name.
     pub fn read(folder: &Path) -> Result<Self> {
+        if folder.is_file() {
+            let problem = format!("is a file, but an adapter is the folder that holds {FILE}");
+            return Err(Error::file(
+                folder,
+                format!("{problem}. A GGUF adapter can only be served, with {}", Setting("lora")),
+            ));
+        }
         let path = folder.join(FILE);
         Self::parse(json::read_object(&path)?).map_err(|problem| Error::file(&path, problem))
     }

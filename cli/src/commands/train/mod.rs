@@ -138,6 +138,7 @@ impl Train {
             tracing::info!("before the first step: {}", display::figures(&entry));
         }
 
+        let (earlier_steps, _) = trainer.steps();
         let interrupt = Interrupt::catch("saving a checkpoint after this step")?;
         let (mut display, mut traffic) = (Display::new(devices, trainer.steps(), ranks.is_first()), None);
         while let Some(progress) = trainer.step()? {
@@ -178,7 +179,9 @@ impl Train {
         });
         global.report(&summary, || {
             let (peak, output, comparison) = (Bytes(peak), output.display(), display::before_and_after(&outcome));
-            format!("{steps} steps in {seconds:.0} s, peak memory {peak}; wrote {written} to {output}\n{comparison}")
+            let taken =
+                if steps - earlier_steps == 1 { "1 step".into() } else { format!("{} steps", steps - earlier_steps) };
+            format!("{taken} in {seconds:.0} s, peak memory {peak}; wrote {written} to {output}\n{comparison}")
         })
     }
 }

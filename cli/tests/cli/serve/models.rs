@@ -92,7 +92,7 @@ fn an_adapter_is_exported_with_the_base_that_it_names_and_runs_on_the_file_that_
         std::fs::read(folder.path().join("a.gguf")).unwrap() == std::fs::read(folder.path().join("b.gguf")).unwrap()
     );
     run("train --model a.gguf --data rows --lora-r 2 --max-steps 1 --output-dir again");
-    assert!(run("generate --model again --prompt a -n 1").contains("its base is loaded: a.gguf"));
+    assert!(run("generate --model again --prompt a -n 1").contains("whose base is a.gguf"));
 
     // Alone, it is the same whether its base is a folder or a GGUF file.
     run("export --model again --adapter-only --output c.gguf");

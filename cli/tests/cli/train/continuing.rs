@@ -37,6 +37,7 @@ fn flags_that_the_adapter_contradicts_and_another_adapter_are_refused() {
         ("first --lora-targets q,v", "other targets"),
         ("first --output-dir first", "is not empty"),
         ("model", "adapter_config.json"),
+        ("first/adapter_model.safetensors", "is a file, but an adapter is the folder"),
     ] {
         workspace.refused(&format!("{TRAIN} --output-dir out --adapter {flags}"), &[cause]);
     }
