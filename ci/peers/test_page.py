@@ -287,3 +287,28 @@ def test_the_page_works_under_a_proxys_prefix(visit, server):
     chat.page.route("**", proxy)
     chat.page.goto(f"{address}/llm/")
     expect(chat.ask(QUESTION)).to_contain_text(PROSE)
+
+
+@pytest.mark.parametrize("screen", [WIDE, PHONE], ids=["wide", "phone"])
+def test_the_base_model_answers_beside_an_adapter(visit, model, tmp_path, screen):
+    sql = model.write_adapter(tmp_path / "sql", QUESTION, AS_SQL)
+    verse = model.write_adapter(tmp_path / "verse", QUESTION, AS_VERSE)
+    with serving(model, "--lora", sql, "--lora", verse) as server:
+        chat = visit(server, screen=screen)
+        choice = chat.page.get_by_role("combobox", name="Adapter")
+        expect(choice.get_by_role("option")).to_have_text(["Base model", "sql", "verse"])
+        chat.page.get_by_label("Compare with base").press("Space")
+        chat.ask(QUESTION)
+        expect(chat.page.get_by_label("Reply of Base model")).to_contain_text(PROSE)
+        expect(chat.page.get_by_label("Reply of sql").get_by_role("code")).to_have_text(SQL)
+        left, right = (reply.bounding_box() for reply in chat.replies.all())
+        assert (left["y"] == right["y"], left["x"] == right["x"]) == (screen == WIDE, screen == PHONE)
+        chat.photograph("comparison")
+
+        chat.ask("Thanks.")
+        earlier = {body["lora"][0]["scale"]: body["messages"][1]["content"] for body in chat.bodies()[2:]}
+        assert earlier == {0: PROSE, 1: f"```sql\n{SQL}\n```"}
+        chat.page.get_by_label("Compare with base").uncheck()
+        choice.select_option("verse")
+        expect(chat.ask(QUESTION)).to_contain_text(VERSE)
+        expect(chat.replies).to_have_count(5)
