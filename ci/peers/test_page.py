@@ -190,6 +190,7 @@ def test_a_reply_streams_until_it_is_stopped(visit, server):
     for stop in lambda: chat.page.keyboard.press("Escape"), chat.button("Stop").click, chat.page.reload:
         chat.send(ENDLESS)
         expect(chat.replies.last).to_contain_text(re.compile(r"And on\. .*About \d+\.\d tokens/s", re.DOTALL))
+        expect(chat.page.get_by_text("tokens/s")).to_be_in_viewport()
         chat.send("Not yet")
         server.wait_for(processing=1, deferred=0)
         stop()
@@ -310,5 +311,6 @@ def test_the_base_model_answers_beside_an_adapter(visit, model, tmp_path, screen
         assert earlier == {0: PROSE, 1: f"```sql\n{SQL}\n```"}
         chat.page.get_by_label("Compare with base").uncheck()
         choice.select_option("verse")
+        chat.page.reload()
         expect(chat.ask(QUESTION)).to_contain_text(VERSE)
         expect(chat.replies).to_have_count(5)
