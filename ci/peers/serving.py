@@ -46,6 +46,17 @@ def write_tokenizer(folder: Path) -> None:
         (folder / f"{name}.json").write_text(json.dumps(value))
 
 
+def write_weights(path: Path, shapes: dict[str, list[int]], seed: str = "") -> None:
+    """Vectors are ones, and a matrix is random numbers that depend only on its name and `seed`."""
+    header, data = {}, array.array("f")
+    for name, shape in shapes.items():
+        draws, start = random.Random(seed + name), 4 * len(data)
+        data.extend([1.0] * shape[0] if len(shape) == 1 else (draws.gauss(0, 0.2) for _ in range(shape[0] * shape[1])))
+        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, 4 * len(data)]}
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data.tobytes())
+
+
 def write_model(folder: Path, layers: int = 2, vocabulary: int = 288) -> Path:
     """A random Llama. Models of several sizes start with the same weights, so one can be another's draft."""
     folder.mkdir(parents=True)
@@ -69,13 +80,19 @@ def write_model(folder: Path, layers: int = 2, vocabulary: int = 288) -> Path:
     in_layer |= {"input_layernorm": [hidden], "post_attention_layernorm": [hidden]}
     shapes = {"model.embed_tokens": [vocabulary, hidden], "lm_head": [vocabulary, hidden], "model.norm": [hidden]}
     shapes |= {f"model.layers.{layer}.{name}": shape for layer in range(layers) for name, shape in in_layer.items()}
-    header, data = {}, array.array("f")
-    for name, shape in shapes.items():
-        draws, start = random.Random(name), 4 * len(data)
-        data.extend([1.0] * hidden if len(shape) == 1 else (draws.gauss(0, 0.2) for _ in range(shape[0] * shape[1])))
-        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, 4 * len(data)]}
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data.tobytes())
+    write_weights(folder / "model.safetensors", shapes)
+    return folder
+
+
+def write_adapter(folder: Path, rank: int) -> Path:
+    """A random peft adapter for such a Llama of two layers."""
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    modules = [f"base_model.model.model.layers.{layer}.self_attn.v_proj" for layer in range(2)]
+    parts = {"lora_A": [rank, 64], "lora_B": [64, rank]}
+    shapes = {f"{module}.{part}": shape for module in modules for part, shape in parts.items()}
+    write_weights(folder / "adapter_model.safetensors", shapes, folder.name)
     return folder
 
 
