@@ -407,6 +407,11 @@ def test_what_is_not_built_is_refused_by_name(server, route, change, words):
     assert words in body["error"]["message"]
 
 
+def test_the_key_counts_beside_a_token_for_another_server(server):
+    reply = message(server, messages=HELLO, max_tokens=1, extra_headers={"Authorization": "Bearer other"})
+    assert reply.usage.output_tokens == 1
+
+
 def test_errors_have_each_protocols_shape_wherever_they_are_raised(server):
     stranger = dataclasses.replace(server, key="wrong")
     for asker, path, body, status, kind, code in [

@@ -72,9 +72,12 @@ impl Access {
         layer.allow_headers(AllowHeaders::mirror_request())
     }
 
+    /// Anthropic's clients send both headers if they have been given a key and a token.
     fn has_valid_key(&self, headers: &HeaderMap) -> bool {
-        let given = given_key(headers).unwrap_or_default().as_bytes();
-        self.keys.iter().fold(Choice::from(0), |known, key| known | key.as_bytes().ct_eq(given)).into()
+        let is_known = |given: &str| {
+            self.keys.iter().fold(Choice::from(0), |known, key| known | key.as_bytes().ct_eq(given.as_bytes())).into()
+        };
+        ["authorization", "x-api-key"].into_iter().filter_map(|name| key_in(headers.get(name)?)).any(is_known)
     }
 
     fn allows(&self, origin: &HeaderValue) -> bool {
@@ -133,8 +136,7 @@ fn ip_address(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
-fn given_key(headers: &HeaderMap) -> Option<&str> {
-    let value = headers.get(header::AUTHORIZATION).or(headers.get("x-api-key"))?;
+fn key_in(value: &HeaderValue) -> Option<&str> {
     let value = str::from_utf8(value.as_bytes()).ok()?;
     let bearer = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     Some(bearer.map_or(value, |(_, key)| key.trim()))

@@ -94,6 +94,32 @@ fn replies_pass_their_grammar_and_come_apart_alike_wherever_they_are_split() {
 }
 
 #[test]
+fn a_spent_budget_allows_only_the_end_of_the_thoughts_and_then_a_call() {
+    let tokenizer = Arc::new(tokenizer(CHATML));
+    let vocabulary = Vocabulary::new(tokenizer.clone());
+    let (analysis, next) = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant");
+    for (thoughts, calls, opening, closing, call) in [
+        (ThoughtFormat::Tags, CallFormat::Tagged, "<think>", "\n</think>\n\n", "<tool_call>"),
+        (ThoughtFormat::Channel, CallFormat::Gemma, "<|channel>thought", "\n<channel|>", "<|tool_call>call:weather"),
+        (ThoughtFormat::Brackets, CallFormat::Mistral, "[THINK]", "[/THINK]", "[TOOL_CALLS]weather"),
+        (ThoughtFormat::Harmony, CallFormat::Harmony, analysis, next, " to=functions.weather"),
+    ] {
+        for (thinking, opening) in [(Thinking::Maybe(thoughts), opening), (Thinking::Open(thoughts), "")] {
+            let shape = shape(thinking, calls, true);
+            let grammar = vocabulary.constraint_for(&shape).unwrap();
+            let mut constraint = vocabulary.limit_thoughts(grammar, &shape, 3).unwrap().unwrap();
+            // The third token of the thoughts is half a character.
+            for (text, is_forced) in [(opening, false), ("abé", false), (closing, true), (call, false)] {
+                for token in tokenizer.encode_rendered(text).unwrap() {
+                    assert!(!is_forced || !constraint.try_push(b'?'.into()).unwrap(), "{thinking:?}");
+                    assert!(constraint.try_push(token).unwrap(), "{thinking:?} in {text:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn a_random_model_keeps_to_schemas_and_required_calls_with_or_without_a_draft() {
     let setup = setup();
     let vocabulary = Vocabulary::new(setup.tokenizer.clone());
