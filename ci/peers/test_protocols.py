@@ -23,6 +23,7 @@ TEMPLATE = (
     "{% for call in turn.tool_calls or [] %}{{ '\n' }}<tool_call>\n"
     '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
     "{% endfor %}<|im_end|>\n{% endfor %}"
+    "{{ raise_exception('No such effort.') if (reasoning_effort or '') in ['medium', 'max', 'odd'] else '' }}"
     "{% if add_generation_prompt %}{{ reasoning_effort or '' }}<|im_start|>assistant\n"
     "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '' }}{% endif %}"
 )
@@ -219,6 +220,8 @@ def test_the_choice_of_tools_binds_the_reply(forecaster):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_call_that_is_cut_off_says_so(forecaster, stream):
     limit = len('.\nAsk.\n.\n\nWait.\n.\n{"name": "rain", "arguments": {"city": "Oslo", "da')
+    half = message(forecaster, stream, messages=QUESTION, tools=[ANTHROPIC_TOOL], max_tokens=limit - len('lo", "da'))
+    assert (half.stop_reason, half.content[-1].input) == ("max_tokens", {})
     cut = message(forecaster, stream, messages=QUESTION, tools=[ANTHROPIC_TOOL], max_tokens=limit)
     assert (cut.stop_reason, cut.content[-1].input) == ("max_tokens", {"city": "Oslo"})
     cut = response(forecaster, stream, input=QUESTION, tools=[OPENAI_TOOL], max_output_tokens=limit)
@@ -240,6 +243,32 @@ def test_a_budget_ends_thoughts_between_two_characters(server, tools):
     assert (thought.thinking, text.text) == ("BCD", "FGI")
     thought, text = reply("BC€DFGIJ", 3).content
     assert (thought.thinking, text.text) == ("BC€", "D")
+
+
+def test_every_protocol_and_the_flag_have_budgets(forecaster_file):
+    def thoughts(route, **body):
+        asked = {"input" if route == RESPONSES else "messages": QUESTION, "n_predict": 12}
+        return json.dumps(server.call(route, asked | {"tools": [tools[route]]} | body)[1])
+
+    chat = "/v1/chat/completions"
+    tools = {chat: CHAT_TOOL, MESSAGES: ANTHROPIC_TOOL, RESPONSES: OPENAI_TOOL}
+    # The first token of the thoughts is a line break.
+    with serving(forecaster_file, "--reasoning-budget", 2) as server:
+        for route in tools:
+            assert ': "A"' in thoughts(route)
+            assert ': "As"' in thoughts(route, thinking={"type": "enabled", "budget_tokens": 3})
+            assert ': "Ask"' in thoughts(route, reasoning={"max_tokens": 4})
+
+
+def test_an_effort_is_fitted_to_the_template_and_leaves_thinking_off(server, tmp_path):
+    def prompt(effort):
+        return server.call("/apply-template", {"messages": HELLO, "tools": [CHAT_TOOL], "reasoning_effort": effort})[1]
+
+    assert [prompt("medium"), prompt("max")] == [prompt("high"), prompt("xhigh")]
+    assert "No such effort" in prompt("odd")["error"]["message"]
+    with serving(with_template(tmp_path / "model"), "--reasoning", "off") as quiet:
+        body = {"messages": HELLO, "output_config": {"effort": "medium"}}
+        assert_is_chat(quiet, MESSAGES, body, messages=HELLO, reasoning_effort="high", enable_thinking=False)
 
 
 def test_a_reply_keeps_to_a_schema(server):
@@ -301,6 +330,7 @@ def test_only_anthropics_protocol_continues_a_last_message(server):
     turns = [*HELLO, {"role": "assistant", "content": "Well"}]
     assert_is_chat(server, MESSAGES, {"messages": turns}, messages=turns)
     assert_is_chat(server, RESPONSES, {"input": turns}, messages=turns, continue_final_message=False)
+    assert_is_chat(server, MESSAGES, {"messages": turns + says()}, messages=[*turns, {"role": "user", "content": ""}])
 
 
 PATCH = {"type": "custom", "name": "patch", "description": "Edits."}
@@ -383,7 +413,18 @@ def says(*blocks):
         (MESSAGES, {"mcp_servers": [{}]}, "`mcp_servers`"),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         (MESSAGES, {"output_config": {"task_budget": {}}}, "`output_config.task_budget`"),
-        (MESSAGES, {"stop": ["a"]}, "`stop`"),
+        (MESSAGES, {"stop": ["a"]}, "use `stop_sequences`"),
+        (MESSAGES, {"max_output_tokens": 1}, "use `max_tokens`"),
+        (MESSAGES, {"instructions": "a"}, "use `system`"),
+        (MESSAGES, {"context_management": {"edits": "all"}}, "`context_management`"),
+        (MESSAGES, {"tool_choice": {"type": "auto", "disable_parallel_tool_use": "true"}}, "`tool_choice`"),
+        (RESPONSES, {"max_tokens": 1}, "use `max_output_tokens`"),
+        (RESPONSES, {"system": "a"}, "use `instructions`"),
+        (RESPONSES, {"stop_sequences": ["a"]}, "`stop_sequences`"),
+        (RESPONSES, {"text": "json"}, "`text` must be an object"),
+        (RESPONSES, {"input": 5}, "a text or a list"),
+        (RESPONSES, {"tools": [SKY | {"name": "a" * 257}]}, "over 256 bytes"),
+        (RESPONSES, {"tools": [SKY | {"tools": [{"type": "custom", "name": str(n)} for n in range(513)]}]}, "too many"),
         (MESSAGES, {"n": 2}, "`n`"),
         (RESPONSES, {"input": None}, "`input` is required"),
         (RESPONSES, {"input": []}, "nothing to reply to"),
@@ -408,7 +449,8 @@ def test_what_is_not_built_is_refused_by_name(server, route, change, words):
 
 
 def test_the_key_counts_beside_a_token_for_another_server(server):
-    reply = message(server, messages=HELLO, max_tokens=1, extra_headers={"Authorization": "Bearer other"})
+    both = {"Authorization": "Bearer other", "X-Api-Key": server.key}
+    reply = message(server, messages=HELLO, max_tokens=1, extra_headers=both)
     assert reply.usage.output_tokens == 1
 
 

@@ -72,7 +72,7 @@ impl Access {
         layer.allow_headers(AllowHeaders::mirror_request())
     }
 
-    /// Anthropic's clients send both headers if they have been given a key and a token.
+    /// A client or a proxy may send both headers, one of which is meant for another server.
     fn has_valid_key(&self, headers: &HeaderMap) -> bool {
         let is_known = |given: &str| {
             self.keys.iter().fold(Choice::from(0), |known, key| known | key.as_bytes().ct_eq(given.as_bytes())).into()

@@ -1,14 +1,15 @@
 //! A reply as a list of blocks, each of which is thoughts, text or one call. A stream opens a block, adds to it and
-//! closes it before it opens the next. Anthropic's messages and OpenAI's responses are two spellings of this.
+//! closes it before it opens the next. Anthropic's messages and OpenAI's responses are two formats of this.
 
 use std::mem::take;
 
-use lanefuse_engine::generate::{Finish, Outcome, Token, random_seed};
+use lanefuse_engine::generate::{Finish, Outcome, Token};
 use lanefuse_engine::reply::{Parser, Part};
 use serde_json::Value;
 
 use super::completion::{Delivery, Responder};
 use super::error::{ApiError, Result};
+use super::random_id;
 
 #[derive(PartialEq, Eq)]
 pub enum Kind {
@@ -33,7 +34,7 @@ pub struct Block {
 }
 
 /// How a protocol writes blocks. Each event of a stream is named by its `type`.
-pub trait Spelling: Send + 'static {
+pub trait BlockFormat: Send + 'static {
     fn started(&self) -> Vec<Value>;
     fn opened(&self, block: &Block) -> Vec<Value>;
     fn added(&self, block: &Block, piece: &str) -> Option<Value>;
@@ -47,8 +48,8 @@ pub trait Spelling: Send + 'static {
     fn number(_event: &mut Value, _place: usize) {}
 }
 
-pub struct BlockReply<S> {
-    spelling: S,
+pub struct BlockReply<F> {
+    format: F,
     delivery: Delivery,
     parser: Parser,
     /// The last one is open.
@@ -58,9 +59,9 @@ pub struct BlockReply<S> {
     events: usize,
 }
 
-impl<S: Spelling> BlockReply<S> {
-    pub fn new(spelling: S, parser: Parser, delivery: Delivery) -> Self {
-        Self { spelling, delivery, parser, blocks: Vec::new(), unsent: String::new(), events: 0 }
+impl<F: BlockFormat> BlockReply<F> {
+    pub fn new(format: F, parser: Parser, delivery: Delivery) -> Self {
+        Self { format, delivery, parser, blocks: Vec::new(), unsent: String::new(), events: 0 }
     }
 
     fn add_part(&mut self, part: Part) {
@@ -72,14 +73,14 @@ impl<S: Spelling> BlockReply<S> {
             Part::Arguments(piece) => (None, piece),
         };
         if let Some(kind) = next {
-            self.queue(S::closed);
+            self.queue(F::closed);
             let (index, id) = (self.blocks.len(), random_id());
             self.blocks.push(Block { kind, index, id, text: String::new(), tokens: 0, is_cut_off: false });
-            self.queue(S::opened);
+            self.queue(F::opened);
         }
         if let Some(block) = self.blocks.last_mut().filter(|_| !piece.is_empty()) {
             block.text += &piece;
-            self.queue(|spelling, block| Vec::from_iter(spelling.added(block, &piece)));
+            self.queue(|format, block| Vec::from_iter(format.added(block, &piece)));
         }
     }
 
@@ -90,13 +91,13 @@ impl<S: Spelling> BlockReply<S> {
         if let Some(block) = self.blocks.last_mut() {
             block.is_cut_off = matches!(outcome.finish, Finish::Limit | Finish::Context);
         }
-        self.queue(S::closed);
+        self.queue(F::closed);
     }
 
     /// Queues some events about the open block, if there is one and the reply is streamed.
-    fn queue(&mut self, events: impl FnOnce(&S, &Block) -> Vec<Value>) {
+    fn queue(&mut self, events: impl FnOnce(&F, &Block) -> Vec<Value>) {
         if let Some(block) = self.blocks.last().filter(|_| self.delivery.stream) {
-            self.unsent = self.unsent_and(events(&self.spelling, block));
+            self.unsent = self.unsent_and(events(&self.format, block));
         }
     }
 
@@ -104,7 +105,7 @@ impl<S: Spelling> BlockReply<S> {
     fn unsent_and(&mut self, events: impl IntoIterator<Item = Value>) -> String {
         let mut text = take(&mut self.unsent);
         for mut event in events {
-            S::number(&mut event, self.events);
+            F::number(&mut event, self.events);
             self.events += 1;
             text += &format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default());
         }
@@ -112,7 +113,7 @@ impl<S: Spelling> BlockReply<S> {
     }
 }
 
-impl<S: Spelling> Responder for BlockReply<S> {
+impl<F: BlockFormat> Responder for BlockReply<F> {
     fn delivery(&self) -> Delivery {
         self.delivery
     }
@@ -126,7 +127,7 @@ impl<S: Spelling> Responder for BlockReply<S> {
     }
 
     fn opening(&mut self) -> String {
-        self.unsent_and(self.spelling.started())
+        self.unsent_and(self.format.started())
     }
 
     fn unsent(&mut self) -> String {
@@ -135,23 +136,19 @@ impl<S: Spelling> Responder for BlockReply<S> {
 
     fn closing(&mut self, outcome: &Outcome) -> String {
         self.finish(outcome);
-        self.unsent_and(self.spelling.ended(&self.blocks, outcome))
+        self.unsent_and(self.format.ended(&self.blocks, outcome))
     }
 
     fn failure(&mut self, error: &ApiError) -> String {
-        self.unsent_and([self.spelling.failed(error)])
+        self.unsent_and([self.format.failed(error)])
     }
 
     fn ping(&mut self) -> String {
-        self.unsent_and([self.spelling.ping()])
+        self.unsent_and([self.format.ping()])
     }
 
     fn whole(&mut self, outcome: &Outcome) -> Value {
         self.finish(outcome);
-        self.spelling.whole(&self.blocks, outcome)
+        self.format.whole(&self.blocks, outcome)
     }
-}
-
-pub fn random_id() -> String {
-    format!("{:016x}{:016x}", random_seed(), random_seed())
 }

@@ -31,7 +31,7 @@ use std::time::SystemTime;
 
 use clap::ValueEnum;
 use lanefuse_engine::architecture::ModelConfig;
-use lanefuse_engine::generate::{Load, SamplingSettings, Vocabulary};
+use lanefuse_engine::generate::{Load, SamplingSettings, Vocabulary, random_seed};
 use lanefuse_engine::loader::CacheBudget;
 use lanefuse_engine::text::{ChatTemplate, InfillLayout, Infiller, Tokenizer};
 use serde::Deserialize;
@@ -47,7 +47,7 @@ pub use self::openai::infill_layout;
 pub use self::page::PageFlags;
 pub use self::routes::router;
 pub use self::thinking::ThinkingFlags;
-use self::thinking::Variables;
+use self::thinking::ThinkingSettings;
 use self::upload::Uploads;
 pub use self::worker::work;
 
@@ -85,7 +85,7 @@ pub struct Server {
     pub infiller: Result<Infiller, String>,
     pub infill_layout: InfillLayout,
     pub embedder: Option<Embedder>,
-    pub template_variables: Variables,
+    pub thinking: ThinkingSettings,
     pub reasoning_format: ReasoningFormat,
     pub sampling: SamplingSettings,
     pub n_predict: i64,
@@ -93,6 +93,11 @@ pub struct Server {
     pub places: Arc<Semaphore>,
     pub jobs: mpsc::Sender<worker::Job>,
     pub load: Mutex<Load>,
+}
+
+/// 32 hexadecimal digits.
+fn random_id() -> String {
+    format!("{:016x}{:016x}", random_seed(), random_seed())
 }
 
 /// In seconds since 1970.

@@ -1,7 +1,11 @@
-//! Whether and how hard a model thinks: the flags and a request's members, as variables for the chat template.
+//! Whether and how hard a model thinks: the flags and a request's members, as a budget and variables for the chat template.
+
+use std::sync::Once;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
+use lanefuse_engine::Error;
+use lanefuse_engine::text::{ChatTemplate, Message, Role};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -12,7 +16,18 @@ const ENABLE: &str = "enable_thinking";
 const EFFORT: &str = "reasoning_effort";
 const PRESERVE: &str = "preserve_thinking";
 
-pub type Variables = Map<String, Value>;
+/// The efforts that clients and templates know, from the least to the most.
+const LEVELS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];
+
+type Variables = Map<String, Value>;
+
+#[derive(Clone)]
+pub struct ThinkingSettings {
+    /// For the chat template.
+    pub variables: Variables,
+    /// The tokens after which thoughts are ended.
+    pub budget: Option<usize>,
+}
 
 #[derive(Args)]
 pub struct ThinkingFlags {
@@ -25,7 +40,7 @@ pub struct ThinkingFlags {
     /// How hard to think, such as low or high, for a template that takes this; none for not at all
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<String>,
-    /// 0 for no thoughts, or -1 for no limit
+    /// The tokens after which thoughts are ended; 0 for no thoughts, or -1 for no limit
     #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
     reasoning_budget: i64,
     /// Ask the template to keep earlier turns' thoughts in the prompt
@@ -58,21 +73,19 @@ impl Switch {
 }
 
 impl ThinkingFlags {
-    pub fn variables(&self) -> anyhow::Result<Variables> {
-        let mut variables: Variables = serde_json::from_str(self.chat_template_kwargs.as_deref().unwrap_or("{}"))
+    pub fn settings(&self) -> anyhow::Result<ThinkingSettings> {
+        let variables = serde_json::from_str(self.chat_template_kwargs.as_deref().unwrap_or("{}"))
             .context("--chat-template-kwargs must be a JSON object")?;
-        if let Some(is_on) = self.reasoning.is_on() {
-            variables.insert(ENABLE.into(), json!(is_on));
-        }
+        let mut settings = ThinkingSettings { variables, budget: None };
+        settings.variables.extend(self.reasoning.is_on().map(|is_on| (ENABLE.into(), json!(is_on))));
         if let Some(effort) = &self.reasoning_effort {
-            set_effort(&mut variables, effort);
+            settings.set_effort(effort);
         }
-        let budget = self.reasoning_budget;
-        set_budget(&mut variables, budget).map_err(|why| anyhow::anyhow!("--reasoning-budget {budget} {why}"))?;
+        settings.set_budget(self.reasoning_budget);
         if self.reasoning_preserve || self.no_reasoning_preserve {
-            variables.insert(PRESERVE.into(), json!(self.reasoning_preserve));
+            settings.variables.insert(PRESERVE.into(), json!(self.reasoning_preserve));
         }
-        Ok(variables)
+        Ok(settings)
     }
 
     /// Says which of the flags the template of this `source` does not read.
@@ -90,7 +103,7 @@ impl ThinkingFlags {
 
 /// What OpenRouter's `reasoning`, Anthropic's `thinking` or Ollama's `think` asks for.
 #[derive(Default, Deserialize)]
-pub struct Wish {
+struct Wish {
     enabled: Option<bool>,
     #[serde(rename = "type")]
     kind: Option<String>,
@@ -101,10 +114,6 @@ pub struct Wish {
 }
 
 impl Wish {
-    pub fn new(enabled: Option<bool>, effort: Option<String>) -> Self {
-        Self { enabled, effort, ..Self::default() }
-    }
-
     /// From an object, or from a switch or an effort alone.
     fn of(body: &Body, name: &str) -> Result<Self> {
         let mut wish = Self::default();
@@ -123,63 +132,86 @@ impl Wish {
     }
 }
 
-/// The server's `variables`, with what the request says on top.
-pub fn for_request(variables: Variables, body: &Body) -> Result<Variables> {
-    with_wish(variables, body, Wish::of(body, "thinking")?)
-}
+impl ThinkingSettings {
+    /// The server's settings, with what a request says on top.
+    pub fn for_request(&self, body: &Body) -> Result<Self> {
+        let (mut is_on, mut effort) = (body.get::<bool>(ENABLE)?, body.get::<String>(EFFORT)?);
+        let mut budgets = Vec::new();
+        for name in ["thinking", "reasoning", "think"] {
+            let wish = Wish::of(body, name)?;
+            (is_on, effort) = (is_on.or(wish.enabled), effort.or(wish.effort));
+            budgets.extend(wish.budget_tokens);
+        }
+        // llama-server's two, vLLM's and Qwen's.
+        for name in ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget"] {
+            budgets.extend(body.get::<i64>(name)?);
+        }
+        let mut settings = self.clone();
+        // To ask for an effort is to ask for thoughts, unless the request itself turns them off.
+        if effort.as_deref().is_some_and(is_level) {
+            settings.variables.insert(ENABLE.into(), json!(true));
+        }
+        settings.variables.extend(body.get::<Variables>("chat_template_kwargs")?.unwrap_or_default());
+        settings.variables.extend(is_on.map(|is_on| (ENABLE.into(), json!(is_on))));
+        if let Some(effort) = effort {
+            settings.set_effort(&effort);
+        }
+        if let Some(budget) = budgets.into_iter().filter(|&budget| budget >= 0).min() {
+            settings.set_budget(budget);
+        }
+        if settings.variables.get(ENABLE).is_some_and(Value::is_string) {
+            return Err(ApiError::invalid(format!("`{ENABLE}` must be true or false, without quotes")));
+        }
+        Ok(settings)
+    }
 
-/// The same for a protocol that has read the member `thinking` itself.
-pub fn with_wish(mut variables: Variables, body: &Body, thinking: Wish) -> Result<Variables> {
-    let (mut is_on, mut effort) = (body.get::<bool>(ENABLE)?, body.get::<String>(EFFORT)?);
-    let mut budgets = Vec::new();
-    for (name, wish) in
-        [("thinking", thinking), ("reasoning", Wish::of(body, "reasoning")?), ("think", Wish::of(body, "think")?)]
-    {
-        (is_on, effort) = (is_on.or(wish.enabled), effort.or(wish.effort));
-        budgets.push((format!("the budget of `{name}`"), wish.budget_tokens));
+    pub fn is_off(&self) -> bool {
+        self.variables.get(ENABLE) == Some(&Value::Bool(false))
     }
-    // llama-server's two, vLLM's and Qwen's.
-    for name in ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget"] {
-        budgets.push((format!("`{name}`"), body.get(name)?));
-    }
-    // To ask for an effort is to ask for thoughts, unless the request itself turns them off.
-    if effort.as_deref().is_some_and(is_level) {
-        variables.insert(ENABLE.into(), json!(true));
-    }
-    variables.extend(body.get::<Variables>("chat_template_kwargs")?.unwrap_or_default());
-    variables.extend(is_on.map(|is_on| (ENABLE.into(), json!(is_on))));
-    if let Some(effort) = effort {
-        set_effort(&mut variables, &effort);
-    }
-    for (name, budget) in budgets {
-        set_budget(&mut variables, budget.unwrap_or(-1)).map_err(|why| ApiError::invalid(format!("{name} {why}")))?;
-    }
-    if variables.get(ENABLE).is_some_and(Value::is_string) {
-        return Err(ApiError::invalid(format!("`{ENABLE}` must be true or false, without quotes")));
-    }
-    Ok(variables)
-}
 
-pub fn is_off(variables: &Variables) -> bool {
-    variables.get(ENABLE) == Some(&Value::Bool(false))
+    pub fn set_effort(&mut self, effort: &str) {
+        self.variables.shift_remove(EFFORT);
+        match effort {
+            "" | "default" => None,
+            "none" => self.variables.insert(ENABLE.into(), json!(false)),
+            level => self.variables.insert(EFFORT.into(), json!(level)),
+        };
+    }
+
+    fn set_budget(&mut self, budget: i64) {
+        if budget == 0 {
+            self.variables.insert(ENABLE.into(), json!(false));
+        }
+        self.budget = usize::try_from(budget).ok().filter(|&tokens| tokens > 0);
+    }
+
+    /// `template` with these variables. Agents send an effort unasked, so one that the template rejects gives way to the
+    /// nearest that it takes, or to the higher of two.
+    pub fn apply(&self, template: ChatTemplate) -> ChatTemplate {
+        let template =
+            self.variables.iter().fold(template, |template, (name, value)| template.with_variable(name, value));
+        let Some(asked) =
+            LEVELS.iter().position(|&level| self.variables.get(EFFORT).is_some_and(|given| given == level))
+        else {
+            return template;
+        };
+        let with_level = |level: usize| template.clone().with_variable(EFFORT, &json!(LEVELS[level]));
+        let question = vec![Message::new(Role::User, "?")].into();
+        let is_taken = |&level: &usize| !matches!(with_level(level).render_prompt(&question), Err(Error::Template(_)));
+        let mut levels = Vec::from_iter((0..LEVELS.len()).rev());
+        levels.sort_by_key(|level| level.abs_diff(asked));
+        let level = levels.into_iter().find(is_taken).unwrap_or(asked);
+        if level != asked {
+            static WARNING: Once = Once::new();
+            let (asked, taken) = (LEVELS[asked], LEVELS[level]);
+            WARNING.call_once(|| {
+                tracing::warn!("the chat template rejects the effort {asked}, so it gets the nearest, {taken}")
+            });
+        }
+        with_level(level)
+    }
 }
 
 fn is_level(effort: &str) -> bool {
     !["", "default", "none"].contains(&effort)
-}
-
-fn set_effort(variables: &mut Variables, effort: &str) {
-    variables.shift_remove(EFFORT);
-    match effort {
-        "" | "default" => None,
-        "none" => variables.insert(ENABLE.into(), json!(false)),
-        level => variables.insert(EFFORT.into(), json!(level)),
-    };
-}
-
-fn set_budget(variables: &mut Variables, budget: i64) -> Result<(), &'static str> {
-    if budget == 0 {
-        variables.insert(ENABLE.into(), json!(false));
-    }
-    if budget > 0 { Err("is not supported: thoughts are off with 0, and have no limit with -1") } else { Ok(()) }
 }

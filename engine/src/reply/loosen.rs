@@ -9,7 +9,8 @@ use super::{Calls, Shape, Tool, complexity};
 use crate::text::tool_schema::{Members, for_each_schema, keep_structure, remove_malformed};
 use crate::{Error, Result, cancel};
 
-const MAX_TOOLS: usize = 512;
+/// The most tools in a request.
+pub const MAX_TOOLS: usize = 512;
 /// Of the keywords that are tried on their own in one request.
 const MAX_TRIALS: usize = 512;
 

@@ -19,6 +19,7 @@ mod schema;
 mod thought_budget;
 
 pub use complexity::MAX_SCHEMA_DEPTH;
+pub use loosen::MAX_TOOLS;
 pub use parser::{Parser, Part};
 use serde_json::{Value, json};
 pub(crate) use thought_budget::ThoughtBudget;
@@ -129,14 +130,17 @@ impl CallFormat {
         };
         let all =
             [Self::Tagged, Self::Bare, Self::Elements, Self::Gemma, Self::Mistral, Self::MistralList, Self::Harmony];
-        all.into_iter().find(is_written).ok_or_else(|| {
-            Error::Template(format!(
-                "the model's chat template writes tool calls in none of the supported formats, which are those of \
+        if let Some(format) = all.into_iter().find(is_written) {
+            return Ok(format);
+        }
+        // A template that takes no conversation at all, perhaps because of a variable, says why itself.
+        template.render_prompt(&vec![Message::new(Role::User, "?")].into())?;
+        Err(Error::Template(format!(
+            "the model's chat template writes tool calls in none of the supported formats, which are those of \
                  Qwen, Hermes, Llama 3, Gemma 4, Mistral and gpt-oss. Leave out the tools, or pass another template \
                  with {}",
-                Setting("chat_template_file")
-            ))
-        })
+            Setting("chat_template_file")
+        )))
     }
 
     /// The mark before a call. A bare one may do without.

@@ -41,7 +41,7 @@ impl TemplateSources {
 
     /// Says what is wrong with a default template that no conversation could get through: its syntax, or a name that Jinja
     /// lacks. Any other failure may be the fault of the conversation.
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         use ErrorKind::{SyntaxError, TemplateNotFound, UnknownFilter, UnknownFunction, UnknownTest};
         let messages = ["user", "assistant"].map(|role| serde_json::json!({"role": role, "content": "Hello"}));
         let mut environment = Arc::unwrap_or_clone(environment(Arc::new(self.clone())));

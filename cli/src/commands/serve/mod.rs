@@ -98,7 +98,7 @@ impl Serve {
         self.foreign.refuse_unsupported()?;
         self.foreign.explain();
         self.sampling.check()?;
-        let (access, template_variables) = (self.access.access()?, self.thinking.variables()?);
+        let (access, thinking) = (self.access.access()?, self.thinking.settings()?);
         let listener = TcpListener::bind((self.host.as_str(), self.port))
             .with_context(|| format!("cannot listen on {} at port {}; choose another --port", self.host, self.port))?;
         let address = listener.local_addr()?;
@@ -136,7 +136,7 @@ impl Serve {
                 self.spm_infill,
             ),
             embedder,
-            template_variables,
+            thinking,
             reasoning_format: self.reasoning_format,
             sampling: self.sampling.settings(&opened.models.folder)?,
             n_predict: self.n_predict,
@@ -162,7 +162,11 @@ impl Serve {
 
     fn template(&self, tokenizer: &Tokenizer) -> Result<Result<ChatTemplate, String>> {
         let template = match (&self.chat_template_file, tokenizer.template()) {
-            (Some(path), _) => tokenizer.template_from(&read_text(path)?),
+            (Some(path), _) => {
+                let template = tokenizer.template_from(&read_text(path)?);
+                template.sources().check().map_err(|problem| anyhow::anyhow!("{}: {problem}", path.display()))?;
+                template
+            }
             (None, Ok(template)) => template.clone(),
             (None, Err(error)) => return Ok(Err(error.to_string())),
         };

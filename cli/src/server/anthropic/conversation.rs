@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
 use crate::server::generation::call_arguments;
-use crate::server::generation::history::{History, block_text, function, string, text_of};
+use crate::server::generation::history::{History, block_text, function, role_of, string, text_of};
 
 /// Claude Code starts its system prompt with such a line. It is not meant for the model, and it differs in every
 /// request, so no prompt would ever come from the cache.
@@ -34,12 +34,7 @@ pub fn conversation(body: &Body) -> Result<Conversation> {
 }
 
 fn add_message(history: &mut History, message: &Value, body: &Body) -> Result<(), String> {
-    let role = match string(message, "role")? {
-        "user" => Role::User,
-        "assistant" => Role::Assistant,
-        "system" => Role::System,
-        other => return Err(format!("the role {other:?} is unknown; use user, assistant or system")),
-    };
+    let role = role_of(string(message, "role")?)?;
     if message["output_config"].as_object().is_some_and(|settings| !settings.is_empty()) {
         return Err("`output_config` is not supported in a message; set it for the whole request".into());
     }
@@ -61,13 +56,17 @@ fn add_message(history: &mut History, message: &Value, body: &Body) -> Result<()
             }
             ("tool_result", Role::User) => {
                 // Templates have no place for this flag, and the model must know.
-                let mark = if block["is_error"] == true { "Error: " } else { "" };
+                let mark = match block["is_error"] {
+                    Value::Bool(true) => "Error: ",
+                    Value::Bool(false) | Value::Null => "",
+                    _ => return Err("`is_error` must be true or false".into()),
+                };
                 history.add_result(string(block, "tool_use_id")?, &[mark, &text_of(&block["content"])?].concat());
             }
             _ => texts.push(block_text(block)?),
         }
     }
-    if !texts.is_empty() {
+    if !texts.is_empty() || blocks.is_empty() {
         history.add_text(role, &texts.join("\n"));
     }
     Ok(())

@@ -12,8 +12,9 @@ use crate::server::Server;
 use crate::server::blocks::BlockReply;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
-use crate::server::generation::{Chat, Generation, Prepared, ToolChoice, refuse_beside_chat};
-use crate::server::thinking::{self, Wish};
+use crate::server::generation::{
+    Chat, Generation, Prepared, ToolChoice, refuse_chat_only, refuse_other_names, refuse_set,
+};
 
 #[derive(Default, Deserialize)]
 struct OutputConfig {
@@ -36,12 +37,14 @@ enum Choice {
     Tool { name: String },
 }
 
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum Thinking {
-    Disabled,
-    Adaptive,
-    Enabled { budget_tokens: Option<usize> },
+#[derive(Default, Deserialize)]
+struct CallLimit {
+    disable_parallel_tool_use: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+struct ContextManagement {
+    edits: Option<Vec<Value>>,
 }
 
 /// The scheduler's request for `body`, and what answers it.
@@ -49,10 +52,6 @@ pub fn prepare(server: Arc<Server>, body: &Body) -> Result<(Request, BlockReply<
     let generation = Generation {
         max_tokens: body.get("max_tokens")?,
         stops: body.get("stop_sequences")?.unwrap_or_default(),
-        thought_budget: match body.get("thinking")? {
-            Some(Thinking::Enabled { budget_tokens }) => budget_tokens,
-            _ => None,
-        },
         ..server.next_turn(chat(&server, body)?)?
     };
     let Prepared { request, parser, delivery, .. } = server.prepare(generation, body)?;
@@ -69,7 +68,12 @@ pub fn count_tokens(server: &Server, body: &Body) -> Result<Value> {
 fn chat(server: &Server, body: &Body) -> Result<Chat> {
     refuse_unsupported(body)?;
     let OutputConfig { effort, format } = body.get("output_config")?.unwrap_or_default();
-    let is_on = body.get::<Thinking>("thinking")?.map(|thinking| !matches!(thinking, Thinking::Disabled));
+    let CallLimit { disable_parallel_tool_use } = body.get("tool_choice")?.unwrap_or_default();
+    let mut thinking = server.thinking.for_request(body)?;
+    // Here an effort does not turn thinking on: clients send one with every request.
+    if let Some(effort) = effort {
+        thinking.set_effort(&effort);
+    }
     Ok(Chat {
         conversation: conversation(body)?,
         tool_choice: match body.get("tool_choice")? {
@@ -78,10 +82,10 @@ fn chat(server: &Server, body: &Body) -> Result<Chat> {
             Some(Choice::Any) => ToolChoice::Required,
             Some(Choice::Tool { name }) => ToolChoice::Named(name),
         },
-        parallel_calls: body.value("tool_choice").is_none_or(|choice| choice["disable_parallel_tool_use"] != true),
+        parallel_calls: disable_parallel_tool_use != Some(true),
         // The second is the older name.
         schema: format.or(body.get("output_format")?).map(|Format::JsonSchema { schema }| schema),
-        variables: thinking::with_wish(server.template_variables.clone(), body, Wish::new(is_on, effort))?,
+        thinking,
         continues: true,
         add_generation_prompt: true,
     })
@@ -90,11 +94,27 @@ fn chat(server: &Server, body: &Body) -> Result<Chat> {
 fn refuse_unsupported(body: &Body) -> Result<()> {
     let own = json!({
         "mcp_servers": [], "container": null, "thread": null, "compaction": null, "resumption.type": "disabled",
-        "output_config.task_budget": null, "parallel_tool_calls": true,
+        "output_config.task_budget": null,
     });
-    refuse_beside_chat(body, &own)?;
+    refuse_set(body, &own)?;
+    refuse_chat_only(body)?;
+    refuse_other_names(
+        body,
+        &[
+            ("messages", &["input"]),
+            ("system", &["instructions"]),
+            ("max_tokens", &["max_completion_tokens", "max_output_tokens"]),
+            ("stop_sequences", &["stop"]),
+            ("output_config.format", &["response_format", "json_schema", "text"]),
+            ("tool_choice.disable_parallel_tool_use", &["parallel_tool_calls"]),
+        ],
+    )?;
+    let thinking = body.value("thinking").and_then(|thinking| thinking["type"].as_str());
+    if let Some(kind) = thinking.filter(|kind| !["enabled", "adaptive", "disabled"].contains(kind)) {
+        return Err(ApiError::invalid(format!("`thinking` has the type {kind:?}; use enabled, adaptive or disabled")));
+    }
     // Claude Code sends an edit that keeps all thoughts, and so changes nothing.
-    let edits = body.value("context_management").and_then(|given| given["edits"].as_array());
+    let ContextManagement { edits } = body.get("context_management")?.unwrap_or_default();
     match edits.into_iter().flatten().find(|edit| edit["keep"] != "all" && edit["keep"]["type"] != "all") {
         Some(edit) => Err(ApiError::invalid(format!(
             "`context_management` with the edit {} is not supported; shorten the messages in the client",

@@ -4,9 +4,10 @@ use axum::http::StatusCode;
 use lanefuse_engine::generate::{Finish, Outcome};
 use serde_json::{Value, json};
 
-use crate::server::blocks::{Block, Kind, Spelling, random_id};
+use crate::server::blocks::{Block, BlockFormat, Kind};
 use crate::server::error::ApiError;
 use crate::server::generation::call_arguments;
+use crate::server::random_id;
 
 pub struct Message {
     id: String,
@@ -36,7 +37,7 @@ impl Message {
     }
 }
 
-impl Spelling for Message {
+impl BlockFormat for Message {
     /// What the cache holds is not known before the request has a slot. The last event corrects these counts.
     fn started(&self) -> Vec<Value> {
         vec![json!({"type": "message_start", "message": self.to_json(&[], &Value::Null, self.usage(0, 0))})]

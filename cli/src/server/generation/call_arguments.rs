@@ -13,7 +13,7 @@ pub fn parse(given: Value, body: &Body) -> Result<Value, String> {
         Value::String(text) if text.trim().is_empty() => Some(Value::Null),
         Value::String(text) => {
             body.admit(text.as_bytes())?;
-            text.parse().ok().or_else(|| closed(text))
+            text.parse().ok().or_else(|| closed(text, true))
         }
         _ => None,
     };
@@ -24,13 +24,14 @@ pub fn parse(given: Value, body: &Body) -> Result<Value, String> {
     })
 }
 
-/// The arguments that the model has written, as an object even if a limit has cut them off.
+/// The arguments that the model has written, as an object even if a limit has cut them off. A string that was
+/// cut is left out, or a client could take half a file for the whole.
 pub fn of_reply(text: &str) -> Value {
-    closed(text).unwrap_or_else(|| json!({}))
+    closed(text, false).unwrap_or_else(|| json!({}))
 }
 
-/// The longest start of `text` that is JSON once its open string, lists and objects are closed.
-fn closed(text: &str) -> Option<Value> {
+/// The longest start of `text` that is JSON once its lists and objects are closed, and its string if it `may_end_in_string`.
+fn closed(text: &str, may_end_in_string: bool) -> Option<Value> {
     let (mut closers, mut is_in_string, mut is_escaped) = (String::new(), false, false);
     // The ends to try, each with what closes the text there.
     let mut cuts = std::collections::VecDeque::new();
@@ -51,12 +52,14 @@ fn closed(text: &str) -> Option<Value> {
             b',' => end = Some(at),
             _ => {}
         }
-        if let Some(end) = end {
+        if let Some(end) = end.filter(|_| may_end_in_string || !is_in_string) {
             cuts.push_front((end, is_in_string, closers.clone()));
             cuts.truncate(MAX_CUTS);
         }
     }
-    cuts.push_front((text.len(), is_in_string, closers));
+    if may_end_in_string || !is_in_string {
+        cuts.push_front((text.len(), is_in_string, closers));
+    }
     let close = |(end, is_in_string, closers): (usize, bool, String)| {
         [&text[..end], if is_in_string { "\"" } else { "" }, &closers].concat().parse().ok()
     };

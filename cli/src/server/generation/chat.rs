@@ -5,9 +5,9 @@ use lanefuse_engine::text::{ChatTemplate, Conversation, MAX_MESSAGES, Message, R
 use serde_json::{Value, json};
 
 use super::Generation;
+use crate::server::Server;
 use crate::server::error::{ApiError, Result};
-use crate::server::thinking::Variables;
-use crate::server::{Server, thinking};
+use crate::server::thinking::ThinkingSettings;
 
 /// A conversation, and what is asked of its next turn.
 pub struct Chat {
@@ -16,8 +16,7 @@ pub struct Chat {
     pub parallel_calls: bool,
     /// The JSON schema of the reply's text.
     pub schema: Option<Value>,
-    /// For the chat template.
-    pub variables: Variables,
+    pub thinking: ThinkingSettings,
     /// Whether a last message of text from the assistant is the start of the reply.
     pub continues: bool,
     pub add_generation_prompt: bool,
@@ -76,10 +75,11 @@ impl Chat {
 }
 
 impl Server {
-    /// The request for the next turn of `chat`, with no limits of its own yet.
+    /// The request for the next turn of `chat`, with no limit on its length yet.
     pub fn next_turn(&self, chat: Chat) -> Result<Generation> {
+        let thought_budget = chat.thinking.budget;
         let (text, shape) = self.render(chat, true)?;
-        Ok(Generation { prompt: self.encode(&text, false, 0)?, shape, ..Generation::default() })
+        Ok(Generation { prompt: self.encode(&text, false, 0)?, shape, thought_budget, ..Generation::default() })
     }
 
     /// The prompt's text, and what the reply may hold. With `for_reply`, tools past the limits are refused first.
@@ -90,19 +90,19 @@ impl Server {
         }
         let has_begun = chat.has_begun_reply();
         let begun = chat.conversation.messages.pop_if(|_| has_begun);
-        let Chat { conversation, variables, .. } = &chat;
+        let Chat { conversation, thinking: settings, .. } = &chat;
         if conversation.messages.is_empty() {
             return Err(ApiError::invalid("the conversation has nothing to reply to"));
         }
         let template = self.template.clone().map_err(ApiError::invalid)?;
         let template = template.for_tools().filter(|_| !conversation.tools.is_empty()).unwrap_or(template);
-        let template = variables.iter().fold(template, |template, (name, value)| template.with_variable(name, value));
+        let template = settings.apply(template);
         let calls = chat.calls(&template)?;
         calls.iter().filter(|_| for_reply).try_for_each(Calls::check_limits)?;
         let mut text = template.render_history(conversation, has_begun || chat.add_generation_prompt)?;
         let mut thinking = Thinking::after(&text, &template);
         let has_builtin_tools =
-            variables.get("builtin_tools").is_some_and(|tools| !tools.is_null() && *tools != json!([]));
+            settings.variables.get("builtin_tools").is_some_and(|tools| !tools.is_null() && *tools != json!([]));
         if for_reply && has_builtin_tools && thinking.format() == Some(ThoughtFormat::Harmony) {
             return Err(ApiError::invalid("`builtin_tools` is not supported; send them as functions in `tools`"));
         }
@@ -110,7 +110,7 @@ impl Server {
             thinking = thinking.begin(&begun, &mut text);
         }
         // Some templates have no switch, and always open a think block.
-        if thinking::is_off(variables) {
+        if settings.is_off() {
             thinking = thinking.skip(&mut text);
         }
         Ok((text, Shape { thinking, calls, schema: chat.schema }))

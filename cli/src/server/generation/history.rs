@@ -46,6 +46,16 @@ fn append(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
 }
 
+/// The role of a message that is not a tool's result.
+pub fn role_of(name: &str) -> Result<Role, String> {
+    match name {
+        "system" | "developer" => Ok(Role::System),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        other => Err(format!("the role {other:?} is unknown; use one such as system, user or assistant")),
+    }
+}
+
 /// The text of some content, which is a text or a list of text blocks. Each block starts a new line.
 pub fn text_of(content: &Value) -> Result<String, String> {
     match content {

@@ -14,7 +14,7 @@ use lanefuse_engine::reply::{Parser, Shape};
 use lanefuse_engine::text::{Encoded, StopStrings};
 
 pub use self::chat::{Chat, ToolChoice};
-pub use self::unsupported::{refuse_beside_chat, refuse_set, refuse_unsupported};
+pub use self::unsupported::{refuse_chat_only, refuse_other_names, refuse_set, refuse_unsupported};
 use super::body::Body;
 use super::completion::Delivery;
 use super::error::{ApiError, Result};

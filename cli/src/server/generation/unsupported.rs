@@ -29,17 +29,24 @@ pub fn refuse_unsupported(body: &Body, is_chat: bool) -> Result<()> {
     [of_openai, of_llama_server, of_vllm].iter().try_for_each(|members| refuse_set(body, members))
 }
 
-/// For the protocols beside OpenAI's chat completions. This also refuses their `own` members that are not built, and those
-/// that only chat completions read.
-pub fn refuse_beside_chat(body: &Body, own: &Value) -> Result<()> {
+/// For the Messages and Responses APIs: refuses all of those too, and the members that only chat completions read.
+pub fn refuse_chat_only(body: &Body) -> Result<()> {
     let of_chat = json!({
-        "n": 1, "n_cmpl": 1, "echo": false, "stop": [], "max_completion_tokens": null, "response_format": null,
-        "json_schema": null, "logprobs": false, "top_logprobs": 0, "n_probs": 0, "continue_final_message": null,
-        "add_generation_prompt": true, "response_fields": [],
+        "n": 1, "n_cmpl": 1, "echo": false, "logprobs": false, "top_logprobs": 0, "n_probs": 0,
+        "continue_final_message": null, "add_generation_prompt": true, "response_fields": [],
     });
-    refuse_set(body, own)?;
     refuse_set(body, &of_chat)?;
     refuse_unsupported(body, true)
+}
+
+/// Refuses what other protocols call this one's members. Each of `members` is its own name, and then the others.
+pub fn refuse_other_names(body: &Body, members: &[(&str, &[&str])]) -> Result<()> {
+    for (own, others) in members {
+        if let Some(other) = others.iter().find(|other| body.value(other).is_some()) {
+            return Err(ApiError::invalid(format!("`{other}` is not a field of this API; use `{own}`")));
+        }
+    }
+    Ok(())
 }
 
 /// Refuses the first of `members` that has another value in `body`. A name such as `text.verbosity` is a nested member's.

@@ -4,10 +4,11 @@ use lanefuse_engine::text::{Conversation, Message, Role, ToolCall, wrapped_tool}
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::server::Server;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
+use crate::server::generation::history::role_of;
 use crate::server::generation::{Chat, ToolChoice, call_arguments};
-use crate::server::{Server, thinking};
 
 #[derive(Deserialize)]
 struct GivenMessage {
@@ -53,7 +54,7 @@ pub fn chat(server: &Server, body: &Body) -> Result<Chat> {
         tool_choice: tool_choice(body)?,
         parallel_calls: body.get("parallel_tool_calls")?.unwrap_or(true),
         schema: None,
-        variables: thinking::for_request(server.template_variables.clone(), body)?,
+        thinking: server.thinking.for_request(body)?,
         continues: continues != Some(false),
         add_generation_prompt: body.get("add_generation_prompt")?.unwrap_or(true),
     };
@@ -70,11 +71,8 @@ pub fn apply_template(server: &Server, body: &Body) -> Result<Value> {
 
 fn message(given: GivenMessage, body: &Body) -> Result<Message, String> {
     let role = match given.role.as_str() {
-        "system" | "developer" => Role::System,
-        "user" => Role::User,
-        "assistant" => Role::Assistant,
         "tool" | "function" => Role::Tool,
-        other => return Err(format!("the role {other:?} is unknown; use system, user, assistant or tool")),
+        other => role_of(other)?,
     };
     let mut message = Message::new(role, "");
     let thought = given.reasoning.as_str().or(given.thinking.as_str());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lanefuse_engine::generate::{Readout, Request, random_seed};
+use lanefuse_engine::generate::{Readout, Request};
 use serde_json::{Value, json};
 
 use super::conversation::chat;
@@ -13,7 +13,7 @@ use crate::server::error::{ApiError, Result};
 use crate::server::generation::{Generation, Prepared, refuse_set, refuse_unsupported};
 use crate::server::prompts::Purpose;
 use crate::server::worker::Requests;
-use crate::server::{Server, now};
+use crate::server::{Server, now, random_id};
 
 /// The most choices for one prompt.
 const MAX_CHOICES: usize = 128;
@@ -131,7 +131,7 @@ pub fn prepare(server: Arc<Server>, api: Api, body: &Body) -> Result<(Requests, 
     let options = Arc::new(Options {
         api,
         delivery,
-        id: format!("chatcmpl-{:016x}{:016x}", random_seed(), random_seed()),
+        id: format!("chatcmpl-{}", random_id()),
         created: now(),
         model: server.name_for(body),
         choices,

@@ -4,9 +4,9 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, get};
 use clap::Args;
-use lanefuse_engine::generate::random_seed;
 
 use super::error::ApiError;
+use super::random_id;
 
 const PAGE: &str = include_str!("index.html");
 
@@ -32,7 +32,7 @@ impl PageFlags {
 
 /// The policy lets the page run only its own script and style, speak only to this server, and make no HTML from text.
 async fn page() -> impl IntoResponse {
-    let nonce = format!("{:016x}{:016x}", random_seed(), random_seed());
+    let nonce = random_id();
     let policy = format!(
         "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; connect-src 'self'; img-src data:; \
          base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; \

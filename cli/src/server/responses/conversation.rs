@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::tools::{INPUT, flat_name};
 use crate::server::body::Body;
-use crate::server::error::Result;
+use crate::server::error::{ApiError, Result};
 use crate::server::generation::call_arguments;
-use crate::server::generation::history::{History, string, text_of};
+use crate::server::generation::history::{History, role_of, string, text_of};
 
 pub fn messages(body: &Body) -> Result<Vec<Message>> {
     let mut history = History::default();
@@ -16,7 +16,8 @@ pub fn messages(body: &Body) -> Result<Vec<Message>> {
     }
     match body.require("input")? {
         Value::String(text) => history.add_text(Role::User, text),
-        _ => drop(body.each("input", |item| add_item(&mut history, item, body))?),
+        Value::Array(_) => drop(body.each("input", |item| add_item(&mut history, item, body))?),
+        _ => return Err(ApiError::invalid("`input` must be a text or a list of items")),
     }
     Ok(history.0)
 }
@@ -24,14 +25,7 @@ pub fn messages(body: &Body) -> Result<Vec<Message>> {
 fn add_item(history: &mut History, item: &Value, body: &Body) -> Result<(), String> {
     match item["type"].as_str().unwrap_or("message") {
         "message" => {
-            let role = match string(item, "role")? {
-                "system" | "developer" => Role::System,
-                "user" => Role::User,
-                "assistant" => Role::Assistant,
-                other => {
-                    return Err(format!("the role {other:?} is unknown; use developer, system, user or assistant"));
-                }
-            };
+            let role = role_of(string(item, "role")?)?;
             history.add_text(role, &text_of(item.get("content").ok_or("a message needs its `content`")?)?);
         }
         // Only OpenAI's own servers can read `encrypted_content`, so of their thoughts the summary is all there is.

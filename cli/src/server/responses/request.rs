@@ -9,11 +9,13 @@ use serde_json::{Value, json};
 use super::conversation::messages;
 use super::response::Response;
 use super::tools::{Tools, flat_name};
+use crate::server::Server;
 use crate::server::blocks::BlockReply;
 use crate::server::body::Body;
 use crate::server::error::{ApiError, Result};
-use crate::server::generation::{Chat, Generation, Prepared, ToolChoice, refuse_beside_chat};
-use crate::server::{Server, thinking};
+use crate::server::generation::{
+    Chat, Generation, Prepared, ToolChoice, refuse_chat_only, refuse_other_names, refuse_set,
+};
 
 /// The most JSON that a response repeats from its request, apart from `instructions`. It is held while a request waits.
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
@@ -27,8 +29,8 @@ pub fn prepare(server: Arc<Server>, body: &Body) -> Result<(Request, BlockReply<
         conversation: Conversation { messages: messages(body)?, tools: tools.functions },
         tool_choice: tool_choice(&settings["tool_choice"])?,
         parallel_calls: body.get("parallel_tool_calls")?.unwrap_or(true),
-        schema: schema(&settings["text"]["format"])?,
-        variables: thinking::for_request(server.template_variables.clone(), body)?,
+        schema: schema(&settings["text"])?,
+        thinking: server.thinking.for_request(body)?,
         continues: false,
         add_generation_prompt: true,
     };
@@ -38,7 +40,7 @@ pub fn prepare(server: Arc<Server>, body: &Body) -> Result<(Request, BlockReply<
     settings["instructions"] = json!(body.value("instructions"));
     settings["temperature"] = json!(sampling.temperature);
     settings["top_p"] = json!(sampling.top_p);
-    Ok((request, BlockReply::new(Response::new(settings, tools.callees), parser, delivery)))
+    Ok((request, BlockReply::new(Response::new(settings, tools.declared), parser, delivery)))
 }
 
 /// The members that a response repeats, with their defaults.
@@ -68,7 +70,11 @@ fn tool_choice(choice: &Value) -> Result<ToolChoice> {
     ToolChoice::of_word(choice)
 }
 
-fn schema(format: &Value) -> Result<Option<Value>> {
+fn schema(text: &Value) -> Result<Option<Value>> {
+    if !text.is_object() {
+        return Err(ApiError::invalid("`text` must be an object with a `format`"));
+    }
+    let format = &text["format"];
     match format["type"].as_str() {
         _ if format.is_null() => Ok(None),
         Some("text") => Ok(None),
@@ -90,7 +96,17 @@ fn refuse_unsupported(body: &Body) -> Result<()> {
     }
     let own = json!({
         "background": false, "prompt": null, "context_management": [], "moderation": null, "text.verbosity": "medium",
-        "reasoning.mode": "standard", "reasoning.context": "auto", "max_tokens": null,
+        "reasoning.mode": "standard", "reasoning.context": "auto", "stop": [], "stop_sequences": [],
     });
-    refuse_beside_chat(body, &own)
+    refuse_set(body, &own)?;
+    refuse_chat_only(body)?;
+    refuse_other_names(
+        body,
+        &[
+            ("input", &["messages"]),
+            ("instructions", &["system"]),
+            ("max_output_tokens", &["max_tokens", "max_completion_tokens"]),
+            ("text.format", &["response_format", "json_schema", "output_config", "output_format"]),
+        ],
+    )
 }

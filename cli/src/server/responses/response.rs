@@ -6,31 +6,31 @@ use axum::http::StatusCode;
 use lanefuse_engine::generate::{Finish, Outcome};
 use serde_json::{Value, json};
 
-use super::tools::{Callee, INPUT};
-use crate::server::blocks::{Block, Kind, Spelling, random_id};
+use super::tools::{DeclaredTool, INPUT};
+use crate::server::blocks::{Block, BlockFormat, Kind};
 use crate::server::error::ApiError;
 use crate::server::generation::call_arguments;
-use crate::server::now;
+use crate::server::{now, random_id};
 
 pub struct Response {
     /// The object before it has any output.
     in_progress: Value,
-    callees: HashMap<String, Callee>,
+    declared: HashMap<String, DeclaredTool>,
 }
 
 impl Response {
     /// `settings` are the members that it repeats from its request.
-    pub fn new(settings: Value, callees: HashMap<String, Callee>) -> Self {
+    pub fn new(settings: Value, declared: HashMap<String, DeclaredTool>) -> Self {
         let own = json!({
             "id": format!("resp_{}", random_id()), "object": "response", "created_at": now(), "completed_at": null,
             "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null,
             "store": false, "background": false, "previous_response_id": null, "truncation": "disabled",
         });
-        Self { in_progress: with(own, settings), callees }
+        Self { in_progress: with(own, settings), declared }
     }
 
     fn is_custom(&self, block: &Block) -> bool {
-        matches!(&block.kind, Kind::Call(name) if self.callees.get(name).is_some_and(|callee| callee.is_custom))
+        matches!(&block.kind, Kind::Call(name) if self.declared.get(name).is_some_and(|declared| declared.is_custom))
     }
 
     fn item_id(&self, block: &Block) -> String {
@@ -64,10 +64,10 @@ impl Response {
             true => json!({"type": "custom_tool_call", "input": custom_input(block)}),
             false => json!({"type": "function_call", "arguments": block.text}),
         };
-        let callee = self.callees.get(name);
+        let declared = self.declared.get(name);
         call["call_id"] = json!(format!("call_{}", block.id));
-        call["name"] = json!(callee.map_or(name, |callee| &callee.name));
-        if let Some(namespace) = callee.and_then(|callee| callee.namespace.as_ref()) {
+        call["name"] = json!(declared.map_or(name, |declared| &declared.name));
+        if let Some(namespace) = declared.and_then(|declared| declared.namespace.as_ref()) {
             call["namespace"] = json!(namespace);
         }
         call
@@ -84,7 +84,7 @@ impl Response {
     }
 }
 
-impl Spelling for Response {
+impl BlockFormat for Response {
     fn started(&self) -> Vec<Value> {
         vec![json!({"type": "response.created", "response": self.in_progress}), self.ping()]
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use lanefuse_engine::reply::MAX_TOOLS;
 use serde_json::{Value, json};
 
 use crate::server::generation::history::{function, string};
@@ -9,9 +10,11 @@ use crate::server::generation::history::{function, string};
 /// The one argument of the function that stands for a custom tool.
 pub const INPUT: &str = "input";
 
-/// How the client knows a function that the model calls.
-#[derive(Clone, Default)]
-pub struct Callee {
+/// A namespace's name is copied for each of its tools.
+const MAX_NAME_BYTES: usize = 256;
+
+/// A tool as the client declared it.
+pub struct DeclaredTool {
     pub name: String,
     pub namespace: Option<String>,
     /// Whether it takes a free text, and not JSON.
@@ -23,7 +26,7 @@ pub struct Tools {
     /// As templates expect them.
     pub functions: Vec<Value>,
     /// By the name that the model knows.
-    pub callees: HashMap<String, Callee>,
+    pub declared: HashMap<String, DeclaredTool>,
 }
 
 impl Tools {
@@ -54,6 +57,12 @@ impl Tools {
             }
         };
         let (name, (namespace, about)) = (string(tool, "name")?, namespace.unzip());
+        if name.len().max(namespace.map_or(0, str::len)) > MAX_NAME_BYTES {
+            return Err(format!("a name is over {MAX_NAME_BYTES} bytes, which is the limit"));
+        }
+        if self.functions.len() == MAX_TOOLS {
+            return Err(format!("there are too many tools, and the limit is {MAX_TOOLS}"));
+        }
         let grammar = tool["format"]["definition"].as_str();
         let grammar = grammar.map(|grammar| format!("The text of `{INPUT}` must match this grammar:\n{grammar}"));
         let texts = [about.flatten(), tool["description"].as_str(), grammar.as_deref()];
@@ -62,8 +71,8 @@ impl Tools {
             "type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT], "additionalProperties": false,
         });
         let shown = flat_name(namespace, name);
-        let callee = Callee { name: name.into(), namespace: namespace.map(String::from), is_custom };
-        if self.callees.insert(shown.clone(), callee).is_some() {
+        let declared = DeclaredTool { name: name.into(), namespace: namespace.map(String::from), is_custom };
+        if self.declared.insert(shown.clone(), declared).is_some() {
             return Err(format!("two tools have the name {shown:?}"));
         }
         self.functions.push(function(&shown, &description, if is_custom { &one_text } else { &tool["parameters"] }));

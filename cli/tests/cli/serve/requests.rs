@@ -92,7 +92,7 @@ fn a_member_that_would_change_the_reply_works_or_is_refused() {
     let folder = model(CHATML);
     let server = Server::new(&folder, "");
     for (name, value) in [
-        ("thinking_budget_tokens", json!(100)),
+        ("thinking_budget_tokens", json!("many")),
         ("samplers", json!(["temperature", "top_k"])),
         ("min_tokens", json!(5)),
         ("guided_regex", json!("a+")),
@@ -101,7 +101,6 @@ fn a_member_that_would_change_the_reply_works_or_is_refused() {
         ("skip_special_tokens", json!(false)),
         ("prompt_logprobs", json!(0)),
         ("add_special_tokens", json!(true)),
-        ("thinking_token_budget", json!(100)),
         ("thinking", json!(7)),
         ("reasoning", json!({"exclude": true})),
     ] {
