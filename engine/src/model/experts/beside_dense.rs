@@ -104,7 +104,7 @@ impl BesideDense {
             shared_out: Some(&outputs[0]),
             ..ExpertOptions::default()
         };
-        layer.decode_with(&options, stream, None, &outputs[1])?;
+        layer.decode(&options, stream, None, &outputs[1])?;
         self.sum(&outputs).map(Some)
     }
 

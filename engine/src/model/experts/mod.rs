@@ -35,7 +35,7 @@ pub struct Fused<'a> {
 
 impl Fused<'_> {
     pub fn decode(&self, input: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        Ok(self.layer.decode_with(&self.options, input, residual, out)?)
+        Ok(self.layer.decode(&self.options, input, residual, out)?)
     }
 }
 

@@ -144,12 +144,7 @@ impl ExpertLayer<'_> {
 
     /// `out = residual + the weighted sum of the experts' outputs for norm(input)`. Both products round their input to 8
     /// bits, and no bit of a token's result depends on the other tokens.
-    pub fn decode(&self, input: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        self.decode_with(&ExpertOptions::default(), input, residual, out)
-    }
-
-    /// The same with options.
-    pub fn decode_with(
+    pub fn decode(
         &self,
         options: &ExpertOptions,
         input: &Tensor,
