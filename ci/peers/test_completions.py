@@ -209,8 +209,13 @@ def test_echo_has_transformers_log_probabilities(tiny_model, record_property):
         assert [offset for each in lists for offset in each.text_offset] == whole.logprobs.text_offset
 
 
-def test_the_plan_covers_an_echo_and_embeddings(tmp_path):
-    folder = write_model(tmp_path / "wide", layers=1, vocabulary=4096)
+@pytest.mark.parametrize("shares_keys", [False, True])
+def test_the_plan_covers_an_echo_and_embeddings(tmp_path, tiny_model, shares_keys):
+    folder = (
+        tiny_model("gemma4_sharing", "f32")
+        if shares_keys
+        else write_model(tmp_path / "wide", layers=1, vocabulary=4096)
+    )
     options = {"model": folder, "parallel": 4, "ctx-size": 4096, "ubatch-size": 32, "pooling": "mean"}
     words = [f"--{name}={value}" for name, value in options.items()]
     with serve(*words, "--device", "cpu", "-t", 1, "--embeddings") as server:
@@ -367,7 +372,7 @@ def test_several_choices_have_llama_servers_shapes(server, peer):
         ("v1/completions", {"prompt": ["a", "bc"]}),
         ("completion", {"prompt": ["a", [5, 6]]}),
     ]:
-        body = prompt | {"n": 2, "temperature": 0, "max_tokens": 3, "logit_bias": LETTERS}
+        body = prompt | {"n": 2.0, "temperature": 0, "max_tokens": 3, "logit_bias": LETTERS}
         theirs, ours = peer.post(route, **body), server.call(f"/{route}", body)[1]
         lines = peer.session.post(f"{peer.address}/{route}", json=body | {"stream": True}).content.splitlines()
         with server.send(f"/{route}", body | {"stream": True}) as connection:
@@ -394,6 +399,7 @@ def test_a_long_list_shares_the_slots_and_ends_when_its_client_leaves(server):
     ("route", "body", "status", "words"),
     [
         ("/v1/completions", {"prompt": "a", "n": 0}, 400, "from 1 to 128"),
+        ("/v1/completions", {"prompt": "a", "n": 1.5}, 400, "a whole number"),
         ("/v1/completions", {"prompt": "a", "n": 2, "n_cmpl": 3}, 400, "`n` and `n_cmpl` differ"),
         ("/v1/completions", {"prompt": []}, 400, "the list is empty"),
         ("/v1/completions", {"prompt": ["a"] * 17, "n": 128}, 400, "the limit is 2048"),

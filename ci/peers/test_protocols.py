@@ -260,6 +260,17 @@ def test_every_protocol_and_the_flag_have_budgets(forecaster_file):
             assert ': "Ask"' in thoughts(route, reasoning={"max_tokens": 4})
 
 
+def test_a_request_outranks_a_budget_of_0(forecaster_file):
+    def thoughts(**body):
+        asked = {"messages": QUESTION, "tools": [CHAT_TOOL], "n_predict": 12}
+        return server.call("/v1/chat/completions", asked | body)[1]["choices"][0]["message"].get("reasoning_content")
+
+    with serving(forecaster_file, "--reasoning-budget", 0) as server:
+        assert not thoughts()
+        assert thoughts(reasoning={"max_tokens": 4}) == "Ask"
+        assert len(thoughts(enable_thinking=True)) > len("Ask")
+
+
 def test_an_effort_is_fitted_to_the_template_and_leaves_thinking_off(server, tmp_path):
     def prompt(effort):
         return server.call("/apply-template", {"messages": HELLO, "tools": [CHAT_TOOL], "reasoning_effort": effort})[1]

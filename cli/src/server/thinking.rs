@@ -147,8 +147,8 @@ impl ThinkingSettings {
             budgets.extend(body.get::<i64>(name)?);
         }
         let mut settings = self.clone();
-        // To ask for an effort is to ask for thoughts, unless the request itself turns them off.
-        if effort.as_deref().is_some_and(is_level) {
+        // To ask for an effort or a budget is to ask for thoughts, unless the request itself turns them off.
+        if effort.as_deref().is_some_and(is_level) || budgets.iter().any(|&budget| budget > 0) {
             settings.variables.insert(ENABLE.into(), json!(true));
         }
         settings.variables.extend(body.get::<Variables>("chat_template_kwargs")?.unwrap_or_default());
@@ -162,6 +162,8 @@ impl ThinkingSettings {
         if settings.variables.get(ENABLE).is_some_and(Value::is_string) {
             return Err(ApiError::invalid(format!("`{ENABLE}` must be true or false, without quotes")));
         }
+        // A request that turns thinking on also lifts the server's budget of 0.
+        settings.budget = settings.budget.filter(|&tokens| tokens > 0 || settings.is_off());
         Ok(settings)
     }
 
@@ -182,7 +184,7 @@ impl ThinkingSettings {
         if budget == 0 {
             self.variables.insert(ENABLE.into(), json!(false));
         }
-        self.budget = usize::try_from(budget).ok().filter(|&tokens| tokens > 0);
+        self.budget = usize::try_from(budget).ok();
     }
 
     /// `template` with these variables. Agents send an effort unasked, so one that the template rejects gives way to the

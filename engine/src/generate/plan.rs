@@ -192,6 +192,11 @@ impl Service<'_> {
             let runs = Vec::from_iter((0..slots).map(|slot| run(slot, if slot == 0 { first } else { step })));
             let rows = slots * (self.draft_tokens + 1);
             let draws = vec![Sampler::greedy().draw(&[], &[]); rows];
+            // Only a readout sends all of a prompt's tokens through the layers that share keys and values.
+            if self.has_readouts && model.config().first_kv_sharing().is_some() {
+                let all = Vec::from_iter(0..runs.iter().map(|run| run.tokens.len() as u32).sum());
+                model.hidden_states(cache, &runs, &all)?;
+            }
             // Requests that read their logits draw from a copy.
             let logits = model.infer(cache, &runs, &vec![0; rows])?;
             draw_tokens(&logits.to_dtype(logits.dtype())?, &draws)?;

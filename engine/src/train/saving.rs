@@ -64,6 +64,8 @@ impl Trainer<'_> {
             let folder = self.output.checkpoint(step);
             if self.job.ranks.of_first(writes && !self.state.has_checkpoint(&folder, step))? {
                 let (last, resume) = (self.save_checkpoint()?, Setting("resume_from_checkpoint"));
+                // A rank that failed now would end the run while rank 0 is still writing.
+                self.job.ranks.gather(())?;
                 let remedy = format!("{} has the last step, and {resume} takes the next best", last.display());
                 return Err(Error::file(&folder, format!("the best checkpoint is missing or damaged; {remedy}")));
             }

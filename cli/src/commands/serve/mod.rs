@@ -164,7 +164,10 @@ impl Serve {
         let template = match (&self.chat_template_file, tokenizer.template()) {
             (Some(path), _) => {
                 let template = tokenizer.template_from(&read_text(path)?);
-                template.sources().check().map_err(|problem| anyhow::anyhow!("{}: {problem}", path.display()))?;
+                // The routes that need no template still work.
+                if let Err(problem) = template.sources().check() {
+                    tracing::warn!("{}: {problem}", path.display());
+                }
                 template
             }
             (None, Ok(template)) => template.clone(),

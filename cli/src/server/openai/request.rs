@@ -41,13 +41,15 @@ impl Body {
     }
 
     fn choices(&self) -> Result<usize> {
-        let (n, n_cmpl): (Option<usize>, _) = (self.get("n")?, self.get("n_cmpl")?);
+        let (n, n_cmpl): (Option<f64>, _) = (self.get("n")?, self.get("n_cmpl")?);
         if n.is_some() && n_cmpl.is_some() && n != n_cmpl {
             return Err(ApiError::invalid("`n` and `n_cmpl` differ; give only one of them"));
         }
-        match n.or(n_cmpl).unwrap_or(1) {
-            count @ 1..=MAX_CHOICES => Ok(count),
-            count => Err(ApiError::invalid(format!("`n` is {count}, but must be from 1 to {MAX_CHOICES}"))),
+        match n.or(n_cmpl).unwrap_or(1.0) {
+            count if count.fract() == 0.0 && (1..=MAX_CHOICES).contains(&(count as usize)) => Ok(count as usize),
+            count => {
+                Err(ApiError::invalid(format!("`n` is {count}, but must be a whole number from 1 to {MAX_CHOICES}")))
+            }
         }
     }
 

@@ -16,9 +16,10 @@ fn its_command_lines_start_the_server() {
     assert!(std::fs::read_to_string(folder.path().join("log")).unwrap().contains("listening on"));
 
     std::fs::write(folder.path().join("broken.jinja"), "{% for turn in messages %}").unwrap();
+    let log = Server::new(&folder, "--chat-template-file broken.jinja").log.clone();
+    assert!(log.contains("broken.jinja: the chat template stops at its line 1"), "{log}");
     for (flags, part) in [
         ("-m . --mirostat 2", "--mirostat 2 is not supported"),
-        ("-m . --chat-template-file broken.jinja", "broken.jinja: the chat template stops at its line 1"),
         ("-m . --ssl-key-file key", "--ssl-key-file is not supported"),
         ("-m . -ot attn=CPU", "--override-tensor attn=CPU is not supported"),
         ("-m . --path ./public", "--path ./public is not supported: the server has its own chat page"),
