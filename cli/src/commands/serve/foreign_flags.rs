@@ -166,7 +166,7 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("jinja", Nothing, NoEffect("chat templates are always Jinja")),
     ("no-jinja", Nothing, Refused("chat templates are always Jinja")),
     ("chat-template", Value, Refused("there are no built-in templates; use --chat-template-file")),
-    ("reasoning-budget-message", Value, Refused("thoughts are either off or without a limit")),
+    ("reasoning-budget-message", Value, Refused("thoughts that reach their budget are ended without a message")),
     ("no-skip-chat-parsing prefill-assistant", Nothing, NoEffect("that is the default")),
     ("skip-chat-parsing", Nothing, Refused("calls are always parsed; --reasoning-format none leaves thoughts in")),
     ("no-prefill-assistant", Nothing, Refused(PER_REQUEST)),

@@ -19,6 +19,23 @@ const SAMPLERS: [&[&str]; 5] = [
     &["min_p", "min-p", "m"],
     &["temperature", "temp", "t"],
 ];
+/// The rest of llama-server's. Clients list them even when they are off.
+const OTHER_SAMPLERS: [&str; 14] = [
+    "dry",
+    "d",
+    "top_n_sigma",
+    "top-n-sigma",
+    "s",
+    "typ_p",
+    "typical_p",
+    "y",
+    "xtc",
+    "x",
+    "infill",
+    "i",
+    "adaptive_p",
+    "a",
+];
 
 impl Body {
     pub(super) fn sampling(&self, defaults: &SamplingSettings) -> Result<SamplingSettings> {
@@ -52,6 +69,10 @@ impl Body {
         let positions =
             names.iter().filter_map(|name| SAMPLERS.iter().position(|known| known.contains(&name.as_str())));
         let positions = Vec::from_iter(positions);
+        if positions.len() + names.iter().filter(|name| OTHER_SAMPLERS.contains(&name.as_str())).count() < names.len() {
+            // llama-server takes such a request too.
+            tracing::warn!("a request's `samplers` has an unknown name; if it is a misspelt one, that sampler is off");
+        }
         if !positions.is_sorted() {
             return Err(ApiError::invalid(
                 "`samplers` must keep the order penalties, top_k, top_p, min_p, temperature",
