@@ -1,5 +1,6 @@
 """Embeddings, infilling, several choices and `echo`, beside transformers and llama-server."""
 
+import itertools
 import json
 import re
 import shutil
@@ -411,7 +412,7 @@ def test_a_long_list_shares_the_slots_and_ends_when_its_client_leaves(server):
         ("/infill", {"input_prefix": "a" * (1 << 20), "input_suffix": "b"}, 400, "the limit is 1048576"),
         ("/v1/embeddings", {"input": "a"}, 501, "--embeddings"),
     ],
-    ids=range(11),
+    ids=itertools.count(),
 )
 def test_bad_requests_are_refused_by_name(server, route, body, status, words):
     found, message = refusal(server, route, body)
