@@ -23,7 +23,7 @@ def main() -> None:
     axes.barh(labels, ratios, color=colours, height=0.6)
     axes.scatter(targets, labels, marker="|", color="black", s=120, label="target")
     axes.set(xscale="log", xlim=(TICKS[0], 3), ylim=(len(rows) - 0.3, -0.7))
-    axes.set(xlabel="lanefuse's speed over the peer's, or over the card's limit; on the GPU, RDNA 4's pipeline")
+    axes.set(xlabel="lanefuse's speed over the peer's (on the GPU, RDNA 4's pipeline)")
     axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
     axes.minorticks_off()
     axes.axvline(1, color="grey", linewidth=0.6)
