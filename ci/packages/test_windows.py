@@ -26,6 +26,7 @@ SYSTEM_DLLS = {
     "crypt32",
     "gdi32",
     "kernel32",
+    "ktmw32",  # The Kernel Transaction Manager, a part of Windows since Vista.
     "msvcrt",
     "ntdll",
     "oleaut32",
