@@ -65,6 +65,11 @@ template <class Unit, int head, bool narrow = false> struct AttentionForward : K
     int first = band.first(row) / Block::step * Block::step, end = band.end(row + Block::rows - 1);
 
     auto queries = block.template own<0>(place.queries.view<T>(p.queries, place.head, p.head_size).at(row, 0));
+    // Computing these now means that each holds two scalar registers during the sweep, instead of all the values that
+    // it is computed from. gfx90a has none to spare.
+    i64 first_statistic = afresh(place.statistics(p, place.head));
+    auto destination = place.queries.view<ResultOf<Unit>>(p.out, place.head, p.head_size).at(row, 0);
+    destination.corner = afresh(destination.corner);
     typename Block::Output out;
     Scoring scoring(p);
     Softmax softmax;
@@ -92,10 +97,10 @@ template <class Unit, int head, bool narrow = false> struct AttentionForward : K
       factors[i] = sum == 0 ? 0 : rescale * fast_rcp(sum);
       int query = wave_row + Scores::row(i);
       if (p.log_sums && query < place.queries.length && block.part() == 0 && Scores::column(0) == 0)
-        p.log_sums[place.statistics(p, place.head) + query] = (reference + fast_log2(sum)) * p.log_sum_unit;
+        p.log_sums[first_statistic + query] = (reference + fast_log2(sum)) * p.log_sum_unit;
     }
     out.scale_rows(factors);
-    block.store(out, place.queries.view<ResultOf<Unit>>(p.out, place.head, p.head_size).at(row, 0), 1);
+    block.store(out, destination, 1);
   }
 };
 

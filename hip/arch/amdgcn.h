@@ -23,6 +23,14 @@ template <class T> DEVICE T afresh(T value) {
   asm volatile("" : "+s"(value));
   return value;
 }
+
+// The same for a pointer to global memory. The compiler still knows where it points, and so does not fall back on the
+// slower `flat` instructions, which also serve LDS.
+template <class T> DEVICE T *afresh(T *pointer) {
+  auto global = (__attribute__((address_space(1))) T *)pointer;
+  asm volatile("" : "+s"(global));
+  return (T *)global;
+}
 #endif
 
 #ifdef LANEFUSE_CDNA
