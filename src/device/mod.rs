@@ -199,7 +199,10 @@ impl fmt::Display for Device {
                 let gibibytes = gpu.memory as f64 / f64::from(1 << 30);
                 write!(formatter, "{} ({}, {}, {gibibytes:.1} GiB)", self.name(), gpu.name, gpu.target)
             }
-            None => write!(formatter, "cpu ({} threads)", rayon::current_num_threads()),
+            None => match rayon::current_num_threads() {
+                1 => write!(formatter, "cpu (1 thread)"),
+                threads => write!(formatter, "cpu ({threads} threads)"),
+            },
         }
     }
 }

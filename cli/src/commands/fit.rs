@@ -7,7 +7,7 @@ use lanefuse_engine::devices::{Devices, Layers, Room};
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::generate::Share;
 use lanefuse_engine::loader::Planner;
-use lanefuse_engine::train::{DevicePlan, MemoryPlan};
+use lanefuse_engine::train::{DevicePlan, MemoryPlan, Settings};
 use lanefuse_engine::{Bytes, Shortage};
 use serde_json::{Map, Value, json};
 
@@ -88,8 +88,10 @@ impl FitTraining {
                 "a device that is listed several times is planned as that many devices, each with all its memory"
             );
         }
-        let plan_of = |devices| self.plan(&model, &machine(global, devices, step.memory)?, size);
-        let plans = ranks.into_iter().map(plan_of).collect::<Result<_>>()?;
+        let ranks: Vec<_> = ranks.into_iter().map(|rank| machine(global, rank, step.memory)).collect::<Result<_>>()?;
+        let settings = self.train.settings(ranks[0].main(), size)?;
+        settings.validate_for(&model)?;
+        let plans = ranks.iter().map(|devices| self.plan(&model, devices, &settings)).collect::<Result<_>>()?;
         let TrainingFit { least, plan, shortage } = TrainingFit::of_ranks(plans);
         let room = &plan.room;
 
@@ -126,14 +128,12 @@ impl FitTraining {
         })
     }
 
-    /// For one of `ranks` processes, which runs on `devices`.
-    fn plan(&self, model: &ModelFolder, devices: &Devices, ranks: usize) -> Result<TrainingFit> {
+    /// For one rank, which runs on `devices`.
+    fn plan(&self, model: &ModelFolder, devices: &Devices, settings: &Settings) -> Result<TrainingFit> {
         let step = &self.train.step;
-        let settings = &self.train.settings(devices.main(), ranks)?;
-        settings.validate_for(model)?;
         let adapter = step.adapter(model, settings)?;
         let recipe = step.recipe(model, adapter.as_ref(), settings);
-        let step_tokens = step.max_length.saturating_mul(settings.sequences_per_step() / ranks);
+        let step_tokens = step.max_length.saturating_mul(settings.sequences_per_rank());
         let planner = Planner::of_recipe(devices, step.memory, recipe, step_tokens)?;
         let least = planner.least()?;
         let shortage = (!least.fits()).then(|| planner.shortage(&least)).transpose()?;

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Server;
-use super::body::Body;
+use super::body::{Body, from_json};
 use super::error::{ApiError, Result, json_response};
 
 /// The `model` that stands for no adapter at all.
@@ -155,7 +155,7 @@ pub async fn set(State(server): State<Arc<Server>>, request: Request) -> Result<
             bytes.len()
         )));
     }
-    let scales: Vec<Scale> = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    let scales: Vec<Scale> = from_json(&bytes)
         .map_err(|cause| ApiError::invalid(format!("the body must be a list of `id` and `scale`: {cause}")))?;
     *server.adapters.default_choice() = server.adapters.with_scales(&scales)?;
     Ok(json_response(&json!({"success": true})))

@@ -28,8 +28,8 @@ impl Body {
     fn parse(bytes: &[u8]) -> Result<Self> {
         let mut body = Self::default();
         body.admit(bytes).map_err(ApiError::invalid)?;
-        body.members = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
-            .map_err(|cause| ApiError::invalid(format!("the body is not a JSON object: {cause}")))?;
+        body.members =
+            from_json(bytes).map_err(|cause| ApiError::invalid(format!("the body is not a JSON object: {cause}")))?;
         Ok(body)
     }
 
@@ -73,6 +73,11 @@ impl Body {
     pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.get(name)?.unwrap_or(false))
     }
+}
+
+/// Skips a byte order mark, which PowerShell and some editors write.
+pub fn from_json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
 }
 
 /// The values in some JSON, and the lists and objects among them, by the commas and brackets outside its strings.

@@ -52,7 +52,7 @@ pub fn start_training_over<'a>(
     output: &Path,
     resume: Option<&Resume>,
 ) -> Result<Trainer<'a>> {
-    let planner = Planner::over(devices, &job)?;
+    let planner = Planner::new(devices, &job)?;
     Trainer::new(job, output, resume, |preferred| planner.plan(preferred))
 }
 
@@ -70,13 +70,8 @@ pub struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// For `job` on its device alone. It checks the settings, and loads no weights.
-    pub fn new(job: &Job<'a>) -> Result<Self> {
-        Self::over(&Devices::one(job.device), job)
-    }
-
-    /// As [`new`](Self::new), on `devices`.
-    pub fn over(devices: &Devices, job: &Job<'a>) -> Result<Self> {
+    /// For `job` on `devices`. It checks the settings, and loads no weights.
+    pub fn new(devices: &Devices, job: &Job<'a>) -> Result<Self> {
         job.validate()?;
         Self::of_recipe(devices, job.memory, job.recipe(), job.rows.most_tokens(job.settings))
     }
@@ -306,7 +301,7 @@ impl Trial<'_> {
         self.planner.recipe.longest_row > length && {
             self.planner.recipe.longest_row = length;
             self.planner.step_tokens =
-                self.planner.step_tokens.min(length.saturating_mul(self.settings.sequences_per_step()));
+                self.planner.step_tokens.min(length.saturating_mul(self.settings.sequences_per_rank()));
             self.note("max_length", length)
         }
     }

@@ -169,6 +169,6 @@ impl<'a> Job<'a> {
             None => (None, None),
         };
         let source = Source::Saved(weights.as_ref().unwrap_or(base));
-        Learner::on_rank(&self.ranks, &plan.room.portions, self.recipe(), source, adapter.as_ref(), plan.pass_tokens)
+        Learner::new(&self.ranks, &plan.room.portions, self.recipe(), source, adapter.as_ref(), plan.pass_tokens)
     }
 }

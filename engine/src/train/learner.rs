@@ -2,7 +2,7 @@
 
 use lanefuse::internal::Random;
 use lanefuse::internal::collectives::Collective;
-use lanefuse::{Adafactor, AdamW, Algorithm, Device, Parameter, Tensor};
+use lanefuse::{Adafactor, AdamW, Algorithm, Parameter, Tensor};
 
 use super::dpo::{self, Dpo, Rewards};
 use super::optimizer_file::OptimizerState;
@@ -108,30 +108,9 @@ pub struct Learner {
 }
 
 impl Learner {
+    /// With the layers divided among `portions`. Each of the `ranks` is given all rows, and computes its share of them.
     /// Goes on from a checkpoint's `adapter`, if one is given. A pass takes as many rows as fit in `pass_tokens`.
     pub fn new(
-        device: &Device,
-        recipe: Recipe,
-        source: Source,
-        adapter: Option<&Adapter>,
-        pass_tokens: usize,
-    ) -> Result<Self> {
-        Self::over(&[Portion::whole(device)], recipe, source, adapter, pass_tokens)
-    }
-
-    /// As [`new`](Self::new), with the layers divided among `portions`.
-    pub fn over(
-        portions: &[Portion],
-        recipe: Recipe,
-        source: Source,
-        adapter: Option<&Adapter>,
-        pass_tokens: usize,
-    ) -> Result<Self> {
-        Self::on_rank(&Ranks::default(), portions, recipe, source, adapter, pass_tokens)
-    }
-
-    /// As [`over`](Self::over), for one of several ranks. Each is given all rows, and computes its share of them.
-    pub(super) fn on_rank(
         ranks: &Ranks,
         portions: &[Portion],
         recipe: Recipe,

@@ -7,6 +7,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::learner::{EVALUATED_ROWS, Learner, Recipe};
+use super::ranks::Ranks;
 use crate::data::Example;
 use crate::devices::{Layers, Room};
 use crate::memory::{activation_bytes, conversion_bytes, counting_twins};
@@ -93,7 +94,7 @@ impl Recipe<'_> {
     /// The memory that passes of `pass_tokens` take, in steps of at most `step_tokens`.
     pub(crate) fn measure(self, room: Room, pass_tokens: usize, step_tokens: usize) -> Result<MemoryPlan> {
         let twins = counting_twins(&room.portions)?;
-        let mut learner = Learner::over(&twins, self, Source::Blank, None, pass_tokens)?;
+        let mut learner = Learner::new(&Ranks::default(), &twins, self, Source::Blank, None, pass_tokens)?;
         let lasting = Vec::from_iter(twins.iter().map(|twin| twin.device.memory_use().in_use));
         // At worst, every token is labelled.
         let row = |length| Example::labelled_throughout(vec![0; length]);

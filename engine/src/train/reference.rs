@@ -61,7 +61,8 @@ impl Reference {
         let (batches, Rows { training, evaluation }) = (self.missing(job), job.rows);
         if !batches.is_empty() {
             let pairs = batches.iter().map(Vec::len).sum::<usize>() / 2;
-            tracing::info!("computing the reference's log-probabilities of {pairs} pairs");
+            let noun = if pairs == 1 { "pair" } else { "pairs" };
+            tracing::info!("computing the reference's log-probabilities of {pairs} {noun}");
         }
         let mut last_line = Instant::now();
         for (done, batch) in batches.iter().enumerate() {

@@ -45,7 +45,7 @@ impl Rows {
     pub(crate) fn most_tokens(&self, settings: &Settings) -> usize {
         let mut lengths: Vec<_> = self.training.iter().map(|row| row.tokens.len()).collect();
         lengths.sort_unstable();
-        let of_step = lengths.iter().rev().take(settings.sequences_per_step() / settings.world_size).sum::<usize>();
+        let of_step = lengths.iter().rev().take(settings.sequences_per_rank()).sum::<usize>();
         of_step.max(self.longest() * settings.objective.sequences_per_row())
     }
 

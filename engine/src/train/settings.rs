@@ -188,6 +188,11 @@ impl Settings {
         self.rows_per_step().saturating_mul(self.objective.sequences_per_row())
     }
 
+    /// The most of them that one rank takes.
+    pub fn sequences_per_rank(&self) -> usize {
+        self.rows_per_rank().saturating_mul(self.objective.sequences_per_row())
+    }
+
     /// The rate of the step that follows `done` of `total`. The first step of a warm-up has the rate 0.
     pub fn rate(&self, done: usize, total: usize) -> f64 {
         let warmup = self.warmup_steps.max((self.warmup_ratio * total as f64).ceil() as usize);

@@ -8,7 +8,7 @@ use lanefuse::{DType, Device};
 use lanefuse_engine::data::Example;
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::start_training;
-use lanefuse_engine::model::Source;
+use lanefuse_engine::model::{Portion, Source};
 use lanefuse_engine::train::*;
 use serde_json::json;
 use tempfile::TempDir;
@@ -107,7 +107,8 @@ const LONGEST: usize = 40;
 fn learner(device: &str, model: &ModelFolder, settings: &Settings, checkpointing: bool, pass_tokens: usize) -> Learner {
     let recipe = Recipe { config: model.config(), adapter: None, settings, checkpointing, longest_row: LONGEST };
     let weights = model.weights().unwrap();
-    Learner::new(&Device::open(device).unwrap(), recipe, Source::Saved(&weights), None, pass_tokens).unwrap()
+    let whole = [Portion::whole(&Device::open(device).unwrap())];
+    Learner::new(&Ranks::default(), &whole, recipe, Source::Saved(&weights), None, pass_tokens).unwrap()
 }
 
 /// The losses and norms of three steps on the same rows, and then all trained weights.

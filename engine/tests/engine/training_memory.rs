@@ -6,7 +6,7 @@ use lanefuse_engine::architecture::ModelConfig;
 use lanefuse_engine::devices::Devices;
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::Planner;
-use lanefuse_engine::model::Source;
+use lanefuse_engine::model::{Portion, Source};
 use lanefuse_engine::train::*;
 use lanefuse_engine::{Change, Error, Setting};
 use serde_json::json;
@@ -52,9 +52,12 @@ fn a_run_takes_no_more_than_its_plan_and_its_cap() {
         let device = Device::cpu();
         let job =
             Job { checkpointing: *checkpointing, length: Length::Epochs(1.0), ..job(&device, &model, &rows, settings) };
-        let least = Planner::new(&job).unwrap().least().unwrap().total_bytes;
+        let least = Planner::new(&Devices::one(job.device), &job).unwrap().least().unwrap().total_bytes;
         let job = Job { memory: Some(least + index % 2 * least / 2), saving: Saving::Steps(30), ..job };
-        let (cap, planned) = (job.memory.unwrap(), Planner::new(&job).unwrap().plan(None).unwrap().total_bytes);
+        let (cap, planned) = (
+            job.memory.unwrap(),
+            Planner::new(&Devices::one(job.device), &job).unwrap().plan(None).unwrap().total_bytes,
+        );
         run(job, &folder.path().join(index.to_string()), None).unwrap();
         assert!(device.memory_use().peak <= planned && planned <= cap);
     }
@@ -80,7 +83,8 @@ fn rows_of_ever_changing_lengths_stay_within_the_plan() {
             let recipe = Recipe { config: &config, adapter: None, settings: &settings, checkpointing, longest_row };
             let (plan, device) = (plan(&gpu, recipe, None), dry_twin(&gpu));
             set_aside(&device, plan.total_bytes).unwrap();
-            let mut learner = Learner::new(&device, recipe, Source::Random(0), None, plan.pass_tokens).unwrap();
+            let (alone, whole) = (Ranks::default(), [Portion::whole(&device)]);
+            let mut learner = Learner::new(&alone, &whole, recipe, Source::Random(0), None, plan.pass_tokens).unwrap();
             for _ in 0..25 {
                 let shortest = random.pick(&[2, longest_row * 3 / 4, longest_row]);
                 let row = |_| random_row(random.range(shortest..longest_row + 1), &mut random);

@@ -10,7 +10,7 @@ use lanefuse_engine::data::Example;
 use lanefuse_engine::files::ModelFolder;
 use lanefuse_engine::loader::Planner;
 use lanefuse_engine::model::Source;
-use lanefuse_engine::train::Learner;
+use lanefuse_engine::train::{Learner, Ranks};
 use serde_json::json;
 
 use super::profile::{self, Profile};
@@ -53,7 +53,7 @@ pub fn run(global: &Global, options: &Options, train: &Train) -> Result<()> {
     let weights = folder.has_weights()?.then(|| folder.weights()).transpose()?;
     let source = weights.as_ref().map_or(Source::Random(settings.seed), Source::Saved);
     plan.reserve()?;
-    let mut learner = Learner::over(portions, recipe, source, None, plan.pass_tokens)?;
+    let mut learner = Learner::new(&Ranks::default(), portions, recipe, source, None, plan.pass_tokens)?;
 
     let mut random = Random::new(settings.seed);
     let mut step = || {

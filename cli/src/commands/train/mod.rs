@@ -194,7 +194,7 @@ fn dry_run(devices: &Devices, job: &Job, tokenizer: &Tokenizer, report: &Report,
     let shown = job.rows.training.iter().take(PREVIEWED_ROWS * sides.len());
     let rows = shown.map(|row| row.preview(tokenizer, "⟦", "⟧")).collect::<Result<Vec<_>, _>>()?;
     // A run that does not fit is still worth looking at.
-    let planner = Planner::over(devices, job)?;
+    let planner = Planner::new(devices, job)?;
     let (plan, refusal) = match planner.plan(None) {
         Ok(plan) => (plan, None),
         Err(refusal) => (planner.least()?, Some(refusal.to_string())),

@@ -125,7 +125,7 @@ fn a_run_that_grows_or_gets_other_evaluation_rows_keeps_its_reference() {
     let run = format!(
         "{DPO} --learning-rate 1e-2 --lr-scheduler-type constant --per-device-train-batch-size 1 --resume-from-checkpoint"
     );
-    assert!(workspace.log(&format!("{run} --max-steps 1 --output-dir grown")).contains("probabilities of 1 pairs"));
+    assert!(workspace.log(&format!("{run} --max-steps 1 --output-dir grown")).contains("probabilities of 1 pair\n"));
     let run = format!("{run} --eval-data pairs.jsonl --max-steps");
     let [grown, unbroken] = ["grown", "unbroken"].map(|output| {
         let loss = workspace.json(&format!("{run} 5 --output-dir {output}"))["eval_loss"].clone();
