@@ -30,6 +30,11 @@ impl Cancellation {
     }
 }
 
+/// The flag of this thread's work, for another thread that does a part of it.
+pub(crate) fn watched() -> Cancellation {
+    WATCHED.with_borrow(Cancellation::clone)
+}
+
 /// Fails if this thread's work has been cancelled.
 pub fn check() -> Result<()> {
     if WATCHED.with_borrow(|flag| flag.0.load(Ordering::Relaxed)) { Err(Error::Cancelled) } else { Ok(()) }

@@ -1,5 +1,6 @@
 //! Keeps a reply to a grammar, with llguidance.
 
+use std::panic::resume_unwind;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread;
 
@@ -11,8 +12,8 @@ use crate::reply::{MARKS, Shape, ThoughtBudget};
 use crate::text::Tokenizer;
 use crate::{Error, Result, cancel};
 
-/// llguidance compiles by recursion. This is enough for the deepest schema that the limits allow.
-const COMPILER_STACK_BYTES: usize = 32 << 20;
+/// A schema is measured and compiled by recursion. This is enough for the deepest one that the limits allow.
+const STACK_BYTES: usize = 32 << 20;
 
 /// With a token for each byte, which is enough to see whether a grammar compiles.
 static BYTE_FACTORY: LazyLock<Option<ParserFactory>> =
@@ -49,6 +50,10 @@ impl Vocabulary {
     /// What keeps a reply to `shape`, unless any text will do. The reply's own schema is enforced or refused. Of a tool's
     /// schema, what cannot be enforced is left out.
     pub fn constraint_for(&self, shape: &Shape) -> Result<Option<Constraint>> {
+        on_large_stack(|| self.compile_or_loosen(shape))?.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn compile_or_loosen(&self, shape: &Shape) -> Result<Option<Constraint>> {
         let attempt = |shape: &Shape| {
             cancel::check()?;
             let constraint = shape.grammar()?.map(|grammar| self.constraint(grammar)).transpose()?;
@@ -119,9 +124,15 @@ fn compile(factory: &ParserFactory, grammar: String) -> Result<Matcher> {
         matcher.compute_mask().map_err(refused)?;
         Ok(matcher)
     };
+    on_large_stack(work)?.unwrap_or_else(|_| Err(refused("its compiler failed")))
+}
+
+/// Runs `work` on a thread with a large stack, where it is cancelled with the caller's. The inner error is its panic.
+fn on_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<thread::Result<T>> {
+    let cancellation = cancel::watched();
     thread::scope(|scope| {
-        let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, work);
-        compiler.map_err(refused)?.join().unwrap_or_else(|_| Err(refused("its compiler failed")))
+        let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || cancellation.watch(work));
+        Ok(thread.map_err(refused)?.join())
     })
 }
 

@@ -12,6 +12,8 @@ pub const MAX_SCHEMA_DEPTH: usize = 64;
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 /// Of the levels of all definitions that refer to others, together. No chain of references can be deeper.
 const MAX_REFERENCED_LEVELS: usize = 2048;
+/// Of the path to one definition, which is read once for each. A place in a list may be written `0`, `00` and so on.
+const MAX_SPELLINGS: usize = 4;
 /// Of a schema's parts, once its combinations are multiplied out.
 const MAX_PARTS: f64 = 200_000.0;
 /// Of a schema's [`cost`], or of all tools' together. The compiler cannot be stopped, and takes seconds for this much.
@@ -41,10 +43,20 @@ pub(super) fn check_size(schema: &Value) -> Result<(), String> {
 
 /// For a schema that has passed [`check_size`].
 pub(super) fn check_references(root: &Value) -> Result<(), String> {
-    let (mut seen, mut levels) = (HashSet::new(), 0);
+    let (mut seen, mut spellings, mut levels) = (HashSet::new(), HashMap::new(), 0);
     for reference in references(root).into_iter().filter(|reference| seen.insert(reference["$ref"].as_str())) {
+        let target = target(reference, root);
+        if let Some(target) = target {
+            let count = spellings.entry(std::ptr::from_ref(target)).or_insert(0);
+            *count += 1;
+            if *count > MAX_SPELLINGS {
+                return Err(format!(
+                    "a JSON schema spells the path to one definition in over {MAX_SPELLINGS} ways, which is the limit"
+                ));
+            }
+        }
         // One that refers to nothing ends a chain, and counts little so that the time to look at all has a bound too.
-        levels += match target(reference, root) {
+        levels += match target {
             Some(target) if !references(target).is_empty() => 16 * depth(target),
             _ => 1,
         };

@@ -1,6 +1,7 @@
 //! Schemas that cannot be enforced, or that would take too much to compile.
 
 use std::sync::Arc;
+use std::thread;
 
 use lanefuse_engine::generate::Vocabulary;
 use lanefuse_engine::reply::CallFormat::{self, Bare, Elements, Gemma, Tagged};
@@ -56,15 +57,31 @@ fn only_the_part_that_cannot_be_enforced_is_left_out() {
 fn references_and_combinations_have_limits() {
     let vocabulary = Vocabulary::new(Arc::new(tokenizer(CHATML)));
     let of_reply = |schema| vocabulary.constraint_for(&Shape { schema: Some(schema), ..Shape::default() });
-    // The longest chains that the limit allows, of objects and of bare references.
+    // The longest chains that the limit allows, of objects, of bare references and of nested lists.
     let bare = Value::from_iter((0..2040).map(|at| (at.to_string(), json!({"$ref": format!("#/$defs/{}", at + 1)}))));
     let bare = json!({"$ref": "#/$defs/0", "$defs": with(bare, json!({"2040": {"type": "object"}}))});
-    for schema in [chain_of_definitions(400), chain_of_definitions(680), bare] {
-        assert!(of_reply(schema.clone()).is_ok());
-        for format in [Tagged, Elements, Gemma] {
-            assert!(vocabulary.constraint_for(&shape(format, schema.clone())).is_ok());
+    let link = |at| json!({"$ref": format!("#/$defs/{at}")});
+    let nest = |at| (0..59).fold(link(at + 1), |items, _| json!({"items": items}));
+    let lists = Value::from_iter((0..34).map(|at| (at.to_string(), nest(at))));
+    let lists = json!({"$ref": "#/$defs/0", "$defs": with(lists, json!({"34": {"type": "null"}}))});
+    let compile_all = || {
+        for schema in [chain_of_definitions(400), chain_of_definitions(680), bare, lists] {
+            of_reply(schema.clone()).unwrap();
+            for format in [Tagged, Elements, Gemma] {
+                vocabulary.constraint_for(&shape(format, schema.clone())).unwrap();
+            }
         }
-    }
+    };
+    // The caller may have little stack.
+    thread::scope(|scope| drop(thread::Builder::new().stack_size(128 << 10).spawn_scoped(scope, compile_all).unwrap()));
+
+    let spelt_with_zeros = |most| {
+        let references =
+            Vec::from_iter((1..=most).map(|zeros| json!({"$ref": format!("#/$defs/a/anyOf/{}", "0".repeat(zeros))})));
+        json!({"anyOf": references, "$defs": {"a": {"anyOf": [{"type": "null"}]}}})
+    };
+    of_reply(spelt_with_zeros(4)).unwrap();
+    assert_refused(of_reply(spelt_with_zeros(5)), &["over 4 ways"]);
     assert_refused(of_reply(chain_of_definitions(5000)), &["2048 levels"]);
     assert_refused(of_reply(doubling_combinations(40)), &["multiply out"]);
     assert!(vocabulary.constraint_for(&shape(Gemma, chain_of_definitions(5000))).is_ok());
