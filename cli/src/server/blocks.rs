@@ -41,7 +41,8 @@ pub trait BlockFormat: Send + 'static {
     fn closed(&self, block: &Block) -> Vec<Value>;
     fn ended(&self, blocks: &[Block], outcome: &Outcome) -> Vec<Value>;
     fn failed(&self, error: &ApiError) -> Value;
-    fn ping(&self) -> Value;
+    /// Keeps a silent stream open. The last of the `blocks` so far is open.
+    fn ping(&self, blocks: &[Block]) -> Value;
     /// The response that is not streamed.
     fn whole(&self, blocks: &[Block], outcome: &Outcome) -> Value;
     /// Adds to an event its place in the stream, if the protocol has a member for that.
@@ -144,7 +145,7 @@ impl<F: BlockFormat> Responder for BlockReply<F> {
     }
 
     fn ping(&mut self) -> String {
-        self.unsent_and([self.format.ping()])
+        self.unsent_and([self.format.ping(&self.blocks)])
     }
 
     fn whole(&mut self, outcome: &Outcome) -> Value {

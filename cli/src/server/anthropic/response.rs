@@ -72,7 +72,7 @@ impl BlockFormat for Message {
         error(cause).1
     }
 
-    fn ping(&self) -> Value {
+    fn ping(&self, _blocks: &[Block]) -> Value {
         json!({"type": "ping"})
     }
 

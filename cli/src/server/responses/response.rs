@@ -43,13 +43,13 @@ impl Response {
         format!("{prefix}_{}", block.id)
     }
 
-    /// The output item for `block`, as it is when it opens or once it `is_closed`.
+    /// The output item for `block`, as far as its events have described it.
     fn item(&self, block: &Block, is_closed: bool) -> Value {
-        let content = Vec::from_iter(part(block).filter(|_| is_closed));
+        let content = Vec::from_iter(part(block));
         let item = match &block.kind {
             Kind::Thoughts => json!({"type": "reasoning", "summary": [], "content": content, "encrypted_content": ""}),
             Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
-            Kind::Call(name) => self.call(block, name),
+            Kind::Call(name) => self.call(block, name, is_closed),
         };
         let status = match (is_closed, block.is_cut_off) {
             (false, _) => "in_progress",
@@ -59,9 +59,10 @@ impl Response {
         with(item, json!({"id": self.item_id(block), "status": status}))
     }
 
-    fn call(&self, block: &Block, name: &str) -> Value {
+    fn call(&self, block: &Block, name: &str, is_closed: bool) -> Value {
         let mut call = match self.is_custom(block) {
-            true => json!({"type": "custom_tool_call", "input": custom_input(block)}),
+            true if is_closed => json!({"type": "custom_tool_call", "input": custom_input(block)}),
+            true => json!({"type": "custom_tool_call", "input": ""}),
             false => json!({"type": "function_call", "arguments": block.text}),
         };
         let declared = self.declared.get(name);
@@ -86,12 +87,16 @@ impl Response {
 
 impl BlockFormat for Response {
     fn started(&self) -> Vec<Value> {
-        vec![json!({"type": "response.created", "response": self.in_progress}), self.ping()]
+        vec![json!({"type": "response.created", "response": self.in_progress}), self.ping(&[])]
     }
 
     fn opened(&self, block: &Block) -> Vec<Value> {
-        let item =
-            json!({"type": "response.output_item.added", "output_index": block.index, "item": self.item(block, false)});
+        let mut item = self.item(block, false);
+        // The part is added by an event of its own.
+        if let Some(content) = item.get_mut("content") {
+            *content = json!([]);
+        }
+        let item = json!({"type": "response.output_item.added", "output_index": block.index, "item": item});
         let part = part(block).map(|part| self.event(block, "content_part.added", json!({"part": part})));
         [item].into_iter().chain(part).collect()
     }
@@ -136,9 +141,11 @@ impl BlockFormat for Response {
         json!({"type": "response.failed", "response": with(self.in_progress.clone(), failure)})
     }
 
-    /// Codex gives up on a stream that has no events for long, and does not count comments.
-    fn ping(&self) -> Value {
-        json!({"type": "response.in_progress", "response": self.in_progress})
+    /// Codex gives up on a stream that has no events for long, and does not count comments. OpenAI's Node client
+    /// takes this event's response in place of the one that it has put together, so that must hold all that was sent.
+    fn ping(&self, blocks: &[Block]) -> Value {
+        let output = Value::from_iter(blocks.iter().map(|block| self.item(block, block.index + 1 < blocks.len())));
+        json!({"type": "response.in_progress", "response": with(self.in_progress.clone(), json!({"output": output}))})
     }
 
     fn whole(&self, blocks: &[Block], Outcome { finish, timings, .. }: &Outcome) -> Value {
@@ -195,4 +202,33 @@ pub fn error(cause: &ApiError) -> (StatusCode, Value) {
     };
     let kind = if cause.status.is_client_error() { "invalid_request_error" } else { "server_error" };
     (cause.status, json!({"error": {"message": cause.message, "type": kind, "param": null, "code": code}}))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ping_holds_what_the_stream_has_sent() {
+        let patch = DeclaredTool { name: "patch".into(), namespace: None, is_custom: true };
+        let format = Response::new(json!({}), [("patch".into(), patch)].into());
+        let block = |index, kind, text: &str| Block {
+            kind,
+            index,
+            id: index.to_string(),
+            text: text.into(),
+            tokens: 1,
+            is_cut_off: false,
+        };
+        let call = json!({INPUT: "+a"}).to_string();
+        let blocks = [block(0, Kind::Text, "Wait."), block(1, Kind::Call("patch".into()), &call)];
+        let output = |count| format.ping(&blocks[..count])["response"]["output"].clone();
+
+        assert_eq!(output(0), json!([]));
+        assert_eq!(output(1)[0]["status"], "in_progress");
+        assert_eq!(output(1)[0]["content"][0]["text"], "Wait.");
+        assert_eq!(output(2)[0], format.closed(&blocks[0]).last().unwrap()["item"]);
+        // A custom tool's input is sent only when its call closes.
+        assert_eq!(output(2)[1]["input"], "");
+    }
 }
