@@ -20,6 +20,11 @@ MARKUP = [
 THOUGHT = "The user wants a sum over one wave. Shuffles need no shared memory, so <b>use those</b>."
 CODE = """template <typename T> __device__ T wave_sum(T value) {
     for (int offset = warpSize / 2; offset > 0; offset /= 2) value += __shfl_xor(value, offset, warpSize);
+    /* For example:
+    ```
+    wave_sum(1) == warpSize
+    ```
+    */
 
     return value;  // </code></pre><img src="x" onerror="window.ran = true">
 }"""
@@ -314,3 +319,17 @@ def test_the_base_model_answers_beside_an_adapter(visit, model, tmp_path, screen
         chat.page.reload()
         expect(chat.ask(QUESTION)).to_contain_text(VERSE)
         expect(chat.replies).to_have_count(5)
+
+
+def test_a_side_that_was_stopped_before_it_wrote_does_not_get_the_others_reply(visit, model, tmp_path):
+    sql = model.write_adapter(tmp_path / "sql", QUESTION, AS_SQL)
+    with serving(model, "--lora", sql, "--parallel", 1, "-c", 1 << 17) as server:
+        chat = visit(server)
+        chat.page.get_by_label("Compare with base").check()
+        chat.send(ENDLESS)
+        expect(chat.replies.filter(has_text="And on.")).to_have_count(1)
+        chat.button("Stop").click()
+        expect(chat.button("Send")).to_be_visible()
+        chat.ask("Thanks.")
+        earlier = sorted(body["messages"][1]["content"][:7] for body in chat.bodies()[2:])
+        assert earlier == ["", "And on."]
