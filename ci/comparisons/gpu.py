@@ -173,16 +173,16 @@ def attention(programs: Programs) -> Iterator[Row]:
     yield by_fma_peak("Attention forward, head 128, tile path", bench(programs, f"{problem} 128 --path tile"))
 
 
-def peer_model(shape: str) -> Any:
+def peer_model(config: dict[str, Any]) -> Any:
     with torch.device("cuda"):
-        config = transformers.AutoConfig.for_model(**config_of(shape))
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        described = transformers.AutoConfig.for_model(**config)
+        return transformers.AutoModelForCausalLM.from_config(described, dtype=torch.bfloat16).train()
 
 
 @functools.cache
 def peer_optimizers() -> tuple[int, dict[str, float]]:
     """The number of weights, and the seconds of each optimiser's step."""
-    weights = list(peer_model("4B").parameters())
+    weights = list(peer_model(config_of("4B")).parameters())
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     makers = {
@@ -216,7 +216,7 @@ def decoding(programs: Programs) -> Iterator[Row]:
 def peer_training(shape: str, length: int, lora: bool, checkpointing: bool) -> tuple[float, int]:
     """Tokens a second and peak bytes of the Trainer's step, without its data loader and logging."""
     torch.cuda.reset_peak_memory_stats()
-    model = peer_model(shape)
+    model = peer_model(config_of(shape))
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if lora:

@@ -1,4 +1,4 @@
-"""Eight clients of one server on four adapters, beside the same clients of a server without adapters."""
+"""Eight clients of one server on four adapters, beside a server without adapters, and beside peft."""
 
 import json
 import statistics
@@ -9,17 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 from safetensors.torch import save_file
 
-from . import Part, Programs, Row
-from .gpu import QWEN2_7B, folder_with
+from . import Part, Programs, Row, gpu
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "peers"))
 from serving import Server, serve, write_tokenizer
 
 CLIENTS, ADAPTERS, RANK = 8, 4, 16
 SHORT_PROMPT, LONG_PROMPT, GENERATED = 32, 512, 256
+# peft takes about as long for each token, and too long for a whole reply.
+PEER_GENERATED = 16
 
 
 def write_adapter(folder: Path, config: Any) -> Path:
@@ -69,8 +71,21 @@ def rates(server: Server, models: Sequence[str]) -> list[float]:
     ]
 
 
-def served_adapters(programs: Programs, config: Any = QWEN2_7B) -> Iterator[Row]:
-    with folder_with(config) as folder:
+def peer_rate(config: Any, adapters: Sequence[Path], models: list[str]) -> float:
+    """Tokens a second of peft in bf16, for one batch whose rows each have the adapter that `models` names."""
+    model = peft.PeftModel.from_pretrained(
+        gpu.peer_model(config), adapters[0], adapters[0].name, autocast_adapter_dtype=False
+    )
+    for folder in adapters[1:]:
+        model.load_adapter(folder, folder.name, autocast_adapter_dtype=False)
+    prompts = torch.randint(256, (len(models), SHORT_PROMPT), device="cuda")
+    lengths = {"min_new_tokens": PEER_GENERATED, "max_new_tokens": PEER_GENERATED}
+    taken = gpu.seconds(lambda: model.generate(prompts, adapter_names=models, do_sample=False, **lengths), 1)
+    return len(models) * PEER_GENERATED / taken
+
+
+def served_adapters(programs: Programs, config: Any = gpu.QWEN2_7B) -> Iterator[Row]:
+    with gpu.folder_with(config) as folder:
         write_tokenizer(folder)
         file = folder / "model.gguf"
         programs.run(programs.binary, "export", "-m", folder, "-o", file, "--type", "q4_k_m", "--random-weights")
@@ -83,6 +98,7 @@ def served_adapters(programs: Programs, config: Any = QWEN2_7B) -> Iterator[Row]
             without = rates(server, models)
         with serve(*line, "--lora", ",".join(map(str, adapters)), binary=programs.binary) as server:
             adapted = rates(server, models)
+        theirs = peer_rate(config, adapters, models)
     works = [
         (f"{CLIENTS} clients on {ADAPTERS} adapters of rank {RANK}, 7B in q4_k_m", 0.7),
         (f"Their prompts of {LONG_PROMPT} tokens", None),
@@ -90,6 +106,7 @@ def served_adapters(programs: Programs, config: Any = QWEN2_7B) -> Iterator[Row]
     ]
     for (work, target), ours, plain in zip(works, adapted, without, strict=True):
         yield Row(work, f"{ours:,.0f} tokens/s", f"No adapters: {plain:,.0f}", ours / plain, target)
+    yield Row(works[0][0], f"{adapted[0]:,.0f} tokens/s", f"peft, in bf16: {theirs:,.0f}", adapted[0] / theirs)
 
 
 PARTS: list[Part] = [served_adapters]
