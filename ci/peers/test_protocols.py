@@ -179,6 +179,17 @@ def test_anthropics_client_completes_a_loop_of_calls(forecaster, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_goes_on_without_a_thread(forecaster, stream):
+    @anthropic.beta_tool(description=FUNCTION["description"], input_schema=ARGUMENTS)
+    def rain(city: str, days: int) -> str:
+        return {"Oslo": "9 mm", "Köln": "0 mm"}[city]
+
+    request = {"model": "any", "max_tokens": 200, "messages": QUESTION, "tools": [rain], "stream": stream}
+    last = client(anthropic, forecaster).beta.messages.tool_runner(**request).until_done()
+    assert (last.content[-1].text, last.stop_reason) == ("Wet, dry.", "end_turn")
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_openais_client_completes_a_loop_of_calls(forecaster, stream):
     first = response(forecaster, stream, input=QUESTION, tools=[OPENAI_TOOL])
     thought, _, *calls = first.output

@@ -20,6 +20,8 @@ pub struct ApiError {
     pub message: String,
     /// For a prompt that is too long, its tokens and those of the context.
     pub overflow: Option<(usize, usize)>,
+    /// What Anthropic's clients know this error by, if they can act on it.
+    pub anthropic_code: Option<&'static str>,
 }
 
 impl ApiError {
@@ -29,7 +31,7 @@ impl ApiError {
             let start = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
             message.replace_range(start..message.floor_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2), "...");
         }
-        Self { status, message, overflow: None }
+        Self { status, message, overflow: None, anthropic_code: None }
     }
 
     pub fn invalid(message: impl Display) -> Self {

@@ -92,8 +92,13 @@ fn chat(server: &Server, body: &Body) -> Result<Chat> {
 }
 
 fn refuse_unsupported(body: &Body) -> Result<()> {
+    if body.value("thread").is_some() {
+        // The clients' tool runners ask for a thread by themselves, and go on without one when they get this code.
+        let refusal = ApiError::invalid("`thread` is not supported, since no messages are stored; send all of them");
+        return Err(ApiError { anthropic_code: Some("thread_unsupported_request"), ..refusal });
+    }
     let own = json!({
-        "mcp_servers": [], "container": null, "thread": null, "compaction": null, "resumption.type": "disabled",
+        "mcp_servers": [], "container": null, "compaction": null, "resumption.type": "disabled",
         "output_config.task_budget": null,
     });
     refuse_set(body, &own)?;

@@ -123,5 +123,9 @@ pub fn error(cause: &ApiError) -> (StatusCode, Value) {
         Some((tokens, context)) => format!("prompt is too long: {tokens} tokens > {} maximum", context - 1),
         None => cause.message.clone(),
     };
-    (status, json!({"type": "error", "error": {"type": kind, "message": message}}))
+    let mut error = json!({"type": kind, "message": message});
+    if let Some(code) = cause.anthropic_code {
+        error["details"] = json!({"error_code": code});
+    }
+    (status, json!({"type": "error", "error": error}))
 }

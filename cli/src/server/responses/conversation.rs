@@ -44,7 +44,12 @@ fn add_item(history: &mut History, item: &Value, body: &Body) -> Result<(), Stri
         "function_call_output" | "custom_tool_call_output" => {
             history.add_result(string(item, "call_id")?, &text_of(&item["output"])?);
         }
-        "item_reference" => return Err("an `item_reference` needs a stored response; send the item itself".into()),
+        "item_reference" => {
+            return Err(
+                "an `item_reference` needs a stored response; send the item itself, as clients do with `store: false`"
+                    .into(),
+            );
+        }
         kind => return Err(format!("an item of the type {kind:?} is not supported")),
     }
     Ok(())
