@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -86,6 +87,20 @@ def children_seconds() -> float:
     return os.times().children_user
 
 
+def relative_error(file: Path, source: Path) -> float:
+    """The RMS of the difference between the matrices of two GGUF files, over the RMS of those of `source`."""
+    # Only this part needs it, so a machine that times a GPU may be without.
+    import gguf
+
+    def matrices(path: Path) -> Any:
+        tensors = sorted(gguf.GGUFReader(path).tensors, key=lambda tensor: tensor.name)
+        values = [gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in tensors if len(tensor.shape) == 2]
+        return torch.cat([torch.tensor(matrix).flatten() for matrix in values]).double()
+
+    exact = matrices(source)
+    return float((matrices(file) - exact).norm() / exact.norm())
+
+
 def quantising(programs: Programs) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "bf16.gguf")
@@ -93,11 +108,13 @@ def quantising(programs: Programs) -> Iterator[Row]:
         programs.run(*export, source)
         for file_type in ("q4_k_m", "q5_k_m", "q6_k", "iq4_nl"):
             start = children_seconds()
-            programs.run(*export, source.with_stem("ours"), "--type", file_type)
+            programs.run(*export, our_file := source.with_stem("ours"), "--type", file_type)
             middle = children_seconds()
-            quantise(programs, source, file_type)
+            their_file = quantise(programs, source, file_type)
             ours, theirs = middle - start, children_seconds() - middle
-            yield Row(f"Quantising, {file_type}", f"{ours:.1f} s", f"llama-quantize: {theirs:.1f}", theirs / ours, 1.0)
+            our_error, their_error = (relative_error(file, source) for file in (our_file, their_file))
+            peer = f"llama-quantize: {theirs:.1f} s, {their_error:.2%}"
+            yield Row(f"Quantising, {file_type}", f"{ours:.1f} s, {our_error:.2%}", peer, theirs / ours, 1.0)
 
 
 PARTS: list[Part] = [generation, lora, quantising]
