@@ -50,6 +50,9 @@ impl Vocabulary {
     /// What keeps a reply to `shape`, unless any text will do. The reply's own schema is enforced or refused. Of a tool's
     /// schema, what cannot be enforced is left out.
     pub fn constraint_for(&self, shape: &Shape) -> Result<Option<Constraint>> {
+        if shape.allows_any_text() {
+            return cancel::check().map(|()| None);
+        }
         on_large_stack(|| self.compile_or_loosen(shape))?.unwrap_or_else(|panic| resume_unwind(panic))
     }
 

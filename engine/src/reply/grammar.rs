@@ -6,10 +6,15 @@ use crate::text::{Thinking, ThoughtFormat};
 use crate::{Error, Result};
 
 impl Shape {
+    /// Whether a reply needs no grammar.
+    pub(crate) fn allows_any_text(&self) -> bool {
+        self.calls.is_none() && self.schema.is_none() && !self.is_harmony()
+    }
+
     /// The grammar, in llguidance's dialect of Lark, unless any text will do. Its tools' schemas are taken as they are,
     /// so a client's must come from [`with_safe_schemas`](Self::with_safe_schemas).
     pub fn grammar(&self) -> Result<Option<String>> {
-        if self.calls.is_none() && self.schema.is_none() && !self.is_harmony() {
+        if self.allows_any_text() {
             return Ok(None);
         }
         let mut rules = Rules::default();
