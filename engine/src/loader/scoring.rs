@@ -9,6 +9,7 @@ use crate::data::Example;
 use crate::devices::Room;
 use crate::memory::{activation_bytes, conversion_bytes, counting_twin};
 use crate::model::{Blueprint, Gradients, Lora, Mode, Model, Source, Split};
+use crate::train::Packing;
 use crate::{Bytes, Change, Error, Remedy, Result, Setting, Shortage};
 
 /// Short rows are packed into passes of this many tokens, if those fit. Larger ones are hardly faster.
@@ -48,14 +49,8 @@ impl Models {
         room.reserve(&[bytes])?;
         let model = Model::new(self.devices.main(), self.blueprint(longest, Source::Saved(&self.folder.weights()?)))?;
 
-        let (mut rest, mut sum) = (rows, 0.0);
-        while !rest.is_empty() {
-            let mut tokens = 0;
-            let fitting = rest.iter().take_while(|row| {
-                tokens += row.tokens.len();
-                tokens <= pass_tokens
-            });
-            let pass = rest.split_off(..fitting.count()).expect("there are that many");
+        let mut sum = 0.0;
+        for pass in (Packing { capacity: pass_tokens, together: 1 }).cut(&Vec::from_iter(rows)) {
             sum += losses(&model, pass)?.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
             if !sum.is_finite() {
                 let problem = "the loss is not finite: the weights are damaged, or their values overflow in this";
@@ -95,7 +90,8 @@ impl Models {
         let model = Model::new(&twin, self.blueprint(longest, Source::Blank))?;
         let lasting = twin.memory_use().in_use;
         let rows = (0..pass_tokens).step_by(longest).map(|first| vec![0; longest.min(pass_tokens - first)]);
-        losses(&model, &Vec::from_iter(rows.map(Example::labelled_throughout)))?;
+        let rows = Vec::from_iter(rows.map(Example::labelled_throughout));
+        losses(&model, &Vec::from_iter(&rows))?;
         Ok(lasting + conversion_bytes(self.folder.config()).max(activation_bytes(&twin, lasting)))
     }
 
@@ -114,10 +110,8 @@ impl Models {
 }
 
 /// The negative log-probability of each labelled token of `rows`.
-fn losses(model: &Model, rows: &[Example]) -> Result<Tensor> {
-    let losses = Tensor::empty(model.device(), DType::F32, &[rows.iter().map(Example::labelled_tokens).sum()])?;
-    run_pass(model.device(), || {
-        model.forward(&Vec::from_iter(rows), Mode::Inference.into())?.negative_log_probs(&losses)
-    })?;
+fn losses(model: &Model, rows: &[&Example]) -> Result<Tensor> {
+    let losses = Tensor::empty(model.device(), DType::F32, &[rows.iter().map(|row| row.labelled_tokens()).sum()])?;
+    run_pass(model.device(), || model.forward(rows, Mode::Inference.into())?.negative_log_probs(&losses))?;
     Ok(losses)
 }

@@ -33,6 +33,7 @@ pub use learner::{Learner, Measured, Recipe};
 pub use log::LogEntry;
 pub use memory::{DevicePlan, MemoryPlan};
 pub use output::Resume;
+pub(crate) use passes::Packing;
 pub use ranks::{Connection, Ranks};
 pub use rows::Rows;
 pub use saving::Outcome;

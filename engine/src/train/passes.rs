@@ -19,7 +19,7 @@ pub(super) struct Pass<'a> {
 
 /// How rows are packed into passes.
 #[derive(Clone, Copy)]
-pub(super) struct Packing {
+pub(crate) struct Packing {
     /// The most tokens in a pass.
     pub capacity: usize,
     /// This many consecutive rows stay in one pass, as the two of a pair must.
@@ -41,7 +41,7 @@ impl Packing {
     }
 
     /// Calls `run` with each pass, and returns the losses of all labelled tokens.
-    pub fn run(
+    pub(super) fn run(
         self,
         model: &Model,
         rows: &[&Example],
