@@ -8,15 +8,15 @@ use serde_json::Value;
 use super::WeightRole::{ExpertsDown, ExpertsGateUp};
 use super::{ModelConfig, WeightId};
 use crate::formats::convention::Order;
-use crate::formats::packed_experts::Packing;
+use crate::formats::packed_experts::ExpertPacking;
 
 impl ModelConfig {
     /// How transformers' files hold `id`, unless it is as the decoder has it.
-    pub(crate) fn packing(&self, id: WeightId) -> Option<Packing> {
+    pub(crate) fn packing(&self, id: WeightId) -> Option<ExpertPacking> {
         let is_packed = self.family.weights.packs_experts && id.role.is_routed_experts();
         let experts = self.feed_forwards[id.layer?].experts().filter(|_| is_packed)?;
         let in_turn = Order::Transposed { skipped: 0, grid: [2, experts.width], cell: 1 };
-        Some(Packing { outputs: (id.role == ExpertsGateUp).then_some(in_turn) })
+        Some(ExpertPacking { outputs: (id.role == ExpertsGateUp).then_some(in_turn) })
     }
 
     /// Whether `id` is a matrix of experts that were released in MXFP4, and so keep that type whatever the others get.

@@ -15,12 +15,12 @@ const CODE_BYTES: usize = 16;
 
 /// How a file holds one tensor.
 #[derive(Clone, Copy)]
-pub(crate) struct Packing {
+pub(crate) struct ExpertPacking {
     /// The order of each expert's outputs.
     pub(crate) outputs: Option<Order>,
 }
 
-impl Packing {
+impl ExpertPacking {
     /// What follows a weight's name in the names of its codes and of its scales.
     pub(super) const MXFP4_ENDINGS: [&str; 2] = ["_blocks", "_scales"];
 

@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 
 use super::Floats;
 use super::convention::{Convention, Order};
-use super::packed_experts::Packing;
+use super::packed_experts::ExpertPacking;
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -51,7 +51,7 @@ pub(crate) struct Entry {
     pub(crate) further: Vec<(usize, Range<usize>)>,
     pub(crate) convention: Convention,
     /// For packed experts. In MXFP4, `bytes` are their codes and the one further piece is their scales.
-    pub(crate) packing: Option<Packing>,
+    pub(crate) packing: Option<ExpertPacking>,
 }
 
 impl Entry {
@@ -236,8 +236,14 @@ impl Weights {
     }
 
     /// Presents the tensor `name`, which the file has in `packing`, in the decoder's `shape`.
-    pub(crate) fn unpack(&mut self, name: String, shape: Vec<usize>, packing: Packing, is_mxfp4: bool) -> Result<()> {
-        let [codes, scales] = Packing::MXFP4_ENDINGS.map(|ending| format!("{name}{ending}"));
+    pub(crate) fn unpack(
+        &mut self,
+        name: String,
+        shape: Vec<usize>,
+        packing: ExpertPacking,
+        is_mxfp4: bool,
+    ) -> Result<()> {
+        let [codes, scales] = ExpertPacking::MXFP4_ENDINGS.map(|ending| format!("{name}{ending}"));
         let (wanted, other) = if is_mxfp4 { (&codes, &name) } else { (&name, &codes) };
         if let (None, Some(entry)) = (self.entries.get(wanted), self.entries.get(other)) {
             let remedy = if is_mxfp4 { "remove it" } else { "add one whose `quant_method` is \"mxfp4\"" };
@@ -248,7 +254,7 @@ impl Weights {
             ));
         }
         let entry = if is_mxfp4 {
-            let [codes_shape, scales_shape] = Packing::mxfp4_shapes(&shape);
+            let [codes_shape, scales_shape] = ExpertPacking::mxfp4_shapes(&shape);
             let (codes, scales) = (self.take_bytes(&codes, &codes_shape)?, self.take_bytes(&scales, &scales_shape)?);
             Entry {
                 storage: Storage::Quantised(QuantType::MXFP4),
@@ -256,7 +262,7 @@ impl Weights {
                 ..codes
             }
         } else {
-            self.entry(&name, &Packing::float_shape(&shape))?.clone()
+            self.entry(&name, &ExpertPacking::float_shape(&shape))?.clone()
         };
         self.entries.insert(name, Entry { shape, packing: Some(packing), ..entry });
         Ok(())

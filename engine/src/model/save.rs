@@ -10,7 +10,7 @@ use super::lora::{Update, b_as_stored};
 use super::tensors::bytes;
 use crate::architecture::{ModelConfig, Projection, WeightId, WeightRole};
 use crate::files::Adapter;
-use crate::formats::packed_experts::Packing;
+use crate::formats::packed_experts::ExpertPacking;
 use crate::formats::{SHARD_BYTES, TensorSpec, Weights, write_model_weights, write_safetensors};
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ impl Model {
         let spec = |(&id, values): (&WeightId, &Values)| TensorSpec {
             name: config.name(id),
             dtype: if let Values::Loaded(tensor) = values { tensor.dtype() } else { self.dtype },
-            shape: config.packing(id).map_or(config.shape(id), |_| Packing::float_shape(&config.shape(id))),
+            shape: config.packing(id).map_or(config.shape(id), |_| ExpertPacking::float_shape(&config.shape(id))),
         };
         let specs = Vec::from_iter(ids.iter().zip(&values).map(spec));
         let in_file_order = self.in_file_order(|projection| config.name(projection.id));
