@@ -50,7 +50,7 @@ struct ContextManagement {
 /// The scheduler's request for `body`, and what answers it.
 pub fn prepare(server: Arc<Server>, body: &Body) -> Result<(Request, BlockReply<Message>)> {
     let generation = Generation {
-        max_tokens: body.get("max_tokens")?,
+        max_tokens: body.token_limit("max_tokens")?,
         stops: body.get("stop_sequences")?.unwrap_or_default(),
         ..server.next_turn(chat(&server, body)?)?
     };

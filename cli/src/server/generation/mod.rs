@@ -45,6 +45,16 @@ pub struct Prepared {
     pub sampling: SamplingSettings,
 }
 
+impl Body {
+    /// The most tokens in the reply, for a protocol in which a negative number has no meaning.
+    pub fn token_limit(&self, name: &str) -> Result<Option<i64>> {
+        match self.get(name)? {
+            Some(limit @ ..0) => Err(ApiError::invalid(format!("`{name}` is {limit}, but must not be negative"))),
+            limit => Ok(limit),
+        }
+    }
+}
+
 impl Server {
     /// Completes `generation` with the members of `body` that all protocols spell alike, such as `temperature`.
     pub fn prepare(&self, generation: Generation, body: &Body) -> Result<Prepared> {

@@ -34,7 +34,7 @@ pub fn prepare(server: Arc<Server>, body: &Body) -> Result<(Request, BlockReply<
         continues: false,
         add_generation_prompt: true,
     };
-    let generation = Generation { max_tokens: body.get("max_output_tokens")?, ..server.next_turn(chat)? };
+    let generation = Generation { max_tokens: body.token_limit("max_output_tokens")?, ..server.next_turn(chat)? };
     let Prepared { request, parser, delivery, sampling, .. } = server.prepare(generation, body)?;
     settings["model"] = json!(server.name_for(body));
     settings["instructions"] = json!(body.value("instructions"));
