@@ -89,6 +89,7 @@ def test_embeddings_are_transformers(embedder, record_property):
         assert error_of(embed(input=TEXTS, dimensions=32)[0], unit(state[-1, :32] for state in states)) < 1e-5
         for body, words in [
             ({"input": "a", "dimensions": 97}, "from 1 to 96"),
+            ({"input": "a", "embd_normalize": -2}, "must be -1 or more"),
             ({"input": "a", "encoding_format": "int8"}, "`encoding_format`"),
             ({"input": ["a", [301]]}, "`input[1]`: token 301"),
             ({"input": ["a", "\n" * 512]}, "`input[1]`: "),

@@ -34,6 +34,7 @@ pub struct EmbeddingFlags {
     pooling: Option<PoolingFlag>,
     /// The norm that embeddings are divided by: 2 for Euclidean, N for the N-norm, 0 for the int16 range, -1 for none
     #[arg(long, value_name = "N", default_value_t = 2, allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..))]
     embd_normalize: i32,
 }
 
@@ -119,7 +120,11 @@ fn prepare(server: &Server, body: &Body, is_openai: bool) -> Result<(Requests, F
             "this route needs one embedding for each input; start the server with --pooling last or --pooling mean",
         ));
     }
-    let norm = Some(body.get("embd_normalize")?.unwrap_or(norm)).filter(|&norm| norm >= 0 && pooling != Pooling::None);
+    let norm = body.get("embd_normalize")?.unwrap_or(norm);
+    if norm < -1 {
+        return Err(ApiError::invalid(format!("`embd_normalize` is {norm}, but must be -1 or more")));
+    }
+    let norm = Some(norm).filter(|&norm| norm >= 0 && pooling != Pooling::None);
     let of_other_servers = json!({
         "truncate_prompt_tokens": null, "add_special_tokens": true, "image_data": [], "pooling": null,
         "normalize": norm == Some(2), "use_activation": norm == Some(2), "embed_dtype": "float32", "endianness": "native",
