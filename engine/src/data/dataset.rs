@@ -74,9 +74,15 @@ impl Dataset {
             Ok((labelled, ignored))
         };
         match files.plain_text(path)? {
-            Some(text) => plain_text::rows(&text, tokenizer, max_length)?
-                .into_iter()
-                .for_each(|example| self.push([Labelled { example, ..Labelled::default() }], max_length)),
+            Some(text) if text.trim().is_empty() => {}
+            Some(text) => {
+                let rows = plain_text::rows(&text, tokenizer, max_length)?;
+                if rows.is_empty() {
+                    return Err(Error::file(path, "the text is too short: a row needs at least two tokens"));
+                }
+                rows.into_iter()
+                    .for_each(|example| self.push([Labelled { example, ..Labelled::default() }], max_length));
+            }
             None => files.map_rows(path, label, |(rows, ignored)| self.add_row(rows, &ignored, max_length))?,
         }
         self.refuse_empty_file(path, &before, max_length)

@@ -7,9 +7,6 @@ use crate::text::Tokenizer;
 /// Consecutive rows of `length` tokens, which do not overlap. As in llama.cpp's `perplexity`, each starts with the
 /// model's opening token if it has one. All tokens but a row's first are labelled.
 pub(super) fn rows(text: &str, tokenizer: &Tokenizer, length: usize) -> Result<Vec<Example>> {
-    if text.trim().is_empty() {
-        return Ok(Vec::new());
-    }
     let tokens = tokenizer.encode(text)?;
     let is_opened = tokens.first().copied().is_some_and(|first| Some(first) == tokenizer.special_token("bos_token"));
     let (opening, body) = tokens.split_at(usize::from(is_opened));

@@ -62,6 +62,8 @@ fn plain_text_is_cut_into_rows_that_hold_all_of_it() {
     assert_eq!(rows.report.labelled_tokens, rows.report.tokens - rows.report.rows);
     fs::write(&path, " \n").unwrap();
     assert_refused(load(32), &["has no rows"]);
+    fs::write(&path, "a").unwrap();
+    assert_refused(load(32), &["too short", "two tokens"]);
     fs::write(&path, "a ".repeat(9 << 20)).unwrap();
     assert_refused(load(32), &["16 MiB"]);
 }
